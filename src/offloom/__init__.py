@@ -1,0 +1,1 @@
+"""OpenMP offloading for Python loops."""
