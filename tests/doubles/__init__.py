@@ -1,0 +1,1 @@
+"""Stand-ins for the vendors' driver libraries, written in C against the vendors' headers."""

@@ -1,0 +1,57 @@
+/* A test double of libcuda.so.1 that runs PTX in an interpreter.
+ *
+ * The first cuInit reads these variables. A malformed one ends the process with a message.
+ *
+ *   CUDA_DOUBLE_DEVICES   A comma list such as "sm_90,sm_75:memory=64M:sms=2". Default "sm_90"; empty
+ *                         gives CUDA_ERROR_NO_DEVICE. Settings follow colons:
+ *                           memory=1G     capacity in bytes, or with K, M or G
+ *                           sms=4         multiprocessors
+ *                           pageable=0    1 lets kernels use ordinary host memory
+ *                           integrated=0  only reported
+ *                           regs=32       registers a thread of every kernel; over 64 limits the block size
+ *                           name=...      default "CUDA double sm_90"
+ *   CUDA_DOUBLE_DRIVER    The CUDA version, which limits the PTX version. Default 12090.
+ *   CUDA_DOUBLE_FAIL      A comma list such as "cuInit=803,cuMemAlloc=2@3": every cuInit gives 803, and the
+ *                         third cuMemAlloc gives 2. The call then does nothing. "_v2" is optional in names.
+ *   CUDA_DOUBLE_TIMEOUT   Seconds of CPU time after which a kernel fails with error 702. Default 60.
+ *   CUDA_VISIBLE_DEVICES  Indices or UUID prefixes, up to the first invalid one.
+ *
+ * Where the real driver has a choice, the double takes the one that exposes a caller's mistake:
+ *
+ *   - Queued work runs only when something waits for it. That includes cuMemsetD8, cuMemcpyDtoD and the device
+ *     side of a cuMemcpyHtoD from pageable memory, which non-blocking streams do not wait for. A query of
+ *     pending work says CUDA_ERROR_NOT_READY once, and finishes the work the next time.
+ *   - Memory, registers and shuffles from absent lanes hold the 32-bit word 0x7FFDA5A5, a NaN in either width.
+ *   - Device addresses fault on the host, and neither they nor handles are ever reused.
+ *   - Memory serves only the context that allocated it, except pinned memory and in device-to-device copies.
+ *
+ * A kernel's fault is explained on stderr, and every later call in its context returns it: 700 for an illegal
+ * address, 716 for a misaligned one, 719 for a trap, a deadlock or a divergent barrier.
+ *
+ * One lock covers every call, so nothing overlaps in time. Cubins are checked against the device, but not run.
+ */
+#pragma once
+
+#include <stddef.h>
+
+#pragma GCC visibility push(default)
+
+/* Makes `function` return `code`: on its nth call from now, or always if `nth` is 0. Code 0 clears the fault. */
+void cuda_double_set_fault(const char *function, int code, int nth);
+void cuda_double_clear_faults(void);
+
+/* Forgets kernel faults, which the real driver never does. */
+void cuda_double_revive(void);
+
+/* Chooses another interleaving of threads. With one seed, a launch always interleaves in the same way. */
+void cuda_double_set_seed(unsigned seed);
+
+/* Calls of `function` so far, failed ones included. */
+int cuda_double_calls(const char *function);
+
+/* What cuMemAlloc has handed out and not got back, over all devices; then the same for pinned memory. */
+int cuda_double_live_allocations(void);
+size_t cuda_double_live_bytes(void);
+int cuda_double_live_host_allocations(void);
+
+#pragma GCC visibility pop
