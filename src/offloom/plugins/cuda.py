@@ -1,0 +1,305 @@
+"""NVIDIA GPUs, through the driver API."""
+
+import ctypes
+import os
+from ctypes import c_int, c_size_t, c_void_p
+from typing import NoReturn
+
+from offloom.errors import DeviceError, ImageError, LaunchError
+from offloom.plugins import cuda_driver as cu
+from offloom.plugins.base import Backend, DeviceInfo, Function, OutOfMemoryError, Verdict
+from offloom.plugins.cuda_driver import Attribute, Driver, DriverError, Status
+from offloom.plugins.locks import fork_safe_lock
+
+_OLDEST_CAPABILITY = (5, 0)
+_JIT_LOG_NBYTES = 8192
+_JIT_LOG_LINES = 8
+
+_AFTER_FORK = "CUDA does not survive fork. Use the 'spawn' start method, or fork before first using a device."
+
+_START_ADVICE: dict[int, str] = {
+    Status.NOT_INITIALIZED: _AFTER_FORK,
+    Status.STUB_LIBRARY: "Remove the toolkit's 'stubs' folder from LD_LIBRARY_PATH.",
+    Status.SYSTEM_NOT_READY: "Check that the driver's daemons, such as nvidia-fabricmanager, are running.",
+    Status.SYSTEM_DRIVER_MISMATCH: "The library and the kernel module differ: reboot after a driver update.",
+    Status.COMPAT_NOT_SUPPORTED_ON_DEVICE: "Remove the 'compat' libcuda from the library path.",
+}
+
+_IMAGE_ADVICE: dict[int, str] = {
+    Status.INVALID_IMAGE: "",
+    Status.INVALID_PTX: "",
+    Status.NOT_FOUND: "",
+    Status.NO_BINARY_FOR_GPU: "Rebuild it for this GPU.",
+    Status.JIT_COMPILER_NOT_FOUND: "Install the driver's libnvidia-ptxjitcompiler.",
+    Status.UNSUPPORTED_PTX_VERSION: "Update the driver, or rebuild for an older PTX version.",
+    Status.JIT_COMPILATION_DISABLED: "Unset CUDA_DISABLE_PTX_JIT.",
+}
+
+# After one of these the context is beyond repair.
+_STICKY = frozenset(
+    {
+        Status.ECC_UNCORRECTABLE,
+        Status.CONTAINED,
+        Status.ILLEGAL_ADDRESS,
+        Status.LAUNCH_TIMEOUT,
+        Status.ASSERT,
+        Status.HARDWARE_STACK_ERROR,
+        Status.ILLEGAL_INSTRUCTION,
+        Status.MISALIGNED_ADDRESS,
+        Status.INVALID_ADDRESS_SPACE,
+        Status.INVALID_PC,
+        Status.LAUNCH_FAILED,
+        Status.TENSOR_MEMORY_LEAK,
+        Status.MPS_CLIENT_TERMINATED,
+        Status.EXTERNAL_DEVICE,
+    }
+)
+
+
+def discover() -> list[Verdict]:
+    """Judge each GPU. A driver that starts and then fails is a DeviceError, never an empty list."""
+    try:
+        driver = Driver()
+        driver.call("cuInit", 0)
+    except OSError as error:
+        absent = str(error).startswith(f"{cu.LIBRARY}: cannot open shared object file: No such file")
+        return [] if absent else _failed(f"{error}. Reinstall the driver.")
+    except AttributeError as error:
+        return _failed(f"{error}. Update the driver.")
+    except DriverError as error:
+        if error.status == Status.NO_DEVICE:
+            return []
+        advice = _START_ADVICE.get(error.status, "Check nvidia-smi, and your access to /dev/nvidia*.")
+        return _failed(f"{error}. {advice}")
+    try:
+        version = driver.get("cuDriverGetVersion")
+        return [_judge(driver, ordinal, version) for ordinal in range(driver.get("cuDeviceGetCount"))]
+    except DriverError as error:
+        raise DeviceError(
+            f"Cannot list the NVIDIA GPUs: the driver started, but {error}.\n"
+            "Check nvidia-smi, or set OMP_TARGET_OFFLOAD=disabled to run on the host."
+        ) from None
+
+
+def _failed(reason: str) -> list[Verdict]:
+    return [Verdict("failed", "NVIDIA driver", reason)]
+
+
+def _judge(driver: Driver, ordinal: int, version: int) -> Verdict:
+    device = driver.get("cuDeviceGet", ordinal)
+    buffer = ctypes.create_string_buffer(256)
+    driver.call("cuDeviceGetName", buffer, len(buffer), device)
+    name = buffer.value.decode(errors="replace")
+
+    def attribute(which: Attribute) -> int:
+        return driver.get("cuDeviceGetAttribute", which, device)
+
+    def passed_over(reason: str) -> Verdict:
+        return Verdict("passed over", f"{name}, CUDA device {ordinal}", reason)
+
+    try:
+        capability = (
+            attribute(Attribute.COMPUTE_CAPABILITY_MAJOR),
+            attribute(Attribute.COMPUTE_CAPABILITY_MINOR),
+        )
+    except DriverError as error:
+        return passed_over(f"its ISA cannot be read: {error}.")
+    if capability < _OLDEST_CAPABILITY:
+        return passed_over(
+            f"it is {_isa(capability)}, and {_isa(_OLDEST_CAPABILITY)} is the oldest supported."
+        )
+    if attribute(Attribute.COMPUTE_MODE) == cu.CU_COMPUTEMODE_PROHIBITED:
+        return passed_over("its compute mode is 'prohibited'. 'nvidia-smi -c DEFAULT' changes that.")
+    info = DeviceInfo(
+        kind="nvidia",
+        name=name,
+        isa=_isa(capability),
+        ordinal=ordinal,
+        compute_units=attribute(Attribute.MULTIPROCESSOR_COUNT),
+        warp_size=attribute(Attribute.WARP_SIZE),
+        max_threads=attribute(Attribute.MAX_THREADS_PER_BLOCK),
+        memory_nbytes=driver.get("cuDeviceTotalMem_v2", device),
+        driver_version=version,
+        integrated=bool(attribute(Attribute.INTEGRATED)),
+    )
+    return Verdict.usable(CudaBackend(info, _Context(driver, device, info), attribute(Attribute.MAX_PITCH)))
+
+
+def _isa(capability: tuple[int, int]) -> str:
+    return f"sm_{capability[0]}{capability[1]}"
+
+
+class _Context:
+    """A device's primary context, current for this thread inside `with`, and the stream that orders its work.
+
+    It is pushed and popped every time: PyTorch and CuPy take their device from whatever is current.
+    It is never released, as that at exit would race with the driver's own shutdown.
+    """
+
+    def __init__(self, driver: Driver, device: int, info: DeviceInfo) -> None:
+        self.label = f"{info.name} (CUDA device {info.ordinal}, {info.isa})"
+        self.stream = 0
+        self._driver = driver
+        self._device = device
+        self._handle = 0
+        self._lock = fork_safe_lock()
+        self._pid = os.getpid()
+        self._fault = ""
+
+    @property
+    def lost(self) -> bool:
+        return bool(self._fault) or os.getpid() != self._pid
+
+    def __enter__(self) -> Driver:
+        if self.lost:
+            reason = self._fault or f"this process was forked after its parent opened the GPU.\n{_AFTER_FORK}"
+            raise DeviceError(f"{self.label} cannot be used: {reason}")
+        try:
+            if not self.stream:
+                self._open()
+            self._driver.call("cuCtxPushCurrent_v2", self._handle)
+        except DriverError as error:
+            self._raise(error)
+        return self._driver
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._driver.call("cuCtxPopCurrent_v2", cu.Handle())
+        except DriverError as later:
+            error = error or later
+        if isinstance(error, DriverError):
+            self._raise(error)
+
+    def _open(self) -> None:
+        with self._lock:
+            self._handle = self._handle or self._driver.get("cuDevicePrimaryCtxRetain", self._device)
+            self._driver.call("cuCtxPushCurrent_v2", self._handle)
+            try:
+                self.stream = self.stream or self._driver.get("cuStreamCreate", cu.CU_STREAM_NON_BLOCKING)
+            finally:
+                self._driver.call("cuCtxPopCurrent_v2", cu.Handle())
+
+    def _raise(self, error: DriverError) -> NoReturn:
+        if error.status in _STICKY:
+            advice = (
+                "The GPU faulted, most likely in an earlier kernel, and is lost until the process restarts."
+            )
+            self._fault = f"{error}.\n{advice}"
+            raise DeviceError(f"{self.label}: {self._fault}") from None
+        raise DeviceError(f"{self.label}: {error}.") from None
+
+
+class CudaBackend(Backend):
+    def __init__(self, info: DeviceInfo, context: _Context, max_pitch: int) -> None:
+        self.info = info
+        self._context = context
+        self._max_pitch = max_pitch
+        self._modules: dict[bytes, int] = {}
+
+    def allocate(self, nbytes: int) -> int:
+        if nbytes <= self.info.memory_nbytes:  # which also keeps it within a size_t
+            with self._context as driver:
+                try:
+                    return driver.get("cuMemAlloc_v2", nbytes)
+                except DriverError as error:
+                    if error.status != Status.OUT_OF_MEMORY:
+                        raise
+        raise OutOfMemoryError(f"{self._context.label}: cuMemAlloc_v2 has no room for {nbytes} bytes.")
+
+    def free(self, address: int) -> None:
+        # Memory goes with its context, and the loss of that has been reported or is not this process's.
+        if not self._context.lost:
+            with self._context as driver:
+                driver.call("cuStreamSynchronize", self._context.stream)
+                driver.call("cuMemFree_v2", address)
+
+    def recycle(self, address: int, nbytes: int) -> None:
+        if self._context.lost:
+            self.wait()  # raises, as a new allocation would
+
+    def available_nbytes(self) -> int:
+        with self._context as driver:
+            return driver.get("cuMemGetInfo_v2", c_size_t())
+
+    def copy_to_device(self, target: int, source: int, nbytes: int, rows: int = 1, pitch: int = 0) -> None:
+        shape = cu.Memcpy2D(
+            srcMemoryType=cu.CU_MEMORYTYPE_HOST,
+            srcHost=source,
+            dstMemoryType=cu.CU_MEMORYTYPE_DEVICE,
+            dstDevice=target,
+        )
+        self._copy("cuMemcpyHtoDAsync_v2", shape, target, source, nbytes, rows, pitch)
+
+    def copy_to_host(self, target: int, source: int, nbytes: int, rows: int = 1, pitch: int = 0) -> None:
+        shape = cu.Memcpy2D(
+            srcMemoryType=cu.CU_MEMORYTYPE_DEVICE,
+            srcDevice=source,
+            dstMemoryType=cu.CU_MEMORYTYPE_HOST,
+            dstHost=target,
+        )
+        self._copy("cuMemcpyDtoHAsync_v2", shape, target, source, nbytes, rows, pitch)
+
+    def load(self, image: bytes | int, name: str) -> Function:
+        if not isinstance(image, bytes):
+            raise ImageError(f"Cannot load '{name}' on {self._context.label}: it is code for the CPU.")
+        log = ctypes.create_string_buffer(_JIT_LOG_NBYTES)
+        with self._context as driver:
+            try:
+                if image not in self._modules:
+                    options = (c_int * 2)(cu.CU_JIT_ERROR_LOG_BUFFER, cu.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+                    values = (c_void_p * 2)(ctypes.addressof(log), len(log))
+                    # PTX must end in a NUL, which CPython keeps after the contents of every bytes object.
+                    self._modules[image] = driver.get("cuModuleLoadDataEx", image, 2, options, values)
+                handle = driver.get("cuModuleGetFunction", self._modules[image], name.encode())
+            except DriverError as error:
+                if error.status not in _IMAGE_ADVICE:
+                    raise
+                lines = [
+                    f"Cannot load '{name}' on {self._context.label}: {error}.",
+                    *log.value.decode(errors="replace").splitlines()[:_JIT_LOG_LINES],
+                    _IMAGE_ADVICE[error.status],
+                ]
+                raise ImageError("\n".join(filter(None, lines))) from None
+            limit = driver.get("cuFuncGetAttribute", cu.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
+        return Function(handle, limit)
+
+    def resident_teams(self, function: Function, threads: int) -> int:
+        with self._context as driver:
+            each = driver.get("cuOccupancyMaxActiveBlocksPerMultiprocessor", function.handle, threads, 0)
+        return each * self.info.compute_units
+
+    def launch(self, function: Function, arguments: bytes, teams: int, threads: int) -> None:
+        if not (0 < teams < 2**31 and 0 < threads <= function.max_threads):
+            raise LaunchError(
+                f"Cannot launch {teams} teams of {threads} threads on {self._context.label}: "
+                f"this kernel can have 1 to {2**31 - 1} teams of 1 to {function.max_threads}."
+            )
+        size = ctypes.pointer(c_size_t(len(arguments)))
+        buffer = cu.LaunchExtra(
+            cu.CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, cu.CU_LAUNCH_PARAM_BUFFER_SIZE, size
+        )
+        extra = ctypes.byref(buffer) if arguments else None
+        with self._context as driver:
+            stream = self._context.stream
+            driver.call("cuLaunchKernel", function.handle, teams, 1, 1, threads, 1, 1, 0, stream, None, extra)
+
+    def wait(self) -> None:
+        with self._context as driver:
+            driver.call("cuStreamSynchronize", self._context.stream)
+
+    def _copy(
+        self, linear: str, shape: cu.Memcpy2D, target: int, source: int, nbytes: int, rows: int, pitch: int
+    ) -> None:
+        with self._context as driver:
+            stream = self._context.stream
+            try:
+                if rows > 1 and pitch <= self._max_pitch:
+                    shape.srcPitch = shape.dstPitch = pitch
+                    shape.WidthInBytes, shape.Height = nbytes, rows
+                    driver.call("cuMemcpy2DAsync_v2", shape, stream)
+                else:
+                    for row in range(rows):
+                        driver.call(linear, target + row * pitch, source + row * pitch, nbytes, stream)
+            finally:
+                # If the host's side is pinned, the driver goes on using it after the call.
+                driver.call("cuStreamSynchronize", stream)
