@@ -1,0 +1,1 @@
+"""Policy, written once for every plugin: devices, presence, launch geometry and events."""

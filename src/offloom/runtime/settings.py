@@ -1,0 +1,137 @@
+"""Every environment variable that the runtime reads."""
+
+import functools
+import os
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+from offloom.errors import DeviceError
+from offloom.plugins import machine
+
+Offload = Literal["default", "mandatory", "disabled"]
+
+_MAX_VIRTUAL_DEVICES = 256
+_INT_MAX = 2**31 - 1
+
+# A process's rank on its node, and the ranks there. Slurm is last, as the others may run inside it.
+_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The environment as it was when first needed. None means that a variable is not set."""
+
+    target_offload: Offload
+    default_device: int | None
+    num_threads: int | None
+    num_teams: int | None
+    teams_thread_limit: int | None
+    virtual_devices: int
+    virtual_memory_nbytes: int | None
+    local_rank: int
+    host_threads: int
+
+
+@functools.cache
+def settings() -> Settings:
+    """Read the environment. A bad standard variable warns, as in libgomp; a bad one of ours raises."""
+    local_rank, local_ranks = _place_on_node()
+    num_threads = _standard_integer("OMP_NUM_THREADS", least=1, listed=True)
+    return Settings(
+        target_offload=_target_offload(),
+        default_device=_standard_integer("OMP_DEFAULT_DEVICE", least=0),
+        num_threads=num_threads,
+        num_teams=_standard_integer("OMP_NUM_TEAMS", least=1),
+        teams_thread_limit=_standard_integer("OMP_TEAMS_THREAD_LIMIT", least=1),
+        virtual_devices=_virtual_devices(),
+        virtual_memory_nbytes=_virtual_memory_nbytes(),
+        local_rank=local_rank,
+        host_threads=num_threads or _fair_threads(local_ranks),
+    )
+
+
+def _fair_threads(local_ranks: int) -> int:
+    # A launcher that binds ranks has already divided the affinity mask, so only the job's total is shared.
+    return max(1, min(len(os.sched_getaffinity(0)), machine.job_cpus() // local_ranks))
+
+
+def _target_offload() -> Offload:
+    text = _text("OMP_TARGET_OFFLOAD").lower()
+    if text == "mandatory":
+        return "mandatory"
+    if text == "disabled":
+        return "disabled"
+    if text not in ("", "default"):
+        _ignore("OMP_TARGET_OFFLOAD", "mandatory, disabled or default")
+    return "default"
+
+
+def _standard_integer(name: str, *, least: int, listed: bool = False) -> int | None:
+    text = _text(name)
+    if not text:
+        return None
+    values = [_integer(part) for part in (text.split(",") if listed else [text])]
+    if all(value is not None and value >= least for value in values):
+        return values[0]
+    _ignore(name, f"an integer from {least} to {_INT_MAX}")
+    return None
+
+
+def _virtual_devices() -> int:
+    text = _text("OFFLOOM_VIRTUAL_DEVICES")
+    count = _integer(text or "0")
+    if count is None or count > _MAX_VIRTUAL_DEVICES:
+        raise DeviceError(
+            f"OFFLOOM_VIRTUAL_DEVICES={text!r} is not a number of devices. "
+            f"Give an integer from 1 to {_MAX_VIRTUAL_DEVICES}, or unset it to use the real GPUs."
+        )
+    return count
+
+
+def _virtual_memory_nbytes() -> int | None:
+    text = _text("OFFLOOM_VIRTUAL_MEMORY")
+    if not text:
+        return None
+    size = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([KMGT])I?)?B?", text.upper())
+    nbytes = int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " ")) if size else 0
+    if not nbytes:
+        raise DeviceError(f"OFFLOOM_VIRTUAL_MEMORY={text!r} is not a size. Give one such as 64M or 1.5G.")
+    return nbytes
+
+
+def _place_on_node() -> tuple[int, int]:
+    for rank_name, ranks_name in _LAUNCHERS:
+        rank = _integer(_text(rank_name))
+        if rank is not None:
+            return rank, _integer(_text(ranks_name)) or 1
+    return _integer(_text("SLURM_LOCALID")) or 0, _slurm_local_ranks()
+
+
+def _slurm_local_ranks() -> int:
+    node = _integer(_text("SLURM_NODEID")) or 0
+    # "4(x2),3" is four tasks on each of two nodes, then three. A batch script's own process has no step.
+    for tasks, nodes in re.findall(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", _text("SLURM_STEP_TASKS_PER_NODE")):
+        node -= int(nodes or 1)
+        if node < 0:
+            return int(tasks) or 1
+    return 1
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _integer(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"\s*\+?[0-9]{1,10}\s*", text, re.A) and int(text) <= _INT_MAX else None
+
+
+def _ignore(name: str, expected: str) -> None:
+    warnings.warn(
+        f"{name}={os.environ[name]!r} is ignored: expected {expected}.", RuntimeWarning, stacklevel=1
+    )
