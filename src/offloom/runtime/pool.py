@@ -4,8 +4,9 @@ from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
 
-_SMALLEST_NBYTES = 256
-_IDLE_SHARE = 4  # other libraries use the device too, so at most this fraction of it lies idle here
+_FINEST_STEP_NBYTES = 256
+_COARSEST_STEP_NBYTES = 2 << 20  # a GPU's page, to which its driver rounds anyway
+_IDLE_SHARE = 4  # other libraries use the device too, so at most a quarter of it lies idle here
 _IDLE_CPU_NBYTES = 128 << 20  # the CPU's memory is the program's own, and cheap to get again
 
 
@@ -72,8 +73,8 @@ class Pool:
 
 
 def _size_class(nbytes: int) -> int:
-    """Round up to one of eight sizes between neighbouring powers of two."""
-    step = max(_SMALLEST_NBYTES, 1 << nbytes.bit_length() >> 4)
+    """Round up by about an eighth at most, so that arrays of nearly one size can share blocks."""
+    step = min(max(_FINEST_STEP_NBYTES, 1 << nbytes.bit_length() >> 4), _COARSEST_STEP_NBYTES)
     return max(step, nbytes + -nbytes % step)
 
 

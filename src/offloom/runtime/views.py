@@ -143,6 +143,12 @@ def _reaches(axes: tuple[Axis, ...], offset: int) -> bool:
     inner, (stride, count) = axes[:-1], axes[-1]
     if not inner:
         return 0 <= offset < count
+    # The outer axes move in multiples of their common divisor, and leave the remainder to the inner ones.
+    divisor = 0
+    for level in range(len(inner), 0, -1):
+        divisor = math.gcd(divisor, axes[level][0])
+        if offset % divisor > _reach(axes[:level]):
+            return False
     step, rest = inner[-1][0], _reach(inner[:-1])
     highest = min(count - 1, offset // stride)
     lowest = max(0, -((_reach(inner) - offset) // stride))
