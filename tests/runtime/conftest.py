@@ -1,0 +1,86 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from offloom.runtime import devices
+from tests.doubles import build
+from tests.runtime.support import REAL_GPU, load_double, need
+
+
+@pytest.fixture(autouse=True)
+def configure(monkeypatch):
+    """Start from an environment that says nothing, and give a way to set variables."""
+    for name in list(os.environ):
+        if name.startswith(("OMP_", "OMPI_", "MPI_", "MV2_", "SLURM_", "OFFLOOM_VIRTUAL_")):
+            monkeypatch.delenv(name)
+
+    def configure(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        devices.reset()
+
+    configure()
+    yield configure
+    devices.reset()
+
+
+@pytest.fixture
+def double():
+    """The hooks of the double of libcuda.so.1."""
+    if REAL_GPU:
+        pytest.skip("needs the double of the CUDA driver, and OFFLOOM_TEST_GPU=1 asks for the real one")
+    library = need(load_double)
+    yield library
+    library.cuda_double_clear_faults()
+
+
+@pytest.fixture
+def virtual(configure):
+    configure(OFFLOOM_VIRTUAL_DEVICES=1)
+    [device] = devices.devices()
+    yield device
+    assert (len(device.table), len(device.pool)) == (0, 0)
+
+
+@pytest.fixture
+def gpu():
+    library = None if REAL_GPU else need(load_double)
+    live = library and library.cuda_double_live_allocations()
+    device = devices.devices()[0]
+    assert device.kind == "nvidia"
+    yield device
+    assert (len(device.table), len(device.pool)) == (0, 0)
+    if library:
+        library.cuda_double_clear_faults()
+        device.pool.trim()
+        assert library.cuda_double_live_allocations() == live
+
+
+@pytest.fixture(params=["virtual", "gpu"])
+def device(request):
+    """Each kind of device with memory of its own. A test must leave nothing mapped or allocated."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def script():
+    """Give the output of code run in a new process, as the double reads its configuration only once."""
+    folder = need(build.cuda_double)
+
+    def run(code, **variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
+        prelude = "from offloom.errors import *\nfrom offloom.runtime.devices import *\n"
+        result = subprocess.run(
+            [sys.executable, "-c", prelude + textwrap.dedent(code)],
+            env={**inherited, "LD_LIBRARY_PATH": str(folder), **variables},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout + result.stderr
+
+    return run
