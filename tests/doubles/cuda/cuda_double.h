@@ -26,7 +26,7 @@
  *   - Memory serves only the context that allocated it, except pinned memory and in device-to-device copies.
  *
  * A kernel's fault is explained on stderr, and every later call in its context returns it: 700 for an illegal
- * address, 716 for a misaligned one, 719 for a trap, a deadlock or a divergent barrier.
+ * address, 716 for a misaligned one, 719 for a trap, a deadlock or a divergent barrier. Kernels may call vprintf.
  *
  * One lock covers every call, so nothing overlaps in time. Cubins are checked against the device, but not run.
  */

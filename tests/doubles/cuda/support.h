@@ -16,6 +16,7 @@
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define UNUSED __attribute__((unused))
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, position + 1)))
 
 #define LIST(type) struct { type *items; size_t count, capacity; }
