@@ -1,0 +1,195 @@
+"""The CUDA plugin, on the double of the driver or on a real one."""
+
+import ctypes
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from offloom.errors import DeviceError, ImageError, LaunchError
+from offloom.plugins.cuda_driver import LIBRARY
+from tests.runtime.support import HERE, item
+
+# out[team * threads + thread] = value
+FILL = b"""
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry fill(.param .u64 out, .param .u32 value)
+{
+    .reg .b32 %r<5>;
+    .reg .b64 %rd<4>;
+    ld.param.u64 %rd0, [out];
+    ld.param.u32 %r0, [value];
+    mov.u32 %r1, %ctaid.x;
+    mov.u32 %r2, %ntid.x;
+    mov.u32 %r3, %tid.x;
+    mad.lo.s32 %r4, %r1, %r2, %r3;
+    mul.wide.u32 %rd1, %r4, 4;
+    cvta.to.global.u64 %rd2, %rd0;
+    add.s64 %rd3, %rd2, %rd1;
+    st.global.u32 [%rd3], %r0;
+    ret;
+}
+"""
+
+
+def region(gpu, value):
+    a = np.zeros(3 * 32, np.uint32)
+    function = gpu.backend.load(FILL, "fill")
+    held = gpu.table.enter([item(a)], HERE)
+    try:
+        gpu.backend.launch(function, struct.pack("QI", held.addresses[0], value), 3, 32)
+    finally:
+        gpu.table.exit(held, HERE)
+    return a
+
+
+def test_a_launch_is_ordered_with_the_copies_on_any_thread(gpu):
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda value: (region(gpu, value) == value).all(), range(1, 13)))
+
+
+def test_a_kernel_knows_its_limits(gpu):
+    function = gpu.backend.load(FILL, "fill")
+    assert function.max_threads == 1024
+    assert gpu.backend.resident_teams(function, 128) > gpu.backend.resident_teams(function, 1024) > 0
+    for teams, threads in (1, 1025), (2**32 + 1, 1), (0, 1):
+        with pytest.raises(LaunchError, match=f"{teams} teams of {threads} threads"):
+            gpu.backend.launch(function, bytes(12), teams, threads)
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "message"),
+    [
+        (FILL.replace(b"mad.lo.s32", b"nonsense"), "fill", r"(?s)INVALID_PTX.*\n.*nonsense"),
+        (FILL.replace(b".version 6.0", b".version 99.0"), "fill", "Update the driver"),
+        (FILL, "other", "'other'.*cuModuleGetFunction"),
+        (0x1000, "fill", "code for the CPU"),
+    ],
+    ids=["log", "version", "name", "native"],
+)
+def test_a_bad_image_is_explained_and_does_no_harm(gpu, image, name, message):
+    with pytest.raises(ImageError, match=message):
+        gpu.backend.load(image, name)
+    assert (region(gpu, 7) == 7).all()
+
+
+def test_a_thread_with_no_context_is_left_with_none(gpu):
+    def current_after_region():
+        region(gpu, 1)
+        context = ctypes.c_void_p(1)
+        assert ctypes.CDLL(LIBRARY).cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(current_after_region).result() is None
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cuDevicePrimaryCtxRetain",
+        "cuCtxPushCurrent",
+        "cuStreamCreate",
+        "cuModuleLoadDataEx",
+        "cuFuncGetAttribute",
+        "cuMemAlloc",
+        "cuMemcpyHtoDAsync",
+        "cuStreamSynchronize",
+        "cuLaunchKernel",
+        "cuMemcpyDtoHAsync",
+    ],
+)
+def test_a_failed_call_is_named_and_the_next_region_works(double, gpu, call):
+    double.cuda_double_set_fault(call.encode(), 999, 1)
+    with pytest.raises(DeviceError, match=rf"CUDA device 0.*{call}(_v2)? failed with CUDA_ERROR_UNKNOWN"):
+        region(gpu, 1)
+    assert (region(gpu, 2) == 2).all()
+
+
+def test_repeated_regions_allocate_and_load_once(double, gpu):
+    region(gpu, 1)
+    before = [double.cuda_double_calls(name) for name in (b"cuMemAlloc", b"cuModuleLoadDataEx")]
+    region(gpu, 2)
+    assert [double.cuda_double_calls(name) for name in (b"cuMemAlloc", b"cuModuleLoadDataEx")] == before
+
+
+def test_the_pool_is_trimmed_when_the_driver_is_out_of_memory(double, gpu):
+    gpu.free(gpu.allocate(1000))
+    live = double.cuda_double_live_allocations()
+    double.cuda_double_set_fault(b"cuMemAlloc", 2, 1)
+    address = gpu.allocate(5000)
+    assert double.cuda_double_live_allocations() == live
+    gpu.free(address)
+
+
+def test_rows_further_apart_than_the_driver_allows_go_one_by_one(gpu):
+    gpu.backend._max_pitch = 16
+    a = np.ones((3, 4))
+    held = gpu.table.enter([item(a[:, :2])], HERE)
+    a[...] = 0
+    gpu.table.exit(held, HERE)
+    assert a.tolist() == [[1, 1, 0, 0]] * 3
+
+
+def test_another_librarys_context_stays_current(script):
+    code = """
+        import ctypes
+        first, second = devices()
+        cuda, theirs, now = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(theirs), 1)
+        cuda.cuCtxSetCurrent(theirs)
+        first.allocate(8)
+        cuda.cuCtxGetCurrent(ctypes.byref(now))
+        print(now.value == theirs.value != None)
+    """
+    assert script(code, CUDA_DOUBLE_DEVICES="sm_90,sm_90") == "True\n"
+
+
+def test_a_fault_loses_that_device_alone(script):
+    code = f"""
+        first, second = devices()
+        held, idle = first.allocate(8), first.allocate(8)
+        first.free(idle)
+        first.backend.launch(first.backend.load({FILL!r}, "fill"), bytes(12), 1, 1)
+        for attempt in first.backend.wait, lambda: first.allocate(8):
+            try:
+                attempt()
+            except DeviceError as error:
+                print(error)
+        first.free(held)
+        first.pool.trim()
+        second.allocate(8)
+    """
+    output = script(code, CUDA_DOUBLE_DEVICES="sm_90,sm_90")
+    assert output.count("cuStreamSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS") == 2
+    assert output.count("until the process restarts") == 2
+
+
+def test_after_fork_the_gpu_raises_and_the_host_works(script):
+    code = """
+        import os
+        [gpu] = devices()
+        gpu.free(gpu.allocate(8))
+        if not os.fork():
+            host().free(host().allocate(8))
+            try:
+                gpu.allocate(8)
+            except DeviceError as error:
+                print(error)
+            raise SystemExit
+        print(os.wait()[1], gpu.allocate(1 << 20) > 0)
+    """
+    output = script(code)
+    assert "forked" in output and "'spawn'" in output and output.endswith("0 True\n")
+
+
+def test_exit_is_clean_with_work_still_queued(script):
+    code = f"""
+        import struct
+        [gpu] = devices()
+        gpu.backend.launch(gpu.backend.load({FILL!r}, "fill"), struct.pack("QI", gpu.allocate(4), 1), 1, 1)
+    """
+    assert script(code) == ""
