@@ -46,7 +46,7 @@ def cuda(configured):
     return configured().start()
 
 
-def kernel(body, before="", tuning="", version="7.8", target="sm_90"):
+def kernel(body, before="", tuning="", version="8.0", target="sm_90"):
     """A module whose kernel starts with its argument in %out and the thread's number in %t."""
     return f""".version {version}
         .target {target}
@@ -409,6 +409,7 @@ INSTRUCTIONS = {
     "mul.hi.s32 %r0, -2, 3;": 0xFFFFFFFF,
     "mul24.hi.u32 %r0, 0xFFFFFF, 0x10000;": 0xFFFFFF,
     "add.sat.s32 %r0, 0x7FFFFFFF, 1;": 0x7FFFFFFF,
+    "min.relu.s32 %r0, -3, 4;": 0,
     "sad.s32 %r0, -3, 4, 10;": 17,
     "add.cc.u32 %r1, -1, 1; addc.cc.u32 %r1, -1, 0; addc.u32 %r0, 5, 0;": 6,
     "sub.cc.u32 %r1, 0, 1; subc.u32 %r0, 5, 1;": 3,
@@ -564,6 +565,7 @@ def test_integer_code_agrees_with_the_host(cuda, bits, cpu):
         *(f"{op} T %x to {real}; bitcast {real} % to i{n}; zext i{n} % to i128; trunc i128 % to T"
           for op in ("sitofp", "uitofp") for real, n in (("float", 32), ("double", 64))),
         "lshr T %x, 3; and T %, 15",
+        f"call T @llvm.smin.{name}(T %x, T %y); call T @llvm.smax.{name}(T %, T 0)",
     ]  # fmt: skip
     edges = [0, 1, 2, -1, -2, 2 ** (bits - 1) - 1, -(2 ** (bits - 1))]
     random = np.random.default_rng(0).integers(-(2**63), 2**63, 17) >> np.arange(0, 51, 3)
@@ -615,7 +617,8 @@ def test_half_precision_agrees_with_numpy(cuda):
 # The most units in the last place by which libdevice may differ from libm.
 UNARY = {
     0: "floor ceil trunc rint round fabs",
-    4: "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 expm1 log log2 log10 log1p cbrt erf",
+    4: "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
+    "exp exp2 expm1 log log2 log10 log1p cbrt erf",
     1: "sqrt",  # approximate in f32, unless __CUDA_PREC_SQRT is set
     10: "erfc tgamma lgamma",
 }

@@ -39,7 +39,8 @@ static void apply_setting(Device *device, char *value) {
     else if (!strcmp(key, "pageable")) device->pageable = quantity(variable, value);
     else if (!strcmp(key, "integrated")) device->integrated = quantity(variable, value);
     else reject(variable, key);
-    if (device->multiprocessors < 1 || device->registers < 1 || device->registers > 255) reject(variable, key);
+    if (device->multiprocessors < 1 || device->registers < 1 || device->registers > 255)
+        reject(variable, key);
 }
 
 static bool take_device(char *item) {
@@ -98,7 +99,9 @@ static bool take_visible(char *item) {
     return true;
 }
 
-int read_driver_version(void) { return quantity("CUDA_DOUBLE_DRIVER", variable_or("CUDA_DOUBLE_DRIVER", "12090")); }
+int read_driver_version(void) {
+    return quantity("CUDA_DOUBLE_DRIVER", variable_or("CUDA_DOUBLE_DRIVER", "12090"));
+}
 
 void read_config(void) {
     config.driver_version = read_driver_version();

@@ -31,13 +31,16 @@ typedef struct {
     uint32_t value;
 } Fill;
 
-static Side host(const void *pointer) { return (Side){.type = CU_MEMORYTYPE_HOST, .address = (uintptr_t)pointer}; }
+static Side host(const void *pointer) {
+    return (Side){.type = CU_MEMORYTYPE_HOST, .address = (uintptr_t)pointer};
+}
 
 static Side device(CUdeviceptr address) { return (Side){.type = CU_MEMORYTYPE_DEVICE, .address = address}; }
 
 static CUresult locate(Side *side, size_t width, size_t height) {
     uint64_t extent;
-    if (__builtin_mul_overflow(side->pitch, height - 1, &extent) || __builtin_add_overflow(extent, width, &extent))
+    if (__builtin_mul_overflow(side->pitch, height - 1, &extent) ||
+        __builtin_add_overflow(extent, width, &extent))
         return CUDA_ERROR_INVALID_VALUE;
     const Region *region = region_at(side->address);
     if (!region) {
@@ -54,12 +57,15 @@ static CUresult locate(Side *side, size_t width, size_t height) {
     return region_holds(region, side->address, extent) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-static bool is_foreign(const Side *side) { return side->place == ON_DEVICE && side->owner != current_context(); }
+static bool is_foreign(const Side *side) {
+    return side->place == ON_DEVICE && side->owner != current_context();
+}
 
 static CUresult run_copy(void *argument) {
     const Copy *copy = argument;
     for (size_t row = 0; row < copy->height; row++)
-        memmove(copy->to.bytes + row * copy->to.pitch, copy->from.bytes + row * copy->from.pitch, copy->width);
+        memmove(copy->to.bytes + row * copy->to.pitch, copy->from.bytes + row * copy->from.pitch,
+                copy->width);
     return CUDA_SUCCESS;
 }
 
@@ -123,7 +129,8 @@ static CUresult place_rectangle(Side *side, size_t x, size_t y, const CUDA_MEMCP
                  side->type == CU_MEMORYTYPE_UNIFIED;
     bool pitch_matters = side->pitch || y || copy->Height > 1;
     if (!known || side->pitch > MAX_PITCH) return CUDA_ERROR_INVALID_VALUE;
-    if (pitch_matters && (x > side->pitch || copy->WidthInBytes > side->pitch - x)) return CUDA_ERROR_INVALID_VALUE;
+    if (pitch_matters && (x > side->pitch || copy->WidthInBytes > side->pitch - x))
+        return CUDA_ERROR_INVALID_VALUE;
     side->address += y * side->pitch + x;
     return CUDA_SUCCESS;
 }
@@ -138,7 +145,8 @@ static CUresult submit_rectangle(const CUDA_MEMCPY2D *copy, bool any_pitch, CUst
     TRY(place_rectangle(&from, copy->srcXInBytes, copy->srcY, copy));
     /* cuda.h: within a device, the copy "may fail for pitches not computed by cuMemAllocPitch". */
     bool within_device = is_device_address(to.address) && is_device_address(from.address);
-    if (within_device && !any_pitch && (to.pitch | from.pitch) % PITCH_ALIGNMENT) return CUDA_ERROR_INVALID_VALUE;
+    if (within_device && !any_pitch && (to.pitch | from.pitch) % PITCH_ALIGNMENT)
+        return CUDA_ERROR_INVALID_VALUE;
     return submit(to, from, copy->WidthInBytes, copy->Height, stream, timing);
 }
 

@@ -18,17 +18,26 @@
  *
  * Where the real driver has a choice, the double takes the one that exposes a caller's mistake:
  *
- *   - Queued work runs only when something waits for it. That includes cuMemsetD8, cuMemcpyDtoD and the device
- *     side of a cuMemcpyHtoD from pageable memory, which non-blocking streams do not wait for. A query of
- *     pending work says CUDA_ERROR_NOT_READY once, and finishes the work the next time.
- *   - Memory, registers and shuffles from absent lanes hold the 32-bit word 0x7FFDA5A5, a NaN in either width.
+ *   - Queued work runs only when something waits for it. That includes cuMemsetD8, cuMemcpyDtoD and the
+ *     device side of a cuMemcpyHtoD from pageable memory, which non-blocking streams do not wait for. A query
+ *     of pending work says CUDA_ERROR_NOT_READY once, and finishes the work the next time.
+ *   - Memory, registers and shuffles from absent lanes hold the word 0x7FFDA5A5, a NaN in either width.
  *   - Device addresses fault on the host, and neither they nor handles are ever reused.
  *   - Memory serves only the context that allocated it, except pinned memory and in device-to-device copies.
  *
  * A kernel's fault is explained on stderr, and every later call in its context returns it: 700 for an illegal
- * address, 716 for a misaligned one, 719 for a trap, a deadlock or a divergent barrier. Kernels may call vprintf.
+ * address, 716 for a misaligned one, 719 for a trap, a deadlock or a divergent barrier. Kernels may call
+ * vprintf.
  *
- * One lock covers every call, so nothing overlaps in time. Cubins are checked against the device, but not run.
+ * What it cannot show:
+ *
+ *   - One lock covers every call, so nothing overlaps in time.
+ *   - Memory is sequentially consistent, so a missing fence goes unnoticed.
+ *   - It never fuses a mul and an add that lack a rounding mode, as the real compiler may.
+ *   - It takes some PTX that ptxas refuses, such as an instruction too new for the target.
+ *   - Cubins are checked against the device, but not run.
+ *   - Indirect calls, alloca, bar.arrive, match, 128-bit atomics, .v8 accesses, and packed setp and cvt are
+ *     refused with error 218.
  */
 #pragma once
 
@@ -36,7 +45,7 @@
 
 #pragma GCC visibility push(default)
 
-/* Makes `function` return `code`: on its nth call from now, or always if `nth` is 0. Code 0 clears the fault. */
+/* Makes `function` return `code`: on its nth call from now, or always if `nth` is 0. Code 0 clears it. */
 void cuda_double_set_fault(const char *function, int code, int nth);
 void cuda_double_clear_faults(void);
 

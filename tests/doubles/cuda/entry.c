@@ -27,7 +27,9 @@ static void after_fork_in_child(void) {
     forked = initialised;
 }
 
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, after_fork_in_child); }
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}
 
 static Tally *tally_of(const char *function) {
     Tally fresh = {0};

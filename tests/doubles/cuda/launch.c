@@ -34,11 +34,13 @@ static uint32_t thread_limit(const Kernel *kernel) {
     return declared_threads(kernel) ? MIN(limit, declared_threads(kernel)) : limit;
 }
 
-static uint32_t blocks_per_multiprocessor(const LoadedKernel *loaded, uint32_t threads, size_t dynamic_shared_bytes) {
+static uint32_t blocks_per_multiprocessor(const LoadedKernel *loaded, uint32_t threads,
+                                          size_t dynamic_shared_bytes) {
     const Kernel *kernel = loaded->kernel;
     if (threads > thread_limit(kernel) || dynamic_shared_bytes > loaded->max_dynamic_shared_bytes) return 0;
     Multiprocessor room = multiprocessor_of(current_context()->device);
-    uint32_t by_threads = MIN((uint32_t)room.threads, threads_by_registers(kernel)) / round_up(threads, WARP_SIZE);
+    uint32_t by_threads =
+        MIN((uint32_t)room.threads, threads_by_registers(kernel)) / round_up(threads, WARP_SIZE);
     uint32_t by_shared = room.shared_bytes / MAX(1, kernel->shared_bytes + dynamic_shared_bytes);
     return MIN((uint32_t)room.blocks, MIN(by_threads, by_shared));
 }
@@ -67,7 +69,8 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
     LoadedKernel *loaded;
     TRY(find_kernel(handle, &loaded));
     if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
-    int room = multiprocessor_of(current_context()->device).shared_bytes_per_block - loaded->kernel->shared_bytes;
+    int room =
+        multiprocessor_of(current_context()->device).shared_bytes_per_block - loaded->kernel->shared_bytes;
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value < 0 || value > room)
         return CUDA_ERROR_INVALID_VALUE;
     loaded->max_dynamic_shared_bytes = value;
@@ -134,9 +137,9 @@ static CUresult copy_arguments(Launch *launch, void **pointers, void **extra) {
 
 static CUresult run_launch(void *launch) { return ptx_run(launch); }
 
-CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes, CUstream stream_handle,
-                        void **pointers, void **extra) {
+CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes,
+                        CUstream stream_handle, void **pointers, void **extra) {
     ENTER(NEEDS_CONTEXT);
     LoadedKernel *loaded;
     Stream *stream;
@@ -157,7 +160,8 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
     TRY(check_geometry(plan.kernel, plan.grid, plan.block));
     if (dynamic_shared_bytes > loaded->max_dynamic_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
     plan.resident_blocks =
-        device->multiprocessors * blocks_per_multiprocessor(loaded, block_x * block_y * block_z, dynamic_shared_bytes);
+        device->multiprocessors *
+        blocks_per_multiprocessor(loaded, block_x * block_y * block_z, dynamic_shared_bytes);
 
     Launch *launch = zeroed(sizeof plan + plan.kernel->argument_bytes);
     *launch = plan;

@@ -12,9 +12,10 @@ typedef struct {
 
 static int newest_ptx(int driver_version) {
     static const struct { int driver, ptx; } releases[] = {
-        {13020, 92}, {13010, 91}, {13000, 90}, {12090, 88}, {12080, 87}, {12070, 86}, {12050, 85}, {12040, 84},
-        {12030, 83}, {12020, 82}, {12010, 81}, {12000, 80}, {11080, 78}, {11070, 77}, {11060, 76}, {11050, 75},
-        {11040, 74}, {11030, 73}, {11020, 72}, {11010, 71}, {11000, 70}, {10020, 65}, {10010, 64}, {10000, 63},
+        {13020, 92}, {13010, 91}, {13000, 90}, {12090, 88}, {12080, 87}, {12070, 86},
+        {12050, 85}, {12040, 84}, {12030, 83}, {12020, 82}, {12010, 81}, {12000, 80},
+        {11080, 78}, {11070, 77}, {11060, 76}, {11050, 75}, {11040, 74}, {11030, 73},
+        {11020, 72}, {11010, 71}, {11000, 70}, {10020, 65}, {10010, 64}, {10000, 63},
     };
     for (size_t i = 0; i < LENGTH(releases); i++)
         if (driver_version >= releases[i].driver) return releases[i].ptx;
@@ -26,7 +27,8 @@ static CUresult judge_cubin(const void *image, Loading *loading) {
     memcpy(&header, image, sizeof header);
     if (header.e_machine != ELF_MACHINE_CUDA) return CUDA_ERROR_INVALID_IMAGE;
     int target = (header.e_ident[EI_ABIVERSION] >= 8 ? header.e_flags >> 8 : header.e_flags) & 0xFF;
-    if (target / 10 != loading->capability / 10 || target > loading->capability) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    if (target / 10 != loading->capability / 10 || target > loading->capability)
+        return CUDA_ERROR_NO_BINARY_FOR_GPU;
     snprintf(loading->log, sizeof loading->log, "the cubin fits the device, but the double runs only PTX");
     return CUDA_ERROR_NOT_SUPPORTED;
 }

@@ -14,7 +14,8 @@ typedef struct {
 static _Noreturn void reject(const Access *access, CUresult status, const char *why) {
     Operation operation = access->in->operation;
     const char *what = operation == OP_LOAD ? "load" : operation == OP_STORE ? "store" : "atomic";
-    fault(access->thread, access->in, status, "%s of %u bytes at %#lx %s", what, access->nbytes, access->address, why);
+    fault(access->thread, access->in, status, "%s of %u bytes at %#lx %s", what, access->nbytes,
+          access->address, why);
 }
 
 static _Noreturn void reject_overrun(const Access *access, int64_t offset, uint64_t size, const char *what) {
@@ -32,16 +33,20 @@ static uint8_t *locate_shared(const Access *access, uint64_t address) {
     const Launch *launch = block->machine->launch;
     const Kernel *kernel = launch->kernel;
     uint64_t index = address / SHARED_STRIDE - 1, offset = address % SHARED_STRIDE;
-    if (index >= kernel->program->shared.count) reject(access, CUDA_ERROR_ILLEGAL_ADDRESS, "is in no shared variable");
+    if (index >= kernel->program->shared.count)
+        reject(access, CUDA_ERROR_ILLEGAL_ADDRESS, "is in no shared variable");
     Span span = kernel->function->shared_layout[index];
-    if (kernel->program->shared.items[index].is_dynamic) span = (Span){kernel->shared_bytes, launch->dynamic_shared_bytes};
-    if (!span_holds(span, offset, access->nbytes)) reject_overrun(access, offset, span.nbytes, "a shared variable");
+    if (kernel->program->shared.items[index].is_dynamic)
+        span = (Span){kernel->shared_bytes, launch->dynamic_shared_bytes};
+    if (!span_holds(span, offset, access->nbytes))
+        reject_overrun(access, offset, span.nbytes, "a shared variable");
     return block->shared + span.offset + offset;
 }
 
 static uint8_t *locate_local(const Access *access, uint64_t address) {
     const Thread *thread = access->thread;
-    if (access->in->operation == OP_ATOMIC) reject(access, CUDA_ERROR_INVALID_ADDRESS_SPACE, "is in local memory");
+    if (access->in->operation == OP_ATOMIC)
+        reject(access, CUDA_ERROR_INVALID_ADDRESS_SPACE, "is in local memory");
     EACH(frame, thread->frames)
         EACH(variable, frame->function->addressed)
             if (span_holds(variable->span, address - frame->address - variable->span.offset, access->nbytes))
@@ -73,7 +78,8 @@ static uint8_t *locate_global(const Access *access) {
     const Region *region = in->region_hint < regions.count ? &regions.items[in->region_hint] : NULL;
     if (!region || !region_holds(region, access->address, access->nbytes)) {
         region = region_before(access->address);
-        if (!region || !region_holds(region, access->address, access->nbytes)) return locate_unallocated(access, region);
+        if (!region || !region_holds(region, access->address, access->nbytes))
+            return locate_unallocated(access, region);
         in->region_hint = region - regions.items;
     }
     if (region->kind != REGION_PINNED && region->owner != access->thread->block->machine->launch->context)

@@ -8,7 +8,8 @@ double decode_half(uint64_t bits, Type type) {
     int places = fraction_bits(type), bias = exponent_bias(type);
     int exponent = (bits & 0x7FFF) >> places, fraction = bits & mask_of(places);
     double magnitude = fraction ? NAN : INFINITY;
-    if (exponent <= 2 * bias) magnitude = ldexp(fraction + ((exponent > 0) << places), MAX(exponent, 1) - bias - places);
+    if (exponent <= 2 * bias)
+        magnitude = ldexp(fraction + ((exponent > 0) << places), MAX(exponent, 1) - bias - places);
     return bits & 0x8000 ? -magnitude : magnitude;
 }
 
@@ -35,7 +36,10 @@ static double float_operand(const Instruction *in, uint64_t bits) {
     double value = decode(bits & mask_of(in->source.bits), in->source, modifiers_for(in, in->source));
     uint64_t how = in->modifiers;
     if (!(how & M_INTEGRAL)) return value;
-    return how & M_RZI ? trunc(value) : how & M_RMI ? floor(value) : how & M_RPI ? ceil(value) : nearbyint(value);
+    return how & M_RZI   ? trunc(value)
+           : how & M_RMI ? floor(value)
+           : how & M_RPI ? ceil(value)
+                         : nearbyint(value);
 }
 
 static uint64_t clamp(__int128 value, Type type) {
@@ -45,7 +49,8 @@ static uint64_t clamp(__int128 value, Type type) {
 
 COMPUTE(integer_to_integer) {
     a = extend(a, in->source);
-    if (in->modifiers & M_SAT) return clamp(in->source.kind == 's' ? (__int128)(int64_t)a : (__int128)a, in->type);
+    if (in->modifiers & M_SAT)
+        return clamp(in->source.kind == 's' ? (__int128)(int64_t)a : (__int128)a, in->type);
     return extend(a, in->type);
 }
 
@@ -58,7 +63,9 @@ ROUNDED(integer_to_float) {
 
 COMPUTE(float_to_integer) {
     double value = float_operand(in, a);
-    if (isnan(value)) return in->source.bits == 64 || in->type.bits == 64 ? extend(1ull << (in->type.bits - 1), in->type) : 0;
+    if (isnan(value))
+        return in->source.bits == 64 || in->type.bits == 64 ? extend(1ull << (in->type.bits - 1), in->type)
+                                                            : 0;
     return clamp(MAX(-0x1p65, MIN(0x1p65, value)), in->type);
 }
 

@@ -7,19 +7,24 @@
 #define TURN_FUEL 1024
 #define POLLING_COST 128
 
-static void enter_frame(Thread *thread) { thread->slots = (uint64_t *)(thread->stack + LAST(thread->frames).address); }
+static void enter_frame(Thread *thread) {
+    thread->slots = (uint64_t *)(thread->stack + LAST(thread->frames).address);
+}
 
 void push_frame(Thread *thread, const Function *function, Instruction *call) {
     const Frame *caller = call ? &LAST(thread->frames) : NULL;
     size_t top = caller ? caller->address + caller->function->frame.count * sizeof(uint64_t) : 0;
-    size_t address = round_up(top, function->frame_alignment), nbytes = function->frame.count * sizeof(uint64_t);
-    if (address + nbytes > MAX_STACK_BYTES) fault(thread, call, CUDA_ERROR_HARDWARE_STACK_ERROR, "the stack overflows");
+    size_t address = round_up(top, function->frame_alignment),
+           nbytes = function->frame.count * sizeof(uint64_t);
+    if (address + nbytes > MAX_STACK_BYTES)
+        fault(thread, call, CUDA_ERROR_HARDWARE_STACK_ERROR, "the stack overflows");
     if (address + nbytes > thread->stack_bytes) {
         thread->stack_bytes = 2 * address + nbytes;
         thread->stack = must(realloc(thread->stack, thread->stack_bytes));
     }
     memcpy(thread->stack + address, function->frame.items, nbytes);
-    if (caller) memcpy(thread->stack + address, thread->stack + caller->address, FIXED_SLOTS * sizeof(uint64_t));
+    if (caller)
+        memcpy(thread->stack + address, thread->stack + caller->address, FIXED_SLOTS * sizeof(uint64_t));
     APPEND(thread->frames, (Frame){function, address, call});
     enter_frame(thread);
     EACH(variable, function->addressed) thread->slots[variable->slot] += address;
@@ -47,7 +52,8 @@ static Instruction *call_function(Thread *thread, Instruction *in) {
         return in + 1;
     }
     push_frame(thread, call->callee, in);
-    copy_values((uint8_t *)thread->slots, call->callee->parameters, thread->stack + caller.address, call->arguments);
+    copy_values((uint8_t *)thread->slots, call->callee->parameters, thread->stack + caller.address,
+                call->arguments);
     return call->callee->code.items;
 }
 
@@ -55,7 +61,8 @@ static Instruction *return_to_caller(Thread *thread) {
     Frame callee = thread->frames.items[--thread->frames.count];
     const Call *call = &LAST(thread->frames).function->calls.items[callee.call->offset];
     enter_frame(thread);
-    copy_values((uint8_t *)thread->slots, call->results, thread->stack + callee.address, callee.function->results);
+    copy_values((uint8_t *)thread->slots, call->results, thread->stack + callee.address,
+                callee.function->results);
     return callee.call + 1;
 }
 
@@ -90,7 +97,8 @@ static void load(Thread *thread, Instruction *in) {
 static void store(Thread *thread, Instruction *in) {
     unsigned bits = in->type.bits;
     uint8_t *bytes = operand_bytes(thread, in, in->count * bits / 8);
-    for (int i = 0; i < in->count; i++, bytes += bits / 8) write_bits(bytes, bits, thread->slots[in->from[i]]);
+    for (int i = 0; i < in->count; i++, bytes += bits / 8)
+        write_bits(bytes, bits, thread->slots[in->from[i]]);
 }
 
 static void update_atomically(Thread *thread, Instruction *in) {

@@ -1,7 +1,7 @@
 /* Floating-point instructions.
  *
- * Narrow types are computed in double and rounded again. For + - * / and sqrt that gives the correctly rounded
- * result in every mode, because a double has more than twice their precision.
+ * Narrow types are computed in double and rounded again. For + - * / and sqrt that gives the correctly
+ * rounded result in every mode, because a double has more than twice their precision.
  */
 #include "ptx_float.h"
 
@@ -14,7 +14,9 @@ ROUNDED(multiply) { return OUT(IN(a) * IN(b)); }
 ROUNDED(divide) { return OUT(IN(a) / IN(b)); }
 ROUNDED(reciprocal) { return OUT(1 / IN(a)); }
 ROUNDED(square_root) { return OUT(sqrt(IN(a))); }
-ROUNDED(multiply_add) { return OUT(in->type.bits == 32 ? fmaf(IN(a), IN(b), IN(c)) : fma(IN(a), IN(b), IN(c))); }
+ROUNDED(multiply_add) {
+    return OUT(in->type.bits == 32 ? fmaf(IN(a), IN(b), IN(c)) : fma(IN(a), IN(b), IN(c)));
+}
 
 /* Approximate division and roots are off in the last bit, as on hardware, so that a test of exact results
  * notices them. */

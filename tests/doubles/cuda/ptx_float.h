@@ -8,7 +8,13 @@
 
 static inline double as_double(uint64_t bits) { return (union { uint64_t bits; double value; }){bits}.value; }
 static inline float as_float(uint32_t bits) { return (union { uint32_t bits; float value; }){bits}.value; }
-static inline uint64_t double_bits(double value) { return (union { double value; uint64_t bits; }){value}.bits; }
+static inline uint64_t double_bits(double value) {
+    return (union {
+               double value;
+               uint64_t bits;
+           }){value}
+        .bits;
+}
 static inline uint32_t float_bits(float value) { return (union { float value; uint32_t bits; }){value}.bits; }
 
 /* ptx_convert.c: f16 and bf16. */
@@ -30,13 +36,16 @@ static inline double decode(uint64_t bits, Type type, uint64_t modifiers) {
 static inline uint64_t encode(double value, Type type, uint64_t modifiers) {
     if (modifiers & M_SAT) value = value > 1 ? 1 : value > 0 ? value : 0;
     if (type.bits < 64 && isnan(value)) return mask_of(type.bits - 1);
-    uint64_t bits = type.bits == 64 ? double_bits(value) : type.bits == 32 ? float_bits(value) : encode_half(value, type);
+    uint64_t bits = type.bits == 64   ? double_bits(value)
+                    : type.bits == 32 ? float_bits(value)
+                                      : encode_half(value, type);
     return modifiers & M_FTZ ? flush(bits, type) : bits;
 }
 
-/* Calls `compute` in the instruction's rounding mode. Through a volatile pointer, since GCC would otherwise be
- * free to move the arithmetic across fesetround. */
-static inline uint64_t in_mode(int mode, Compute *compute, const Instruction *in, uint64_t a, uint64_t b, uint64_t c) {
+/* Calls `compute` in the instruction's rounding mode. Through a volatile pointer, since GCC would otherwise
+ * be free to move the arithmetic across fesetround. */
+static inline uint64_t in_mode(int mode, Compute *compute, const Instruction *in, uint64_t a, uint64_t b,
+                               uint64_t c) {
     Compute *volatile opaque = compute;
     fesetround(mode);
     uint64_t result = opaque(in, a, b, c, 0);

@@ -28,6 +28,8 @@ COMPUTE(negate) { return -a; }
 COMPUTE(absolute) { return sign_extend(a, in->type.bits) < 0 ? -a : a; }
 COMPUTE(minimum) { return is_less(in, a, b) ? a : b; }
 COMPUTE(maximum) { return is_less(in, a, b) ? b : a; }
+COMPUTE(minimum_or_zero) { return maximum(in, minimum(in, a, b, 0, 0), 0, 0, 0); }
+COMPUTE(maximum_or_zero) { return maximum(in, maximum(in, a, b, 0, 0), 0, 0, 0); }
 COMPUTE(add_distance) { return c + (is_less(in, a, b) ? b - a : a - b); }
 
 /* These serve mul too, whose third operand is zero. */
@@ -196,6 +198,8 @@ const Form integer_forms[] = {
     {"abs", "s", "da", absolute, 0, 0, OP_COMPUTE},
     {"min", "us", "daa", minimum, 0, 0, OP_COMPUTE},
     {"max", "us", "daa", maximum, 0, 0, OP_COMPUTE},
+    {"min", "s", "daa", minimum_or_zero, M_RELU, 0, OP_COMPUTE},
+    {"max", "s", "daa", maximum_or_zero, M_RELU, 0, OP_COMPUTE},
     {"and", "pb", "daa", bit_and, 0, 0, OP_COMPUTE},
     {"or", "pb", "daa", bit_or, 0, 0, OP_COMPUTE},
     {"xor", "pb", "daa", bit_xor, 0, 0, OP_COMPUTE},

@@ -18,9 +18,13 @@ void refuse(Parser *parser, CUresult status, const char *format, ...) {
 
 bool same_text(Text a, Text b) { return a.length == b.length && !memcmp(a.start, b.start, a.length); }
 
-bool text_is(Text text, const char *word) { return !strncmp(text.start, word, text.length) && !word[text.length]; }
+bool text_is(Text text, const char *word) {
+    return !strncmp(text.start, word, text.length) && !word[text.length];
+}
 
-static bool is_word_character(char c) { return isalnum((unsigned char)c) || c == '_' || c == '$' || c == '%'; }
+static bool is_word_character(char c) {
+    return isalnum((unsigned char)c) || c == '_' || c == '$' || c == '%';
+}
 
 static const char *skip_blanks(Parser *parser, const char *at) {
     for (;;) {
@@ -115,11 +119,13 @@ uint64_t take_number(Parser *parser, Type type) {
     }
     if (end != text.start + text.length) INVALID(parser, "Expected a number, found '%.*s'", SHOW(text));
 
-    if (float_width && type.kind != 'b' && !is_float(type)) INVALID(parser, "'%.*s' is no integer", SHOW(text));
+    if (float_width && type.kind != 'b' && !is_float(type))
+        INVALID(parser, "'%.*s' is no integer", SHOW(text));
     if (!float_width) {
         bits = negative ? -bits : bits;
         if (type.kind == 'p') return bits != 0;
-        return type.kind == 'f' && type.bits > 16 ? encode((int64_t)bits, type, 0) : bits & mask_of(type.bits);
+        return type.kind == 'f' && type.bits > 16 ? encode((int64_t)bits, type, 0)
+                                                  : bits & mask_of(type.bits);
     }
     bits ^= (uint64_t)negative << (float_width - 1);
     return float_width == type.bits ? bits : encode(decode(bits, (Type){'f', float_width}, 0), type, 0);

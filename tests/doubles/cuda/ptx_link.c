@@ -60,7 +60,8 @@ static void lay_out_kernel(Parser *parser, Function *function) {
     kernel->shared_bytes = end;
 
     if (end > MAX_STATIC_SHARED_BYTES)
-        INVALID(parser, "Entry function '%s' uses too much shared data (%#lx bytes, 0xc000 max)", function->name, end);
+        INVALID(parser, "Entry function '%s' uses too much shared data (%#lx bytes, 0xc000 max)",
+                function->name, end);
     if (kernel->local_bytes > MAX_LOCAL_BYTES)
         INVALID(parser, "Entry function '%s' uses too much local data", function->name);
     uint32_t max_argument_bytes = parser->version >= 81 && parser->target >= 70 ? 32764 : 4352;

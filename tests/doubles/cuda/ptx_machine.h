@@ -51,7 +51,7 @@ _Noreturn void fault(const Thread *thread, const Instruction *in, CUresult statu
 /* ptx_execute.c */
 void push_frame(Thread *thread, const Function *function, Instruction *call);
 
-/* Runs until the thread waits or exits, has made `stores` stores that others can see, or has looped a while. */
+/* Runs until the thread waits or exits, has made `stores` visible stores, or has looped a while. */
 void run_thread(Thread *thread, int stores);
 
 /* ptx_access.c. The host memory behind an access, which is checked. */

@@ -41,24 +41,27 @@ typedef struct {
 static const Modifier modifiers[] = {
     {"rn", M_RN, 0}, {"rz", M_RZ, 0}, {"rm", M_RM, 0}, {"rp", M_RP, 0},
     {"rni", M_RNI, 0}, {"rzi", M_RZI, 0}, {"rmi", M_RMI, 0}, {"rpi", M_RPI, 0},
-    {"ftz", M_FTZ, 0}, {"sat", M_SAT, 0}, {"approx", M_APPROX, 0}, {"full", M_FULL, 0}, {"NaN", M_KEEP_NAN, 0},
-    {"lo", M_LO, 0}, {"hi", M_HI, 0}, {"wide", M_WIDE, 0}, {"cc", M_CC, 0},
+    {"ftz", M_FTZ, 0}, {"sat", M_SAT, 0}, {"approx", M_APPROX, 0}, {"full", M_FULL, 0},
+    {"NaN", M_KEEP_NAN, 0},
+    {"lo", M_LO, 0}, {"hi", M_HI, 0}, {"wide", M_WIDE, 0}, {"cc", M_CC, 0}, {"relu", M_RELU, 0},
     {"and", M_AND, 0}, {"or", M_OR, 0}, {"xor", M_XOR, 0}, {"add", M_ADD, 0}, {"popc", M_POPC, 0},
     {"min", M_LEAST, 0}, {"max", M_GREATEST, 0}, {"inc", M_INC, 0}, {"dec", M_DEC, 0},
     {"exch", M_EXCH, 0}, {"cas", M_CAS, 0},
-    {"l", M_LEFT, 0}, {"r", M_RIGHT, 0}, {"wrap", M_WRAP, 0}, {"clamp", M_CLAMP, 0}, {"shiftamt", M_SHIFTAMT, 0},
+    {"l", M_LEFT, 0}, {"r", M_RIGHT, 0}, {"wrap", M_WRAP, 0}, {"clamp", M_CLAMP, 0},
+    {"shiftamt", M_SHIFTAMT, 0},
     {"up", M_UP, 0}, {"down", M_DOWN, 0}, {"bfly", M_BFLY, 0}, {"idx", M_IDX, 0},
     {"all", M_ALL, 0}, {"any", M_ANY, 0}, {"uni", M_UNI, 0}, {"ballot", M_BALLOT, 0},
-    {"sync", M_SYNC, 0}, {"aligned", M_ALIGNED, 0}, {"red", M_RED, 0}, {"warp", M_WARP, 0}, {"to", M_TO, 0},
-    {"v2", M_VECTOR, 2}, {"v4", M_VECTOR, 4},
+    {"sync", M_SYNC, 0}, {"aligned", M_ALIGNED, 0}, {"red", M_RED, 0}, {"warp", M_WARP, 0},
+    {"to", M_TO, 0}, {"v2", M_VECTOR, 2}, {"v4", M_VECTOR, 4},
 
     {"global", M_SPACE, SPACE_GLOBAL}, {"const", M_SPACE, SPACE_CONST}, {"local", M_SPACE, SPACE_LOCAL},
     {"shared", M_SPACE, SPACE_SHARED}, {"shared::cta", M_SPACE, SPACE_SHARED},
-    {"param", M_SPACE, SPACE_PARAM}, {"param::entry", M_SPACE, SPACE_PARAM}, {"param::func", M_SPACE, SPACE_PARAM},
+    {"param", M_SPACE, SPACE_PARAM}, {"param::entry", M_SPACE, SPACE_PARAM},
+    {"param::func", M_SPACE, SPACE_PARAM},
 
     /* Memory here is sequentially consistent, so orderings, scopes and cache hints change no result. */
-    {"volatile", M_ORDERED, 0}, {"relaxed", M_ORDERED, 0}, {"acquire", M_ORDERED, 0}, {"release", M_ORDERED, 0},
-    {"acq_rel", M_ORDERED, 0}, {"sc", M_ORDERED, 0},
+    {"volatile", M_ORDERED, 0}, {"relaxed", M_ORDERED, 0}, {"acquire", M_ORDERED, 0},
+    {"release", M_ORDERED, 0}, {"acq_rel", M_ORDERED, 0}, {"sc", M_ORDERED, 0},
     {"cta", M_HINT, 0}, {"cluster", M_HINT, 0}, {"gpu", M_HINT, 0}, {"gl", M_HINT, 0}, {"sys", M_HINT, 0},
     {"weak", M_HINT, 0}, {"nc", M_HINT, 0}, {"ca", M_HINT, 0}, {"cg", M_HINT, 0}, {"cs", M_HINT, 0},
     {"lu", M_HINT, 0}, {"cv", M_HINT, 0}, {"wb", M_HINT, 0}, {"wt", M_HINT, 0}, {"noftz", M_HINT, 0},
@@ -138,7 +141,8 @@ const Form *decode_mnemonic(Parser *parser, Text mnemonic, Instruction *in) {
         in->modifiers |= M_ALIGNED;
     }
     const Form *form = known ? find_form(name, in) : NULL;
-    bool is_elementwise = form && form->operation == OP_COMPUTE && !form->operands[strspn(form->operands, "da?")];
+    bool is_elementwise =
+        form && form->operation == OP_COMPUTE && !form->operands[strspn(form->operands, "da?")];
     if (!form || (packed && !is_elementwise))
         INVALID(parser, "Instruction '%.*s' does not exist, or the double does not know it", SHOW(mnemonic));
     in->operation = packed ? OP_COMPUTE_HALVES : form->operation;

@@ -25,7 +25,8 @@ Instruction plain_instruction(const Parser *parser, Operation operation) {
 static void check_register(Parser *parser, Symbol symbol, Type type, Fit fit) {
     if (symbol.kind != SYMBOL_REGISTER) INVALID(parser, "'%.*s' is no register", SHOW(symbol.name));
     if (symbol.bits != type.bits && (fit == EXACT || symbol.bits < type.bits))
-        INVALID(parser, "Arguments mismatch: '%.*s' has %d bits, not %d", SHOW(symbol.name), symbol.bits, type.bits);
+        INVALID(parser, "Arguments mismatch: '%.*s' has %d bits, not %d", SHOW(symbol.name), symbol.bits,
+                type.bits);
 }
 
 static Slot take_result(Decoder *decoder, Type type, Fit fit) {
@@ -193,7 +194,8 @@ static void take_call(Parser *parser, Instruction *in) {
         expect(parser, ",");
     }
     Symbol callee = take_symbol(parser);
-    if (callee.kind != SYMBOL_FUNCTION) INVALID(parser, "The double cannot call through '%.*s'", SHOW(callee.name));
+    if (callee.kind != SYMBOL_FUNCTION)
+        INVALID(parser, "The double cannot call through '%.*s'", SHOW(callee.name));
     call->callee = parser->program->functions.items[callee.value];
     if (accept(parser, ",")) {
         expect(parser, "(");

@@ -21,18 +21,21 @@ static void parse_header(Parser *parser) {
     expect(parser, ".version");
     int version = parser->version = 10 * atof(take(parser).start) + 0.5, newest = loading->newest_ptx;
     if (version > newest)
-        refuse(parser, CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "Unsupported .version %d.%d; current version is '%d.%d'",
-               version / 10, version % 10, newest / 10, newest % 10);
+        refuse(parser, CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+               "Unsupported .version %d.%d; current version is '%d.%d'", version / 10, version % 10,
+               newest / 10, newest % 10);
 
     expect(parser, ".target");
     Text target = take_name(parser);
     char suffix = target.start[target.length - 1];
-    if (sscanf(target.start, "sm_%3d", &parser->target) != 1) INVALID(parser, "Unknown target '%.*s'", SHOW(target));
+    if (sscanf(target.start, "sm_%3d", &parser->target) != 1)
+        INVALID(parser, "Unknown target '%.*s'", SHOW(target));
     if (version < oldest_ptx_for(parser->target))
-        INVALID(parser, "PTX .version %d.%d does not support .target %.*s", version / 10, version % 10, SHOW(target));
+        INVALID(parser, "PTX .version %d.%d does not support .target %.*s", version / 10, version % 10,
+                SHOW(target));
     if (!runs_on(parser->target, suffix, loading->capability))
-        refuse(parser, CUDA_ERROR_NO_BINARY_FOR_GPU, ".target %.*s cannot be compiled for sm_%d", SHOW(target),
-               loading->capability);
+        refuse(parser, CUDA_ERROR_NO_BINARY_FOR_GPU, ".target %.*s cannot be compiled for sm_%d",
+               SHOW(target), loading->capability);
     while (accept(parser, ",")) take_name(parser);
 
     expect(parser, ".address_size");
@@ -125,7 +128,8 @@ static void parse_tuning(Parser *parser, Kernel *kernel) {
 static void merge_with_declaration(Parser *parser, Symbol earlier) {
     Function *later = parser->function, *first = NULL;
     if (earlier.kind == SYMBOL_FUNCTION) first = parser->program->functions.items[earlier.value];
-    if (!first || (first->is_defined && later->is_defined)) INVALID(parser, "Duplicate definition of '%s'", later->name);
+    if (!first || (first->is_defined && later->is_defined))
+        INVALID(parser, "Duplicate definition of '%s'", later->name);
     if (!later->is_defined) return;
     Function declaration = *first;
     *first = *later;
@@ -165,7 +169,8 @@ static void parse_module(Parser *parser) {
         bool is_extern = accept(parser, ".extern");
         if (!is_extern && !accept(parser, ".visible") && !accept(parser, ".weak")) accept(parser, ".common");
         Text first = take(parser);
-        if (text_is(first, ".entry") || text_is(first, ".func")) parse_function(parser, text_is(first, ".entry"));
+        if (text_is(first, ".entry") || text_is(first, ".func"))
+            parse_function(parser, text_is(first, ".entry"));
         else if (*first.start == '.') parse_variables(parser, first, is_extern, 0);
         else INVALID(parser, "Parsing error near '%.*s'", SHOW(first));
     }

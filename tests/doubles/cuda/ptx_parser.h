@@ -13,7 +13,14 @@ typedef struct {
 /* For "%.*s". */
 #define SHOW(text) (text).length, (text).start
 
-typedef enum { SYMBOL_REGISTER, SYMBOL_PARAM, SYMBOL_LOCAL, SYMBOL_SHARED, SYMBOL_GLOBAL, SYMBOL_FUNCTION } SymbolKind;
+typedef enum {
+    SYMBOL_REGISTER,
+    SYMBOL_PARAM,
+    SYMBOL_LOCAL,
+    SYMBOL_SHARED,
+    SYMBOL_GLOBAL,
+    SYMBOL_FUNCTION
+} SymbolKind;
 
 typedef struct {
     Text name;
@@ -90,7 +97,8 @@ const Form *decode_mnemonic(Parser *parser, Text mnemonic, Instruction *in);
 Instruction plain_instruction(const Parser *parser, Operation operation);
 void parse_instruction(Parser *parser, Text first);
 
-/* ptx_variable.c. Both start after the directive `space`. The first reads one parameter, the second a statement. */
+/* ptx_variable.c. Both start after the directive `space`. The first reads one parameter, the second a
+ * statement. */
 Symbol *parse_parameter(Parser *parser, Text space, size_t scope_start, uint32_t *alignment);
 void parse_variables(Parser *parser, Text space, bool is_extern, size_t scope_start);
 

@@ -1,8 +1,8 @@
 /* Decoded PTX.
  *
  * A call has one frame: an array of 64-bit slots that holds its registers, the constants that it uses, the
- * special registers, and its .param and .local variables. So every operand is a slot's number. A slot holds its
- * value zero-extended from the register's width.
+ * special registers, and its .param and .local variables. So every operand is a slot's number. A slot holds
+ * its value zero-extended from the register's width.
  */
 #pragma once
 
@@ -46,11 +46,12 @@ typedef struct { char kind; uint8_t bits; } Type;
 
 typedef enum { SPACE_GENERIC, SPACE_GLOBAL, SPACE_CONST, SPACE_SHARED, SPACE_LOCAL, SPACE_PARAM } Space;
 
-#define MODIFIERS(X)                                                                                          \
-    X(RN) X(RZ) X(RM) X(RP) X(RNI) X(RZI) X(RMI) X(RPI) X(FTZ) X(SAT) X(APPROX) X(FULL) X(KEEP_NAN) X(LO) X(HI) \
-    X(WIDE) X(CC) X(AND) X(OR) X(XOR) X(ADD) X(LEAST) X(GREATEST) X(INC) X(DEC) X(EXCH) X(CAS) X(POPC) X(LEFT)  \
-    X(RIGHT) X(WRAP) X(CLAMP) X(SHIFTAMT) X(UP) X(DOWN) X(BFLY) X(IDX) X(ALL) X(ANY) X(UNI) X(BALLOT) X(SYNC)   \
-    X(ALIGNED) X(RED) X(WARP) X(TO) X(ORDERED) X(HINT) X(SPACE) X(VECTOR) X(COMPARISON) X(CLASS)
+#define MODIFIERS(X)                                                                                     \
+    X(RN) X(RZ) X(RM) X(RP) X(RNI) X(RZI) X(RMI) X(RPI) X(FTZ) X(SAT) X(APPROX) X(FULL) X(KEEP_NAN)      \
+    X(LO) X(HI) X(WIDE) X(CC) X(RELU) X(AND) X(OR) X(XOR) X(ADD) X(LEAST) X(GREATEST) X(INC) X(DEC)      \
+    X(EXCH) X(CAS) X(POPC) X(LEFT) X(RIGHT) X(WRAP) X(CLAMP) X(SHIFTAMT) X(UP) X(DOWN) X(BFLY) X(IDX)    \
+    X(ALL) X(ANY) X(UNI) X(BALLOT) X(SYNC) X(ALIGNED) X(RED) X(WARP) X(TO) X(ORDERED) X(HINT) X(SPACE)   \
+    X(VECTOR) X(COMPARISON) X(CLASS)
 
 #define AS_POSITION(name) POSITION_OF_##name,
 #define AS_BIT(name) M_##name = 1ull << POSITION_OF_##name,
@@ -96,9 +97,9 @@ typedef struct Instruction Instruction;
 /* The result may have stray high bits. Operands that the instruction lacks are zero. */
 typedef uint64_t Compute(const Instruction *in, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
 
-#define COMPUTE(name)                                                                                         \
-    static uint64_t name(UNUSED const Instruction *in, UNUSED uint64_t a, UNUSED uint64_t b, UNUSED uint64_t c, \
-                         UNUSED uint64_t d)
+#define COMPUTE(name)                                                                        \
+    static uint64_t name(UNUSED const Instruction *in, UNUSED uint64_t a, UNUSED uint64_t b, \
+                         UNUSED uint64_t c, UNUSED uint64_t d)
 
 struct Instruction {
     Compute *compute;
@@ -198,5 +199,6 @@ static inline bool is_float(Type type) { return type.kind == 'f' || type.kind ==
 uint64_t add_with_carry(const Instruction *in, uint64_t *slots);
 uint64_t combine_integers(const Instruction *in, uint64_t a, uint64_t b, uint64_t c, uint64_t d);
 
-/* The two results of setp, or the one of set, for a comparison's outcome and the predicate to combine it with. */
+/* The two results of setp, or the one of set, for a comparison's outcome and the predicate to combine it
+ * with. */
 uint64_t comparison_result(const Instruction *in, unsigned outcome, bool other);

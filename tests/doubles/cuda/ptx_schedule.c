@@ -1,7 +1,8 @@
 /* Decides which thread runs next, so that code which relies on an order that nothing promises goes wrong.
  *
- * Blocks start alternately from the two ends of the grid. A sweep gives each warp of a block one turn, forwards or
- * backwards at random. Threads are stopped at random just before stores, which loses unprotected updates.
+ * Blocks start alternately from the two ends of the grid. A sweep gives each warp of a block one turn,
+ * forwards or backwards at random. Threads are stopped at random just before stores, which loses unprotected
+ * updates.
  */
 #include <fenv.h>
 #include <limits.h>
@@ -10,8 +11,8 @@
 
 #include "ptx_machine.h"
 
-/* Few blocks run at a time, to stay in the cache. When none finishes for this many sweeps, they may be waiting
- * for another, so one more starts if the device has room. */
+/* Few blocks run at a time, to stay in the cache. When none finishes for this many sweeps, they may be
+ * waiting for another, so one more starts if the device has room. */
 #define USUAL_BLOCKS 2
 #define PATIENCE_SWEEPS 32
 
@@ -22,7 +23,8 @@ void fault(const Thread *thread, const Instruction *in, CUresult status, const c
     Machine *machine = thread->block->machine;
     const uint64_t *block = &thread->slots[SLOT_CTAID], *index = &thread->slots[SLOT_TID];
     fprintf(stderr, "cuda double: kernel %s, PTX line %u, block (%lu, %lu, %lu), thread (%lu, %lu, %lu): ",
-            machine->launch->kernel->function->name, in->line, block[0], block[1], block[2], index[0], index[1], index[2]);
+            machine->launch->kernel->function->name, in->line, block[0], block[1], block[2], index[0],
+            index[1], index[2]);
     va_list arguments;
     va_start(arguments, format);
     vfprintf(stderr, format, arguments);
@@ -83,7 +85,9 @@ static void start_thread(Block *block, uint64_t block_number, uint32_t number) {
     slots[SLOT_DYNAMIC_SHARED_BYTES] = launch->dynamic_shared_bytes;
 }
 
-static size_t shared_bytes(const Launch *launch) { return launch->kernel->shared_bytes + launch->dynamic_shared_bytes; }
+static size_t shared_bytes(const Launch *launch) {
+    return launch->kernel->shared_bytes + launch->dynamic_shared_bytes;
+}
 
 static Block *idle_block(Machine *machine) {
     EACH(block, machine->blocks)
@@ -133,8 +137,8 @@ static void check_for_deadlock(const Block *block) {
         if (thread->at != first->at) other = thread;
     }
     if (first)
-        fault(first, first->at, CUDA_ERROR_LAUNCH_FAILED, "deadlock: every live thread waits, here or as on line %u",
-              other->at->line);
+        fault(first, first->at, CUDA_ERROR_LAUNCH_FAILED,
+              "deadlock: every live thread waits, here or as on line %u", other->at->line);
 }
 
 static void sweep(Block *block) {
@@ -152,7 +156,8 @@ static void run_grid(Machine *machine) {
     const Launch *launch = machine->launch;
     uint64_t total = (uint64_t)launch->grid[0] * launch->grid[1] * launch->grid[2], started = 0, finished = 0;
     for (uint64_t fruitless_sweeps = 0; finished < total; fruitless_sweeps++) {
-        uint64_t wanted = MIN(USUAL_BLOCKS + fruitless_sweeps / PATIENCE_SWEEPS, MAX(launch->resident_blocks, 1));
+        uint64_t wanted =
+            MIN(USUAL_BLOCKS + fruitless_sweeps / PATIENCE_SWEEPS, MAX(launch->resident_blocks, 1));
         for (; started < total && started - finished < wanted; started++)
             start_block(machine, started % 2 ? started / 2 : total - 1 - started / 2);
         EACH(block, machine->blocks) {
@@ -187,7 +192,8 @@ CUresult ptx_run(const Launch *launch) {
         .random = launch->seed,
         .deadline_s = cpu_seconds() + launch->timeout_s,
     };
-    /* The caller's rounding and flushing must not reach the kernel, nor the kernel's exception flags the caller. */
+    /* The caller's rounding and flushing must not reach the kernel, nor the kernel's exception flags the
+     * caller. */
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);

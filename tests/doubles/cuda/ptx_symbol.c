@@ -6,7 +6,8 @@
 Span reserve(Parser *parser, uint64_t nbytes, uint32_t alignment) {
     Function *function = parser->function;
     uint64_t offset = round_up(function->frame.count * sizeof(uint64_t), alignment);
-    if (offset + nbytes > MAX_FRAME_BYTES) INVALID(parser, "Function '%s' needs too much memory", function->name);
+    if (offset + nbytes > MAX_FRAME_BYTES)
+        INVALID(parser, "Function '%s' needs too much memory", function->name);
     while (function->frame.count * sizeof(uint64_t) < offset + nbytes) APPEND(function->frame, POISON);
     function->frame_alignment = MAX(function->frame_alignment, alignment);
     return (Span){offset, nbytes};

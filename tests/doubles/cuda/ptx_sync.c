@@ -1,4 +1,5 @@
-/* Completes the instructions that threads execute together. As on hardware, nobody waits for an exited thread. */
+/* Completes the instructions that threads execute together. As on hardware, nobody waits for an exited
+ * thread. */
 #include "ptx_machine.h"
 
 #define BARRIER_COUNT 16
@@ -65,7 +66,8 @@ static void complete(Thread *lanes, uint32_t group) {
 /* Lanes meet at the same operation with the same mask, even at different places in the code. */
 static bool meets(const Thread *a, const Thread *b) {
     if (a->at->operation == OP_ACTIVE_MASK) return a->at == b->at;
-    return a->at->operation == b->at->operation && a->at->modifiers == b->at->modifiers && members_of(a) == members_of(b);
+    return a->at->operation == b->at->operation && a->at->modifiers == b->at->modifiers &&
+           members_of(a) == members_of(b);
 }
 
 uint32_t release_warp(Thread *lanes, unsigned count) {
@@ -87,7 +89,8 @@ uint32_t release_warp(Thread *lanes, unsigned count) {
             if (some_are_held) continue;
         } else if (group & ~members) {
             const Thread *stranger = &lanes[__builtin_ctz(group & ~members)];
-            fault(stranger, stranger->at, CUDA_ERROR_ILLEGAL_INSTRUCTION, "the mask %#x leaves this lane out", members);
+            fault(stranger, stranger->at, CUDA_ERROR_ILLEGAL_INSTRUCTION, "the mask %#x leaves this lane out",
+                  members);
         } else if (group != (members & live)) {
             continue;
         }
@@ -103,7 +106,8 @@ static bool waits_at(const Thread *thread, uint64_t barrier) {
 
 static void check_alignment(const Thread *a, const Thread *b) {
     if (a->at != b->at && (a->at->modifiers | b->at->modifiers) & M_ALIGNED)
-        fault(a, a->at, CUDA_ERROR_LAUNCH_FAILED, "divergent barrier: another thread waits on line %u", b->at->line);
+        fault(a, a->at, CUDA_ERROR_LAUNCH_FAILED, "divergent barrier: another thread waits on line %u",
+              b->at->line);
 }
 
 /* A warp arrives when all its live threads have. Returns the mask of such warps. */
@@ -121,18 +125,22 @@ static void release_barrier(Block *block, uint64_t barrier) {
     uint32_t warps = arrived_warps(block, barrier), count = 0, ayes = 0;
     Thread *arrived[WARP_SIZE * WARP_SIZE];
     for (uint32_t i = 0; i < block->machine->threads_per_block; i++)
-        if (warps >> i / WARP_SIZE & 1 && block->threads[i].state != EXITED) arrived[count++] = &block->threads[i];
+        if (warps >> i / WARP_SIZE & 1 && block->threads[i].state != EXITED)
+            arrived[count++] = &block->threads[i];
     if (!count) return;
     uint32_t expected = members_of(arrived[0]);
     if (expected % WARP_SIZE)
-        fault(arrived[0], arrived[0]->at, CUDA_ERROR_ILLEGAL_INSTRUCTION, "a barrier for %u threads", expected);
-    if (expected ? (uint32_t)__builtin_popcount(warps) * WARP_SIZE < expected : count < block->live_threads) return;
+        fault(arrived[0], arrived[0]->at, CUDA_ERROR_ILLEGAL_INSTRUCTION, "a barrier for %u threads",
+              expected);
+    if (expected ? (uint32_t)__builtin_popcount(warps) * WARP_SIZE < expected : count < block->live_threads)
+        return;
 
     for (uint32_t i = 0; i < count; i++) {
         ayes += operand(arrived[i], 1);
         if (!i) continue;
         /* With a thread count, different warps may use different instructions. */
-        bool same_warp = (arrived[i] - block->threads) / WARP_SIZE == (arrived[i - 1] - block->threads) / WARP_SIZE;
+        bool same_warp =
+            (arrived[i] - block->threads) / WARP_SIZE == (arrived[i - 1] - block->threads) / WARP_SIZE;
         if (!expected || same_warp) check_alignment(arrived[i], arrived[i - 1]);
     }
     for (uint32_t i = 0; i < count; i++) {
@@ -147,7 +155,8 @@ void release_barriers(Block *block) {
         const Thread *thread = &block->threads[i];
         if (thread->state != AT_BARRIER) continue;
         if (operand(thread, 0) >= BARRIER_COUNT)
-            fault(thread, thread->at, CUDA_ERROR_ILLEGAL_INSTRUCTION, "there is no barrier %lu", operand(thread, 0));
+            fault(thread, thread->at, CUDA_ERROR_ILLEGAL_INSTRUCTION, "there is no barrier %lu",
+                  operand(thread, 0));
         in_use |= 1u << operand(thread, 0);
     }
     for (unsigned barrier = 0; barrier < BARRIER_COUNT; barrier++)

@@ -47,7 +47,8 @@ static Symbol take_registers(Parser *parser, Text name, Type type) {
     }
     uint32_t count = MAX(symbol.range, 1);
     symbol.span = (Span){reserve(parser, count * sizeof(uint64_t), 1).offset, (type.bits + 7) / 8};
-    for (uint32_t i = 0; i < count; i++) parser->function->frame.items[slot_of(symbol) + i] &= mask_of(type.bits);
+    for (uint32_t i = 0; i < count; i++)
+        parser->function->frame.items[slot_of(symbol) + i] &= mask_of(type.bits);
     return symbol;
 }
 
@@ -66,7 +67,8 @@ static uint64_t take_initial_address(Parser *parser) {
     bool wrapped = accept(parser, "generic");
     if (wrapped) expect(parser, "(");
     Symbol symbol = take_symbol(parser);
-    if (symbol.kind != SYMBOL_GLOBAL) INVALID(parser, "'%.*s' cannot be in an initialiser", SHOW(symbol.name));
+    if (symbol.kind != SYMBOL_GLOBAL)
+        INVALID(parser, "'%.*s' cannot be in an initialiser", SHOW(symbol.name));
     if (wrapped) expect(parser, ")");
     return symbol.value + take_offset(parser);
 }
@@ -95,7 +97,8 @@ static uint64_t create_global(Parser *parser, Text name, Declaration declaration
     if (!region) refuse(parser, CUDA_ERROR_OUT_OF_MEMORY, "No memory for '%.*s'", SHOW(name));
     memset(region->bytes, 0, nbytes);
     if (given) memcpy(region->bytes, parser->initial_bytes.items, given);
-    APPEND(parser->program->globals, (GlobalVariable){must(strndup(name.start, name.length)), region->address});
+    APPEND(parser->program->globals,
+           (GlobalVariable){must(strndup(name.start, name.length)), region->address});
     return region->address;
 }
 
@@ -113,7 +116,8 @@ static Symbol take_variable(Parser *parser, Declaration declaration) {
         return (Symbol){name, is_local ? SYMBOL_LOCAL : SYMBOL_PARAM, .span = span};
     }
     if (text_is(space, ".shared")) {
-        APPEND(parser->program->shared, (SharedVariable){nbytes, declaration.alignment, declaration.is_extern});
+        APPEND(parser->program->shared,
+               (SharedVariable){nbytes, declaration.alignment, declaration.is_extern});
         return (Symbol){name, SYMBOL_SHARED, .value = parser->program->shared.count - 1};
     }
     if (!text_is(space, ".global") && !text_is(space, ".const"))
@@ -122,7 +126,8 @@ static Symbol take_variable(Parser *parser, Declaration declaration) {
 }
 
 Symbol *parse_parameter(Parser *parser, Text space, size_t scope_start, uint32_t *alignment) {
-    if (!text_is(space, ".param") && !text_is(space, ".reg")) INVALID(parser, "Parsing error near '%.*s'", SHOW(space));
+    if (!text_is(space, ".param") && !text_is(space, ".reg"))
+        INVALID(parser, "Parsing error near '%.*s'", SHOW(space));
     Declaration declaration = take_declaration(parser, space, false);
     *alignment = declaration.alignment;
     declare(parser, take_variable(parser, declaration), scope_start);

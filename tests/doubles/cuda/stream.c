@@ -169,7 +169,8 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event_handle, unsigned flags
 
 CUresult cuEventCreate(CUevent *handle, unsigned flags) {
     ENTER(NEEDS_CONTEXT);
-    if (!handle || flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING)) return CUDA_ERROR_INVALID_VALUE;
+    if (!handle || flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING))
+        return CUDA_ERROR_INVALID_VALUE;
     Event *event = zeroed(sizeof *event);
     event->timed = !(flags & CU_EVENT_DISABLE_TIMING);
     *handle = handle_open(HANDLE_EVENT, event, NULL);
