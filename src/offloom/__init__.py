@@ -1,1 +1,52 @@
 """OpenMP offloading for Python loops."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from offloom.errors import (
+    CompileError,
+    DeviceError,
+    DirectiveError,
+    FallbackWarning,
+    ImageError,
+    LaunchError,
+    MappingError,
+    OffloadError,
+)
+
+if TYPE_CHECKING:
+    from offloom.api.jit import jit
+    from offloom.api.omp import omp
+    from offloom.runtime.devices import devices
+    from offloom.runtime.events import record
+
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "DirectiveError",
+    "FallbackWarning",
+    "ImageError",
+    "LaunchError",
+    "MappingError",
+    "OffloadError",
+    "devices",
+    "jit",
+    "omp",
+    "record",
+]
+
+# Imported on first use, so that the runtime can be used without NumPy or the compiler.
+_HOMES = {"jit": "api.jit", "omp": "api.omp", "devices": "runtime.devices", "record": "runtime.events"}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'offloom' has no attribute '{name}'")
+        value = globals()[name] = getattr(importlib.import_module(f"offloom.{_HOMES[name]}"), name)
+        return value

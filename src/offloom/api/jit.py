@@ -1,0 +1,85 @@
+"""The `@jit` decorator."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from offloom.api.runner import Runner
+from offloom.frontend import outline, source
+from offloom.frontend.kernel import Options
+from offloom.frontend.markers import Compiled
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+
+class JitFunction(Compiled, Generic[P, R]):
+    """A function whose compute regions are compiled when they first run."""
+
+    __qualname__: str
+
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
+        if not isinstance(function, FunctionType) or function.__code__.co_name == "<lambda>":
+            raise TypeError(
+                f"@jit needs a function written with 'def', and was given {function!r}. "
+                "Put @jit directly above the 'def', below any other decorator."
+            )
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+        self._lines = source.read_lines(function)  # now, as the file may be edited before the first call
+
+    def _source(self) -> source.Source:
+        return source.find(self._function, self._lines)
+
+    @functools.cached_property
+    def _outlined(self) -> Callable[P, R]:
+        return outline.outline(self._function, self._source(), lambda region: Runner(region, self._options))
+
+    @functools.cached_property
+    def py_func(self) -> Callable[P, R]:
+        """The same source as plain Python, with the directives ignored."""
+        return outline.without_directives(self._function, self._source())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._outlined(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "JitFunction[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> Callable[Q, R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<@jit function {self.__qualname__}>"
+
+
+@overload
+def jit(
+    function: Callable[P, R], /, *, fastmath: bool = False, boundscheck: bool = True
+) -> JitFunction[P, R]: ...
+@overload
+def jit(
+    *, fastmath: bool = False, boundscheck: bool = True
+) -> Callable[[Callable[P, R]], JitFunction[P, R]]: ...
+def jit(
+    function: Callable[P, R] | None = None, /, *, fastmath: bool = False, boundscheck: bool = True
+) -> Any:
+    """Compiles the compute regions of a function or method. Its other lines stay ordinary Python.
+
+    `fastmath` lets floating-point arithmetic be reordered and fused. Without `boundscheck`, a bad
+    index reads or writes whatever is there; negative indices still wrap.
+    """
+    options = Options(bool(fastmath), bool(boundscheck))
+    return (
+        functools.partial(JitFunction, options=options)
+        if function is None
+        else JitFunction(function, options)
+    )

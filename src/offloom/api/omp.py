@@ -1,0 +1,134 @@
+"""`omp`: OpenMP's directives as calls, and its routines as attributes."""
+
+import operator
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+import numpy as np
+
+from offloom.api import data
+from offloom.api.arrays import view_of
+from offloom.directives import openmp
+from offloom.directives.model import Construct
+from offloom.errors import DeviceError, DirectiveError
+from offloom.frontend.captures import AnyArray
+from offloom.frontend.markers import QUERIES, Directives
+from offloom.runtime import devices
+from offloom.runtime.settings import settings
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def _in_regions_too(routine: F) -> F:
+    QUERIES[routine] = routine.__name__.removeprefix("get_")
+    return routine
+
+
+class OpenMP(Directives):
+    initial_device: Final = devices.INITIAL_DEVICE
+    invalid_device: Final = devices.INVALID_DEVICE
+
+    def __call__(self, text: str, /, **names: Any) -> data.Directive:
+        """A directive. Use it in `with` if it has a body. Keywords add names for its clauses to use."""
+        frame = sys._getframe(1)
+        try:
+            if not isinstance(text, str):
+                raise DirectiveError(f"a directive is a string, and this is a {type(text).__name__}.")
+            construct = self._parse(text)
+        except DirectiveError as error:
+            raise DirectiveError(data.locate(frame).describe(str(error))) from None
+        return data.execute(construct, frame, names)
+
+    def _parse(self, text: str) -> Construct:
+        return openmp.parse(text)
+
+    def __repr__(self) -> str:
+        return "offloom.omp"
+
+    @staticmethod
+    def get_num_devices() -> int:
+        """The number of devices, not counting the host."""
+        return len(devices.devices())
+
+    @staticmethod
+    def get_initial_device() -> int:
+        """The host's device number."""
+        return devices.host().number
+
+    @staticmethod
+    def get_default_device() -> int:
+        """The device for this thread's constructs that name none."""
+        return devices.default_device()
+
+    @staticmethod
+    def set_default_device(device_num: int) -> None:
+        devices.set_default_device(operator.index(device_num))
+
+    @staticmethod
+    @_in_regions_too
+    def get_device_num() -> int:
+        """The number of the device that runs the caller."""
+        return devices.host().number
+
+    @staticmethod
+    @_in_regions_too
+    def is_initial_device() -> bool:
+        """Whether the caller runs on the host."""
+        return True
+
+    @staticmethod
+    @_in_regions_too
+    def get_num_teams() -> int:
+        return 1
+
+    @staticmethod
+    @_in_regions_too
+    def get_team_num() -> int:
+        return 0
+
+    @staticmethod
+    @_in_regions_too
+    def get_num_threads() -> int:
+        """The number of threads in the caller's team."""
+        return 1
+
+    @staticmethod
+    @_in_regions_too
+    def get_thread_num() -> int:
+        """The caller's number in its team."""
+        return 0
+
+    @staticmethod
+    def get_max_threads() -> int:
+        """The number of threads of a host `parallel` with no `num_threads`."""
+        return settings().host_threads
+
+    @staticmethod
+    def get_num_procs() -> int:
+        return len(os.sched_getaffinity(0))
+
+    @staticmethod
+    def get_wtime() -> float:
+        """Seconds since some fixed moment."""
+        return time.perf_counter()
+
+    @staticmethod
+    def target_is_present(ptr: AnyArray | int, device_num: int) -> bool:
+        """Whether all of an array's elements, or the byte at an address, are mapped on the device."""
+        numbered = (*devices.devices(), devices.host())
+        if not devices.INITIAL_DEVICE <= device_num < len(numbered):
+            raise DeviceError(
+                f"target_is_present: there is no device {device_num}. The last number, {len(numbered) - 1}, is the host's."
+            )
+        table = numbered[device_num].table
+        return (
+            table.lookup(view_of(ptr)) is not None
+            if isinstance(ptr, np.ndarray)
+            else table.is_present(operator.index(ptr))
+        )
+
+
+omp = OpenMP()

@@ -1,0 +1,146 @@
+"""What stands in a `@jit` function in place of a compute region: it picks a device, maps and launches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from offloom.api import clauses as values
+from offloom.api.arrays import Named, Section, named_arrays, section_of, view_of
+from offloom.api.program import Launch, Program
+from offloom.directives.model import Level
+from offloom.errors import CompileError
+from offloom.frontend.captures import AnyArray
+from offloom.frontend.kernel import Options, translate
+from offloom.frontend.region import Region
+from offloom.runtime import devices
+from offloom.runtime.geometry import Request
+from offloom.runtime.present import Held, Item
+from offloom.runtime.views import View
+
+_ANY_LANES = 64
+_new = tuple.__new__  # a NamedTuple's own constructor is a Python call
+
+
+class Runner:
+    def __init__(self, region: Region, options: Options) -> None:
+        self.region, self.options = region, options
+        self.programs: list[Program] = []
+        self._where = str(region.location)
+        self._plain = self._request({})
+
+    def __call__(
+        self, inputs: tuple[Any, ...], data: Sequence[tuple[Any, Any]] = (), **clauses: Any
+    ) -> Sequence[object]:
+        for program in self.programs:
+            if fetched := program.fetch(*inputs):
+                break
+        else:
+            program, fetched = self._specialise(inputs)
+        arrays, scalars = fetched
+        region, views = self.region, tuple(map(view_of, arrays))
+        request, lanes = self._request(clauses) if clauses else self._plain
+        if not region.construct.offloaded:
+            return program.run(
+                _new(Launch, (devices.host_backend(), None, views, None, request, lanes)), scalars
+            )
+        device = values.device_for(clauses, region.location) if clauses else devices.select(None, self._where)
+        named = self._named(data) if data else []
+        if device.is_host:
+            return program.run(_new(Launch, (device.backend, device, views, None, request, lanes)), scalars)
+
+        items, places = _items(program, arrays, views, named)
+        held = device.table.enter(items, self._where)
+        try:
+            views, sections = _on_device(views, items, places, held)
+            outputs = program.run(
+                _new(Launch, (device.backend, device, views, sections, request, lanes)), scalars
+            )
+        except BaseException:
+            device.table.exit(held, self._where, copy_back=False)
+            raise
+        device.table.exit(held, self._where)
+        return outputs
+
+    def _specialise(
+        self, inputs: tuple[Any, ...]
+    ) -> tuple[Program, tuple[tuple[AnyArray, ...], tuple[Any, ...]]]:
+        program = Program(self.region, *translate(self.region, inputs, self.options))
+        fetched = program.fetch(*inputs)
+        if fetched is None:
+            message = "something that the region reads has another type each time that it is read."
+            raise CompileError(self.region.location.describe(f"{message} Copy it to a variable first."))
+        self.programs = [program, *self.programs]
+        return program, fetched
+
+    def _named(self, data: Sequence[tuple[Any, Any]]) -> list[Named]:
+        pairs = zip(self.region.construct.data, data, strict=True)
+        return [
+            found
+            for clause, (value, key) in pairs
+            for found in named_arrays(clause, value, key, self.region.location)
+        ]
+
+    def _request(self, clauses: dict[str, Any]) -> tuple[Request, int]:
+        """The launch's request, and how many of its iterations may run in step."""
+        levels, location = self.region.construct.levels, self.region.location
+        sizes = [
+            values.integer(clauses, name, location) for name in ("num_teams", "num_threads", "thread_limit")
+        ]
+        if not clauses.get("if_parallel", True):
+            sizes[1] = 1
+        request = Request(Level.TEAM in levels, Level.THREAD in levels, *sizes)
+        if Level.LANE in levels and clauses.get("if_simd", True):
+            return request, min(_ANY_LANES, values.integer(clauses, "safelen", location) or _ANY_LANES)
+        return request, 1 if request.is_serial else _ANY_LANES
+
+
+# For each array that a kernel accesses: its position, its item's position, and the section that the item is.
+_Places = list[tuple[int, int, Section | None]]
+
+
+def _items(
+    program: Program, arrays: Sequence[AnyArray], views: Sequence[View], named: list[Named]
+) -> tuple[list[Item], _Places]:
+    """What the construct maps: the arrays in its clauses, and `tofrom` for the kernel's other arrays."""
+    items, places = [found.item for found in named], []
+    names = [array.name for array in program.kernel.arrays]
+    for k in program.accessed:
+        array = arrays[k]
+        own = [j for j, found in enumerate(named) if found.array is array or view_of(found.array) == views[k]]
+        # Two variables can name one array. A clause on one of them does not speak for the other.
+        own = [j for j in own if named[j].variable == names[k]] or [
+            j for j in own if named[j].variable not in names
+        ]
+        whole = [j for j in own if named[j].section is None]
+        if whole or len(own) == 1:
+            j = (whole or own)[0]
+            places.append((k, j, named[j].section))
+        elif own:  # the kernel has one address for the array, so its sections must share a copy
+            hull = _hull([section for j in own if (section := named[j].section)])
+            places.append((k, len(items), hull))
+            items.append(Item(section_of(views[k], hull), names[k], False, False, array))
+        else:
+            places.append((k, len(items), None))
+            items.append(Item(views[k], names[k], True, True, array, not array.flags.writeable, True))
+    return items, places
+
+
+def _hull(sections: list[Section]) -> Section:
+    sections = [
+        section for section in sections if all(start < stop for start, stop, _ in section)
+    ] or sections
+    return tuple(
+        (min(b[0] for b in axis), max(b[1] for b in axis), 1) for axis in zip(*sections, strict=True)
+    )
+
+
+def _on_device(
+    views: tuple[View, ...], items: list[Item], places: _Places, held: Held
+) -> tuple[tuple[View, ...], tuple[Section | None, ...]]:
+    moved = list(views)
+    sections: list[Section | None] = [None] * len(views)
+    for k, j, section in places:
+        address, shape, strides, itemsize = views[k]
+        moved[k] = _new(View, (address + held.addresses[j] - items[j].view.address, shape, strides, itemsize))
+        box = held.boxes[j]
+        sections[k] = tuple((low, high, 1) for low, high in box) if box else section
+    return tuple(moved), tuple(sections)

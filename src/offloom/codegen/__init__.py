@@ -1,0 +1,1 @@
+"""Kernel IR becomes LLVM IR, and then machine code: in lanes for CPUs, as SIMT threads for GPUs."""

@@ -1,0 +1,73 @@
+"""LLVM's optimiser and code generators. LLVM ends the process on bad input, so give it only what is checked."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import llvmlite
+from llvmlite import binding
+
+from offloom.codegen import cache
+from offloom.plugins.locks import fork_safe_lock
+
+lock = fork_safe_lock()  # for all use of LLVM
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    in_process: bool = False
+
+
+@functools.cache
+def machine(target: Target) -> Any:
+    if target.in_process:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu,
+        target.features,
+        opt=3,
+        codemodel="jitdefault" if target.in_process else "default",
+        jit=target.in_process,
+    )
+
+
+def optimised(
+    text: str, target: Target, entry: str = "", libraries: Sequence[bytes] = (), vectorize: bool = False
+) -> Any:
+    """The module, with what `entry` needs of the bitcode libraries linked in. Call with the lock."""
+    target_machine, context = machine(target), binding.create_context()
+    module = binding.parse_assembly(f'target datalayout = "{target_machine.target_data}"\n{text}', context)
+    module.triple = target.triple
+    module.verify()
+    for bitcode in libraries:
+        library = binding.parse_bitcode(bitcode, context)
+        library.triple, library.data_layout = module.triple, module.data_layout
+        module.link_in(library)
+    for symbol in (*module.functions, *module.global_variables) if libraries else ():
+        if not symbol.is_declaration and symbol.name != entry and not symbol.name.startswith("llvm."):
+            symbol.linkage = "internal"
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.loop_interleaving = vectorize
+    options.slp_vectorization = False
+    builder = binding.create_pass_builder(target_machine, options)
+    if libraries:  # drop the unused bulk of them first
+        sweep = binding.create_new_module_pass_manager()
+        sweep.add_global_dead_code_eliminate_pass()
+        sweep.run(module, builder)
+        builder = binding.create_pass_builder(target_machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def key(text: str, target: Target, *more: object) -> str:
+    """Names everything that shapes the machine code."""
+    with open(__file__, encoding="utf-8") as settings:
+        return cache.digest(
+            text, target, llvmlite.__version__, binding.llvm_version_info, settings.read(), *more
+        )

@@ -1,0 +1,332 @@
+"""Lowers a kernel's statements for one thread that runs one iteration at a time."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from offloom.codegen import abi, operations
+from offloom.codegen.abi import Facts, Header, Layout, Report
+from offloom.codegen.llvm import I1, I8, I64, Function, Reg, Slot, constant, i64, memory_type, register_type
+from offloom.frontend.builder import template
+from offloom.ir import nodes as ir
+
+
+class Memory(NamedTuple):
+    """An array as the kernel receives it."""
+
+    layout: Layout
+    address: Reg
+    strides: list[Reg]
+    box: list[tuple[Reg, Reg, Reg]]  # empty unless it is sectioned
+    align: int
+
+
+class Landing(NamedTuple):
+    """The end of a scope."""
+
+    label: str
+    results: list[Slot]
+
+
+def parameter_types(kernel: ir.Kernel, facts: Facts, pointer: str) -> list[str]:
+    types = {"P": pointer + ("|noalias" if facts.disjoint else ""), "d": "double"}
+    return [pointer, *(types.get(letter, I64) for letter in abi.argument_format(kernel, facts)[1:])]
+
+
+class Emitter(ABC):
+    def __init__(self, f: Function, kernel: ir.Kernel, facts: Facts) -> None:
+        """The function's first parameters are those of `parameter_types`."""
+        self.f, self.kernel = f, kernel
+        self.flags = operations.FAST if kernel.fastmath else ""
+        self.proven = abi.proven(kernel, facts)
+        self.sites: dict[ir.Site, int] = {}
+        self.values: dict[ir.Value, Reg] = {}
+        self.landings: dict[ir.Scope, Landing] = {}
+        self.arrays: dict[ir.Array, Memory] = {}
+        self._failure = f.label(), [f.slot(I64) for _ in range(Report.TICKET)]
+        self._receive(facts)
+
+    def _receive(self, facts: Facts) -> None:
+        words = iter(self.f.parameters)
+        self.header = {field: next(words) for field in Header}
+        for array, layout in zip(self.kernel.arrays, facts.layouts, strict=True):
+            address = next(words)
+            for extent in array.shape:
+                self.values[extent] = next(words)
+            strides = [next(words) for _ in array.shape]
+            if layout.unit_axis is not None:
+                strides[layout.unit_axis] = i64(array.element.nbytes)
+            box = [(next(words), next(words), next(words)) for _ in array.shape if layout.sectioned]
+            self.arrays[array] = Memory(
+                layout, address, strides, box, array.element.nbytes if layout.aligned else 1
+            )
+        for scalar, word in zip(self.kernel.scalars, words, strict=False):
+            self.values[scalar] = self.f.convert(
+                "fptrunc" if scalar.type.is_float else "trunc", word, register_type(scalar.type)
+            )
+
+    @abstractmethod
+    def library_call(self, name: str, args: list[Reg]) -> Reg:
+        """One of `ir.LIBRARY_MATH`."""
+
+    @abstractmethod
+    def thread_query(self, name: str) -> Reg:
+        """One of `ir.THREAD_QUERIES`."""
+
+    def __getitem__(self, value: ir.Value) -> Reg:
+        return (
+            constant(register_type(value.type), value.value)
+            if isinstance(value, ir.Const)
+            else self.values[value]
+        )
+
+    def report_word(self, offset: Reg | int) -> Reg:
+        return self.f.offset(self.header[Header.REPORT], offset, I64)
+
+    # Errors
+
+    def fail(self, site: ir.Site, *details: Reg) -> None:
+        label, slots = self._failure
+        number = i64(1 + self.sites.setdefault(site, len(self.sites)))
+        for slot, value in zip(slots, [number, *details, i64(0), i64(0), i64(0)], strict=False):
+            self.f.set(slot, value)
+        self.f.jump(label)
+
+    def fail_if(self, bad: Reg, site: ir.Site, *details: Reg) -> None:
+        with self.f.when(bad, likely=False):
+            self.fail(site, *details)
+
+    def begin_failure(self) -> None:
+        """Starts the block that failed threads reach. It reports the first error, and never traps."""
+        f, (label, slots) = self.f, self._failure
+        f.start(label)
+        site, *details = map(f.get, slots)
+        pair = f.value(
+            "{i64, i1}", f"cmpxchg {self.report_word(Report.SITE)}, i64 0, {site} monotonic monotonic"
+        )
+        with f.when(f.value(I1, f"extractvalue {pair}, 1")):
+            for k, detail in enumerate(details):
+                f.store(detail, self.report_word(Report.DETAILS + k))
+
+    # Statements
+
+    def block(self, block: ir.Block) -> None:
+        for statement in block:
+            if not self.f.is_open:
+                return
+            match statement:
+                case ir.Op():
+                    self.values[statement] = self.operation(statement)
+                case ir.Index():
+                    self.values[statement] = self.index(statement)
+                case ir.Load():
+                    self._check_section(statement)
+                    loaded = self.load(statement)
+                    self.values[statement] = (
+                        self.f.compare("ne", loaded, 0) if statement.type.is_bool else loaded
+                    )
+                case ir.Store():
+                    self._check_section(statement)
+                    value = self[statement.value]
+                    self.store(statement, self.f.convert("zext", value, I8) if value.element == I1 else value)
+                case ir.Check():
+                    self.fail_if(self.f.invert(self[statement.holds]), statement.site)
+                case ir.Raise():
+                    self.fail(statement.site)
+                case ir.If():
+                    self.branch(statement)
+                case ir.Scope():
+                    self.scope(statement)
+                case ir.Leave():
+                    self.leave(statement)
+                case ir.Loop():
+                    self.loop(statement)
+
+    def operation(self, op: ir.Op) -> Reg:
+        if op.name in ir.THREAD_QUERIES:
+            return self.thread_query(op.name)
+        if op.name in ir.DEVICE_QUERIES:
+            return self.f.convert("trunc", self.header[Header[op.name.upper()]], register_type(op.type))
+        args = [self[arg] for arg in op.args]
+        if op.name in ir.LIBRARY_MATH:
+            return self.library_call(op.name, args)
+        return operations.compute(self.f, op, args, self.flags)
+
+    def active_anywhere(self, condition: Reg) -> Reg:
+        return condition
+
+    def index(self, index: ir.Index) -> Reg:
+        f, raw, extent = self.f, self[index.raw], self[index.extent]
+        if index in self.proven:
+            return raw
+        if index.site is None:
+            return self._wrapped(index)
+        slot = f.slot(I64, max(raw.width, extent.width))
+        f.set(slot, raw)
+        # One unsigned comparison covers the bound and the negative case.
+        with f.when(self.active_anywhere(f.compare("uge", raw, extent)), likely=False):
+            wrapped = self._wrapped(index)
+            self.fail_if(f.compare("uge", wrapped, extent), index.site, raw, extent)
+            f.set(slot, wrapped)
+        return f.get(slot)
+
+    def _wrapped(self, index: ir.Index) -> Reg:
+        f, raw = self.f, self[index.raw]
+        return (
+            f.binary("add", raw, f.select(f.compare("slt", raw, 0), self[index.extent], 0))
+            if index.wraps
+            else raw
+        )
+
+    def _check_section(self, access: ir.Load | ir.Store) -> None:
+        f, name = self.f, template(access.array.name)
+        memory = self.arrays[access.array]
+        for axis, (low, high, step) in enumerate(memory.box if self.kernel.boundscheck else ()):
+            index = self[access.indices[axis]]
+            message = (
+                f"index {{0}} is outside the section {{1}}:{{2}} that is mapped for axis {axis} of '{name}'"
+            )
+            site = ir.Site(IndexError, f"{message}. Map a larger section", access.location)
+            offset = f.binary("sub", index, low)
+            outside = f.compare("uge", offset, f.binary("sub", high, low))
+            if memory.layout.stepped:
+                outside = f.binary("or", outside, f.compare("ne", f.binary("urem", offset, step), 0))
+            self.fail_if(outside, site, index, low, high)
+
+    def address(self, array: ir.Array, indices: Sequence[Reg]) -> Reg:
+        f, memory = self.f, self.arrays[array]
+        address = memory.address
+        # What changes least comes first, so that it can leave the loop.
+        for axis in sorted(
+            range(len(indices)), key=lambda k: (indices[k].width, k == memory.layout.unit_axis)
+        ):
+            address = f.offset(address, f.binary("mul", indices[axis], memory.strides[axis]))
+        return address
+
+    def load(self, load: ir.Load) -> Reg:
+        address = self.address(load.array, [self[index] for index in load.indices])
+        return self.f.load(memory_type(load.type), address, self.arrays[load.array].align)
+
+    def store(self, store: ir.Store, value: Reg) -> None:
+        address = self.address(store.array, [self[index] for index in store.indices])
+        self.f.store(value, address, self.arrays[store.array].align)
+
+    # Control
+
+    def slot_for(self, value: ir.Value) -> Slot:
+        return self.f.slot(register_type(value.type))
+
+    def branch(self, node: ir.If) -> None:
+        f = self.f
+        then, orelse, done = f.label(), f.label(), f.label()
+        f.branch(self[node.condition], then, orelse)
+        for label, block in (then, node.then), (orelse, node.orelse):
+            self.side(label, block)
+            f.jump(done)
+        self.rejoin(done, ir.falls_through([node]))
+
+    def side(self, label: str, block: ir.Block) -> None:
+        self.f.start(label)
+        self.block(block)
+
+    def rejoin(self, label: str, reachable: bool) -> None:
+        self.f.start(label)
+        if not reachable:
+            self.f.end("unreachable")
+
+    def scope(self, scope: ir.Scope) -> None:
+        landing = self.landings[scope] = Landing(self.f.label(), [self.slot_for(r) for r in scope.results])
+        self.block(scope.body)
+        self.rejoin(landing.label, ir.falls_through([scope]))
+        if self.f.is_open:
+            self.values.update(zip(scope.results, map(self.f.get, landing.results), strict=True))
+
+    def leave(self, leave: ir.Leave) -> None:
+        landing = self.landings[leave.scope]
+        for slot, value in zip(landing.results, leave.values, strict=True):
+            self.f.set(slot, self[value])
+        self.f.jump(landing.label)
+
+    def enter_iteration(self, range_: ir.Range, counter: Reg) -> None:
+        self.values[range_.counter] = counter
+        self.values[range_.index] = self.f.binary(
+            "add", self[range_.start], self.f.binary("mul", counter, self[range_.step])
+        )
+
+    def begin_carrying(
+        self, carried: Sequence[ir.Carried], initial: Sequence[Reg] | None = None
+    ) -> list[Slot]:
+        slots = [self.slot_for(c.phi) for c in carried]
+        for slot, value in zip(slots, initial or [self[c.initial] for c in carried], strict=True):
+            self.f.set(slot, value)
+        return slots
+
+    def iteration(self, body: ir.Block, carried: Sequence[ir.Carried], slots: Sequence[Slot]) -> None:
+        self.values.update((c.phi, self.f.get(slot)) for c, slot in zip(carried, slots, strict=True))
+        self.block(body)
+        for c, slot in zip(carried, slots, strict=True) if self.f.is_open else ():
+            self.f.set(slot, self[c.next])
+
+    @contextlib.contextmanager
+    def repeat(self, body: ir.Block, start: Reg, stop: Reg, step: int = 1) -> Iterator[Reg]:
+        """The counters of a loop that has this body."""
+        with self.f.count(start, stop, step) as counter:
+            yield counter
+
+    def back_edge(self) -> None:
+        """Ends an iteration of a loop whose length is not known."""
+
+    def loop(self, loop: ir.Loop) -> None:
+        f, slots = self.f, self.begin_carrying(loop.carried)
+        if loop.range is None:
+            f.start(top := f.label())
+            self.loop_body(loop, slots)
+            self.back_edge()
+            f.jump(top)
+            return
+        with self.repeat(loop.body, i64(0), self[loop.range.trips]) as counter:
+            self.enter_iteration(loop.range, counter)
+            self.loop_body(loop, slots)
+        self.values.update((c.result, f.get(slot)) for c, slot in zip(loop.carried, slots, strict=True))
+
+    def loop_body(self, loop: ir.Loop, slots: Sequence[Slot]) -> None:
+        self.iteration(loop.body, loop.carried, slots)
+
+    # The parallel nest
+
+    def total_trips(self) -> Reg:
+        total = i64(1)
+        for range_ in self.kernel.parallel.ranges:
+            total = self.f.binary("mul", total, self[range_.trips])
+        return total
+
+    def counters_at(self, flat: Reg, nest: Sequence[ir.Range]) -> list[Reg]:
+        """Each range's counter in that iteration of the nest, which must not be empty."""
+        counters = []
+        for range_ in nest[:0:-1]:
+            counters.append(self.f.binary("urem", flat, self[range_.trips]))
+            flat = self.f.binary("udiv", flat, self[range_.trips])
+        return [flat, *reversed(counters)][: len(nest)]
+
+    def advance(self, counters: Sequence[Slot], by: Sequence[Reg], nest: Sequence[ir.Range]) -> None:
+        """Adds to the counters with carries, like an odometer, so that no iteration has to divide."""
+        f, carry = self.f, i64(0)
+        for k in reversed(range(len(nest))):
+            counter = f.binary("add", f.binary("add", f.get(counters[k]), by[k]), carry)
+            if k:
+                overflows = f.compare("uge", counter, self[nest[k].trips])
+                counter = f.binary("sub", counter, f.select(overflows, self[nest[k].trips], 0))
+                carry = f.convert("zext", overflows, I64)
+            f.set(counters[k], counter)
+
+    def identities(self) -> list[Reg]:
+        return [value for r in self.kernel.parallel.reductions for value in operations.identity(r)]
+
+    def partial_results(self, is_first: Reg) -> list[Reg]:
+        """Where a thread's reductions start. The first thread takes in the variables' own values."""
+        parts = self.kernel.parallel.carried
+        return [
+            self.f.select(is_first, self[c.initial], v)
+            for c, v in zip(parts, self.identities(), strict=False)
+        ]

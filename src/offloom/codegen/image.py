@@ -1,0 +1,12 @@
+"""A compiled kernel, ready for a plugin to load."""
+
+from typing import NamedTuple
+
+from offloom.ir.nodes import Site
+
+
+class Image(NamedTuple):
+    code: bytes | int  # for the CPU, an address
+    entry: str
+    sites: list[Site]
+    built: bool  # False if it came from a cache

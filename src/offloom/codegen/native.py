@@ -1,0 +1,90 @@
+"""Compiles kernels for this CPU, and loads them into the process."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+from llvmlite import binding
+
+from offloom.codegen import backend, cache, cpu, threads
+from offloom.codegen.abi import Facts
+from offloom.codegen.image import Image
+from offloom.codegen.llvm import Module
+from offloom.codegen.processor import Processor, host_processor, math_libraries
+from offloom.codegen.workers import pool
+from offloom.errors import CompileError
+from offloom.ir import nodes as ir
+
+
+def target_of(processor: Processor) -> backend.Target:
+    return backend.Target(processor.triple, processor.name, processor.features, in_process=True)
+
+
+class _Engine:
+    """One for the process: an engine for each kernel would cost most of a megabyte."""
+
+    def __init__(self) -> None:
+        processor = host_processor()
+        if sys.platform != "linux" or not processor.triple.startswith(("x86_64", "aarch64")):
+            raise CompileError(f"offloom runs on Linux, on x86-64 or 64-bit Arm. This is {processor.triple}.")
+        self.target = target_of(processor)
+        # The engine takes its target machine over, so it gets one of its own.
+        self.llvm: Any = binding.create_mcjit_compiler(
+            binding.parse_assembly(""), backend.machine.__wrapped__(self.target)
+        )
+        # Never freed, because threads may still be in its code when Python exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.llvm))
+        self.loaded: dict[str, int] = {}
+        module = threads.lower(processor)
+        self.load(module, backend.key(str(module), self.target), str(module), vectorize=False)
+        for name in threads.RUN, threads.POLL:
+            binding.add_symbol(name, self.llvm.get_function_address(name))
+        worker, state = (
+            self.llvm.get_function_address(threads.WORKER),
+            self.llvm.get_global_value_address(threads.STATE),
+        )
+        pool.attach(worker, state)
+
+    def load(self, module: Module, key: str, text: str, vectorize: bool) -> bool:
+        def build() -> bytes:
+            code: bytes = backend.machine(self.target).emit_object(
+                backend.optimised(text, self.target, vectorize=vectorize)
+            )
+            return code
+
+        own = {threads.RUN, threads.POLL, threads.STATE, *(function.name for function in module.functions)}
+        for name in module.declarations.keys() - own:
+            if not name.startswith("llvm."):
+                binding.add_symbol(name, _address(name))
+        code, built = cache.fetch(key, build)
+        self.llvm.add_object_file(binding.ObjectFileRef.from_data(code))
+        self.llvm.finalize_object()
+        return built
+
+
+def _address(name: str) -> int:
+    """LLVM would crash on a symbol that it cannot find."""
+    for library in *math_libraries(), ctypes.pythonapi:
+        if address := ctypes.cast(getattr(library, name, None) or 0, ctypes.c_void_p).value:
+            return address
+    raise CompileError(f"this system's C library has no '{name}'.")
+
+
+@functools.cache
+def _engine() -> _Engine:
+    return _Engine()
+
+
+def compile_kernel(kernel: ir.Kernel, facts: Facts) -> Image:
+    with backend.lock:
+        engine = _engine()
+        module, sites, plan = cpu.lower(kernel, facts, host_processor())
+        text, built = str(module), False
+        vectorize = not (plan.lanes or plan.inner)  # LLVM may still manage an inner loop on integers
+        key = backend.key(text, engine.target, vectorize)
+        entry = f"{cpu.ENTRY}_{key}"
+        if key not in engine.loaded:
+            built = engine.load(module, key, text.replace(f"@{cpu.ENTRY}(", f"@{entry}("), vectorize)
+            engine.loaded[key] = engine.llvm.get_function_address(entry)
+        return Image(engine.loaded[key], entry, sites, built)

@@ -1,0 +1,1 @@
+"""Directive text becomes one model of constructs and clauses."""

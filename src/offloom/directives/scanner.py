@@ -1,0 +1,75 @@
+"""Splits directive text into words and their parenthesised arguments."""
+
+import ast
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from offloom.errors import DirectiveError
+from offloom.location import printable
+
+MAX_LENGTH = 16_384
+_WORD = re.compile(r"[\s,\\]*([^\W\d]\w*)\s*")
+_FILLER = re.compile(r"[\s,\\]*")
+
+
+class Word(NamedTuple):
+    name: str
+    argument: str | None
+
+
+def quoted(text: str) -> str:
+    return f"'{printable(text.strip())}'"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def _outside_brackets(text: str, start: int = 0) -> Iterator[int]:
+    """Positions that are in no bracket or string, an unmatched closing bracket included."""
+    depth, quote = 0, ""
+    for position in range(start, len(text)):
+        char = text[position]
+        if quote:
+            quote = "" if char == quote else quote
+        elif char in "'\"":
+            quote = char
+        elif char in "([{":
+            depth += 1
+        elif char in ")]}" and depth:
+            depth -= 1
+        elif not depth:
+            yield position
+
+
+def split(text: str, separator: str) -> list[str]:
+    cuts = [-1, *(p for p in _outside_brackets(text) if text[p] == separator), len(text)]
+    return [text[cuts[k] + 1 : cuts[k + 1]].strip() for k in range(len(cuts) - 1)]
+
+
+def scan(text: str) -> list[Word]:
+    if len(text) > MAX_LENGTH:
+        raise DirectiveError(f"the directive has {len(text)} characters, and the limit is {MAX_LENGTH}.")
+    words, position = [], 0
+    while not _FILLER.fullmatch(text, position):
+        match = _WORD.match(text, position)
+        if match is None:
+            raise DirectiveError(f"expected a directive or clause name at {quoted(text[position:])}.")
+        name, argument, position = match[1].lower(), None, match.end()
+        if text.startswith("(", position):
+            end = next((p for p in _outside_brackets(text, position + 1) if text[p] == ")"), None)
+            if end is None:
+                raise DirectiveError(f"the '(' after {quoted(name)} is never closed.")
+            argument, position = text[position + 1 : end], end + 1
+        words.append(Word(name, argument))
+    return words
+
+
+def expression(text: str, clause: str) -> ast.expr:
+    try:
+        return ast.parse(f"({text})" if text.strip() else "", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise DirectiveError(f"{quoted(text)} in '{clause}' is not a Python expression.") from None

@@ -1,0 +1,1 @@
+"""Python source becomes outlined regions, and each region a typed kernel."""

@@ -1,0 +1,127 @@
+"""Appends IR to a block, folding what is constant."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from offloom.errors import CompileError
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
+from offloom.location import Location
+
+MAX_STATEMENTS = 200_000
+S = TypeVar("S", bound=ir.Statement)
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *ir.COMPARISONS)},
+    **{"and": operator.and_, "or": operator.or_, "min": min, "max": max},
+    "trips": lambda start, stop, step: max(0, -((start - stop) // step)),
+}
+
+
+class Unreachable(Exception):
+    """Control has left the current block, so the rest of its source is not translated."""
+
+
+def python_type(value: bool | int | float) -> Scalar | None:
+    if isinstance(value, bool):
+        return PY_BOOL
+    if isinstance(value, float):
+        return PY_FLOAT
+    return next((t for t in (PY_INT, PY_UINT) if t.limits[0] <= value <= t.limits[1]), None)
+
+
+def const(value: bool | int | float, type_: Scalar = PY_INT) -> ir.Const:
+    if type_.is_bool:
+        return ir.Const(type_, bool(value))
+    if type_.is_integer:
+        return ir.Const(type_, type_.wrap(int(value)))
+    with np.errstate(over="ignore"):
+        return ir.Const(type_, float(np.float32(value)) if type_.bits == 32 else float(value))
+
+
+def template(text: str) -> str:
+    """Text as part of a Site's message."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+class Builder:
+    def __init__(self, location: Location, boundscheck: bool) -> None:
+        self.block: ir.Block = []
+        self.location = location
+        self.boundscheck = boundscheck
+        self._size = 0
+
+    def refuse(self, message: str) -> NoReturn:
+        raise CompileError(self.location.describe(message))
+
+    @contextlib.contextmanager
+    def into(self, block: ir.Block) -> Iterator[None]:
+        """Builds in another block, until the `with` ends or control leaves the block."""
+        outer, self.block = self.block, block
+        try:
+            yield
+        except Unreachable:
+            pass
+        finally:
+            self.block = outer
+
+    def add(self, statement: S) -> S:
+        self._size += 1
+        if self._size > MAX_STATEMENTS:
+            self.refuse(f"the region, with its calls inlined, passes {MAX_STATEMENTS} operations. Split it.")
+        self.block.append(statement)
+        return statement
+
+    def literal(self, value: bool | int | float) -> ir.Value:
+        type_ = python_type(value)
+        if type_ is None:
+            self.refuse("this integer does not fit in 64 bits. Write it as a float.")
+        return const(value, type_)
+
+    def op(self, name: str, type_: Scalar, *args: ir.Value) -> ir.Value:
+        known = [arg.value for arg in args if isinstance(arg, ir.Const)]
+        if args and len(known) == len(args) and not type_.is_float:
+            if name in _FOLDS:
+                return const(_FOLDS[name](*known), type_)
+            if name == "not":
+                return const(not known[0] if type_.is_bool else ~int(known[0]), type_)
+        return self.add(ir.Op(type_, name, args))
+
+    def test(self, name: str, x: ir.Value, y: ir.Value | int) -> ir.Value:
+        """Compares two values of one type."""
+        return self.op(name, PY_BOOL, x, y if isinstance(y, ir.Value) else const(y, x.type))
+
+    def select(self, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
+        if isinstance(condition, ir.Const):
+            return x if condition.value else y
+        if x.type.is_bool and isinstance(y, ir.Const) and not y.value:
+            return self.op("and", x.type, condition, x)
+        if x.type.is_bool and isinstance(x, ir.Const) and x.value:
+            return self.op("or", x.type, condition, y)
+        return x if x is y else self.op("select", x.type, condition, x, y)
+
+    def cast(self, value: ir.Value, type_: Scalar) -> ir.Value:
+        if value.type == type_:
+            return value
+        if type_.is_bool and not value.type.is_bool:
+            return self.op("ne", type_, value, const(0, value.type))
+        if isinstance(value, ir.Const) and not (type_.is_integer and not np.isfinite(float(value.value))):
+            return const(value.value, type_)
+        return self.op("cast", type_, value)
+
+    def site(self, error: type[BaseException], message: str) -> ir.Site:
+        return ir.Site(error, message, self.location)
+
+    def check(self, holds: ir.Value, error: type[BaseException], message: str) -> None:
+        if not isinstance(holds, ir.Const):
+            self.add(ir.Check(holds, self.site(error, template(message))))
+        elif not holds.value:
+            self.fail(error, message)
+
+    def fail(self, error: type[BaseException], message: str) -> NoReturn:
+        self.add(ir.Raise(self.site(error, template(message))))
+        raise Unreachable

@@ -1,0 +1,234 @@
+"""Translates calls. Python functions are inlined, so each call has its own types."""
+
+import ast
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from offloom.errors import CompileError
+from offloom.frontend import library, liveness, source
+from offloom.frontend.builder import const
+from offloom.frontend.captures import Captures, scalar_type
+from offloom.frontend.expressions import SCALAR_METHODS, Frame, is_tuple
+from offloom.frontend.joins import RESULT
+from offloom.frontend.liveness import Liveness
+from offloom.frontend.markers import QUERIES, Compiled
+from offloom.frontend.region import Region
+from offloom.frontend.source import Source
+from offloom.frontend.statements import Statements
+from offloom.frontend.values import NONE, Bound, Environment, Host, Method, View, describe
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT
+
+MAX_CALL_DEPTH = 24
+_NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS
+_FOREIGN = {*sys.stdlib_module_names, "numpy", "scipy", "offloom"}
+
+
+class Translator(Statements):
+    def __init__(self, region: Region, frame: Frame, boundscheck: bool) -> None:
+        super().__init__(region.location, boundscheck)
+        self.region, self.frame = region, frame
+        self.captures = Captures(self, region.inputs)
+        self._active: list[CodeType] = []
+        self._bodies: dict[CodeType, tuple[Source, list[ast.stmt], Liveness]] = {}
+
+    def free_variable(self, name: str) -> Bound:
+        function = self.frame.function
+        assert function, "all of a region's own names are inputs or locals"
+        if (
+            name in self.region.hidden_writes
+            and function.value.__code__.co_filename == self.region.source.file
+        ):
+            self.refuse(
+                f"'{name}' is assigned in the region, where this function cannot see it. Pass it as an argument."
+            )
+        return self.captures.free_variable(function, name)
+
+    def inline(self, function: Callable[..., object], *args: Bound, **keywords: Bound) -> Bound:
+        return self._inline(Host(function, function.__name__), list(args), keywords)
+
+    def call(self, node: ast.Call) -> Bound:
+        callee = self.expression(node.func)
+        self.refuse_directive(callee)
+        if isinstance(callee, Host) and callee.value is print:
+            self.refuse("'print' is not supported in a region. Store the values in an array.")
+        args = list(self.sequence(node.args))
+        keywords = {}
+        for keyword in node.keywords:
+            if keyword.arg is None:
+                self.refuse("'**' in a call is not supported in a region.")
+            keywords[keyword.arg] = self.expression(keyword.value)
+        self.locate(node)
+        return self._apply(callee, args, keywords)
+
+    def _apply(self, callee: Bound, args: list[Bound], keywords: Environment) -> Bound:
+        if isinstance(callee, Method):
+            return self._apply(callee.function, [callee.receiver, *args], keywords)
+        if not isinstance(callee, Host):
+            self.refuse(f"cannot call {describe(callee)}.")
+        function, part = callee.value, functools.partial(self.captures.attribute, callee)
+        if rule := library.rule_for(function):
+            if function in (min, max) and len(args) == 1:
+                args = list(self.items(args[0]))
+            numbers = {name: self.number(value) for name, value in keywords.items()}
+            return self._checked(callee, rule, self, *map(self.number, args), **numbers)
+        if special := self._special(function):
+            return self._checked(callee, special, *args, **keywords)
+        if isinstance(function, Compiled):
+            return self._apply(part("__wrapped__"), args, keywords)
+        if isinstance(function, MethodType):
+            return self._apply(part("__func__"), [part("__self__"), *args], keywords)
+        if isinstance(function, FunctionType):
+            if callee.path is None and self.frame.hidden or not _is_foreign(function):
+                return self._inline(callee, args, keywords)
+        elif not isinstance(function, type) and isinstance(type(function).__call__, FunctionType):
+            return self._apply(part("__call__"), args, keywords)
+        self.refuse(
+            f"cannot call '{callee.text}' in a region. Plain Python functions can be called, and so can "
+            "the numeric builtins, 'math', and NumPy's functions of scalars."
+        )
+
+    def _checked(
+        self, callee: Host, rule: Callable[..., Bound], /, *args: object, **keywords: object
+    ) -> Bound:
+        try:
+            inspect.signature(rule).bind(*args, **keywords)
+        except TypeError as error:
+            self.refuse(f"this call of '{callee.text}' is not supported in a region: {error}.")
+        return rule(*args, **keywords)
+
+    def _special(self, function: Any) -> Callable[..., Bound] | None:
+        """Functions whose arguments are not all numbers."""
+        if isinstance(function, FunctionType) and function in QUERIES:
+            name = QUERIES[function]
+            return lambda: self.op(name, PY_BOOL if name == "is_initial_device" else PY_INT)
+        rules: list[tuple[object, Callable[..., Bound]]] = [
+            *((len, self._len), (sum, self._sum)),
+            *((limits, functools.partial(self._limits, limits)) for limits in (np.finfo, np.iinfo)),
+            *((getattr(np.generic, name), getattr(self, f"_{name}")) for name in SCALAR_METHODS),
+        ]
+        return next((rule for known, rule in rules if known is function), None)
+
+    def _len(self, value: Bound, /) -> Bound:
+        if isinstance(value, View) and value.spans:
+            return value.spans[0].length
+        if isinstance(value, Host) and isinstance(value.value, list | dict | str) and value.path:
+            return self.captures.capture(len(value.value), f"len({value.text})", f"len({value.path})")
+        if not is_tuple(value):
+            self.refuse(f"len() needs an array or a tuple, and this is {describe(value)}.")
+        return const(len(self.items(value)))
+
+    def _sum(self, values: Bound, /) -> Bound:
+        return functools.reduce(
+            functools.partial(self.binary, "add"), map(self.number, self.items(values)), self.literal(0)
+        )
+
+    def _dtype(self, value: Bound) -> np.dtype[Any]:
+        if not isinstance(value, Host) or not isinstance(value.value, type | np.dtype):
+            self.refuse(f"a NumPy type is needed here, and this is {describe(value)}.")
+        return np.dtype(value.value)
+
+    def _limits(self, function: Callable[[np.dtype[Any]], object], dtype: Bound, /) -> Bound:
+        try:
+            return Host(function(self._dtype(dtype)), f"np.{function.__name__}(...)")
+        except ValueError as error:
+            self.refuse(str(error))
+
+    def _astype(self, value: Bound, dtype: Bound, /) -> Bound:
+        return self._apply(Host(self._dtype(dtype).type, "astype"), [value], {})
+
+    def _view(self, value: Bound, dtype: Bound, /) -> Bound:
+        number, type_ = self.number(value), scalar_type(self._dtype(dtype))
+        if type_ is None or type_.bits != number.type.bits or type_.is_bool or number.type.is_bool:
+            self.refuse(f"view() needs an integer or float type of {number.type.bits} bits.")
+        return self.op("bits", type_, number)
+
+    def _item(self, value: Bound, /) -> Bound:
+        number = self.number(value)
+        return self.cast(number, {"b": PY_BOOL, "f": PY_FLOAT}.get(number.type.kind, PY_INT))
+
+    def _body(self, function: FunctionType) -> tuple[Source, list[ast.stmt], Liveness]:
+        code = function.__code__
+        if code not in self._bodies:
+            if code.co_flags & _NOT_PLAIN:
+                self.refuse(
+                    f"cannot call '{code.co_name}': it is a generator or coroutine, or takes **keywords."
+                )
+            try:
+                found = source.find(function, source.read_lines(function))
+            except CompileError as error:
+                self.refuse(str(error))
+            found.mangle_tree(found.definition)
+            body = found.definition.body
+            if isinstance(body, ast.expr):
+                body = [ast.copy_location(ast.Return(body), body)]
+            self._bodies[code] = found, body, Liveness(body)
+        return self._bodies[code]
+
+    def _bind(
+        self, function: Host, signature: ast.arguments, args: list[Bound], keywords: Environment
+    ) -> Environment:
+        positional = [argument.arg for argument in (*signature.posonlyargs, *signature.args)]
+        named = [argument.arg for argument in (*signature.args, *signature.kwonlyargs)]
+        bound: Environment = dict(zip(positional, args, strict=False))
+        if signature.vararg:
+            bound[signature.vararg.arg] = tuple(args[len(positional) :])
+        elif len(args) > len(positional):
+            self.refuse(
+                f"'{function.text}' takes at most {len(positional)} arguments, and is given {len(args)}."
+            )
+        for name, value in keywords.items():
+            if name in bound or name not in named:
+                self.refuse(f"'{function.text}' does not take the argument '{name}' here.")
+            bound[name] = value
+        for name in liveness.parameters(signature):
+            if name not in bound:
+                holder = "__defaults__" if name in positional else "__kwdefaults__"
+                key = positional.index(name) - len(positional) if name in positional else name
+                try:
+                    default = getattr(function.value, holder)[key]
+                except (LookupError, TypeError):
+                    self.refuse(f"'{function.text}' needs the argument '{name}'.")
+                bound[name] = self.captures.capture(
+                    default, name, function.path and f"{function.path}.{holder}[{key!r}]"
+                )
+        return bound
+
+    def _inline(self, function: Host, args: list[Bound], keywords: Environment) -> Bound:
+        code = function.value.__code__
+        if code in self._active:
+            self.refuse(f"'{function.text}' calls itself, and a region cannot recurse. Write it as a loop.")
+        if len(self._active) >= MAX_CALL_DEPTH:
+            self.refuse(f"calls are nested more than {MAX_CALL_DEPTH} deep.")
+        found, body, live = self._body(function.value)
+        variables = self._bind(function, found.definition.args, args, keywords)
+        local_names = liveness.assigned(body).union(variables)
+        frame = Frame(found, function, local_names, live, variables, hidden=function.path is None)
+
+        def run(scope: ir.Scope) -> Environment:
+            frame.returns, caller, location = scope, self.frame, self.location
+            self.frame = frame
+            self._active.append(code)
+            try:
+                self.statements(body)
+            finally:
+                self._active.pop()
+                self.frame, self.location = caller, location
+            return {RESULT: NONE}
+
+        return self.scope(run)[RESULT]
+
+
+def _is_foreign(function: FunctionType) -> bool:
+    """Whether it belongs to a library whose source would only give a confusing error."""
+    package = (function.__module__ or "").partition(".")[0]
+    path = function.__code__.co_filename
+    return package == "offloom" or (
+        package in _FOREIGN and path.startswith((sys.base_prefix, sys.prefix, "<frozen"))
+    )

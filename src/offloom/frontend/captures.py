@@ -1,0 +1,176 @@
+"""What a kernel takes from Python, and the generated code that fetches it at each launch."""
+
+import enum
+import math
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from offloom.frontend.builder import Builder, const, python_type
+from offloom.frontend.values import Bound, Host, Method, Span, View
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_INT, Scalar
+
+AnyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+# From a region's inputs to its kernel's arrays and scalars; None if they do not suit this kernel.
+Fetch: TypeAlias = Callable[..., tuple[tuple[AnyArray, ...], tuple[Any, ...]] | None]
+
+_FIXED_MODULES = (math, np)
+_BY_IDENTITY = (type, ModuleType, BuiltinFunctionType, np.ufunc, enum.Enum, type(None), type(np.clip))
+_BY_VALUE = (str, np.dtype)
+
+
+def scalar_type(dtype: np.dtype[Any]) -> Scalar | None:
+    if not dtype.isnative or dtype.char not in "?bBhHiIlLqQfd":
+        return None
+    return Scalar(dtype.kind, 8 * dtype.itemsize)  # type: ignore[arg-type]
+
+
+def numpy_type(type_: Scalar) -> np.dtype[Any]:
+    return np.dtype(f"{type_.kind}{type_.nbytes}")
+
+
+def array_problem(array: AnyArray) -> str | None:
+    """Why the array's memory does not mean what a kernel would take it to mean."""
+    if type(array).__getitem__ not in (np.ndarray.__getitem__, np.memmap.__getitem__):
+        return f"is a {type(array).__name__}, which indexes in its own way. Pass np.asarray() of it"
+    if not array.dtype.isnative:
+        return f"is byte-swapped ({array.dtype.str}). Convert it with .astype('{array.dtype.name}')"
+    if scalar_type(array.dtype) is None:
+        return f"has the dtype {array.dtype}. Use bool, an integer type, float32 or float64"
+    return None
+
+
+class Captures:
+    """Each value is read through a path from the region's inputs, and guarded by what the kernel assumes."""
+
+    def __init__(self, builder: Builder, inputs: list[str]) -> None:
+        self._builder = builder
+        self.arguments = [f"a{k}" for k in range(len(inputs))]
+        self.arrays: dict[ir.Array, str] = {}
+        self.scalars: dict[ir.Param, str] = {}
+        self._lines: list[str] = []
+        self._constants: dict[str, object] = {}
+        self._seen: dict[str, Bound] = {}
+
+    def _name(self, value: object) -> str:
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def _guard(self, fails: str) -> None:
+        self._lines.append(f"if {fails}: return None")
+
+    def capture(self, value: Any, text: str, expression: str | None) -> Bound:
+        """`value` as the kernel sees it. With no expression to fetch it again, it is a constant."""
+        if expression is None:
+            return self._constant(value, text)
+        if expression not in self._seen:
+            path = f"v{len(self._lines)}"
+            self._lines.append(f"{path} = {expression}")
+            self._seen[expression] = self._classify(value, text, path)
+        return self._seen[expression]
+
+    def _constant(self, value: Any, text: str) -> Bound:
+        if isinstance(value, np.generic) and (type_ := scalar_type(value.dtype)):
+            return const(value.item(), type_)
+        if isinstance(value, int | float):
+            return self._builder.literal(value)
+        return Host(value, text)
+
+    def _classify(self, value: Any, text: str, path: str) -> Bound:
+        if isinstance(value, FunctionType):
+            self._guard(f"getattr({path}, '__code__', None) is not {self._name(value.__code__)}")
+            self._guard(f"type({path}) is not {self._name(FunctionType)}")
+            return Host(value, text, path)
+        if isinstance(value, _BY_IDENTITY) and not isinstance(value, int):
+            self._guard(f"{path} is not {self._name(value)}")
+            fixed = any(value is module for module in _FIXED_MODULES) or not hasattr(value, "__dict__")
+            return Host(value, text, None if fixed else path)
+        self._guard(f"type({path}) is not {self._name(type(value))}")
+        if isinstance(value, np.ndarray):
+            return self._array(value, text, path)
+        if isinstance(value, _BY_VALUE):
+            self._guard(f"{path} != {self._name(value)}")
+            return Host(value, text)
+        if isinstance(value, np.generic | int | float):
+            return self._scalar(value, text, path)
+        if isinstance(value, tuple):
+            self._guard(f"len({path}) != {len(value)}")
+        return Host(value, text, path)
+
+    def _scalar(self, value: Any, text: str, path: str) -> ir.Param:
+        type_ = scalar_type(value.dtype) if isinstance(value, np.generic) else python_type(value)
+        if type_ is None:
+            what = "does not fit in 64 bits" if isinstance(value, int) else f"is a {type(value).__name__}"
+            self._builder.refuse(f"'{text}' {what}. Use a bool, an integer of up to 64 bits, or a float.")
+        if type_.weak and type_.is_integer:
+            least = type_.limits[0] if type_ == PY_INT else PY_INT.limits[1] + 1
+            self._guard(f"not {least} <= {path} <= {type_.limits[1]}")
+        param = ir.Param(type_)
+        self.scalars[param] = path if type_.weak or type_.is_float else f"int({path})"
+        return param
+
+    def _array(self, value: AnyArray, text: str, path: str) -> View:
+        element = scalar_type(value.dtype)
+        if (problem := array_problem(value)) or element is None:
+            self._builder.refuse(f"the array '{text}' {problem}.")
+        dtype = self._name(value.dtype)
+        self._guard(f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}")
+        array = ir.Array(text, element, tuple(ir.Param(PY_INT) for _ in value.shape), value.flags.writeable)
+        self.arrays[array] = path
+        return View(array, (), tuple(Span(axis, length) for axis, length in enumerate(array.shape)))
+
+    def assume_writeable_as_now(self, array: ir.Array) -> None:
+        line = f"if {self.arrays[array]}.flags.writeable is not {array.writeable}: return None"
+        if line not in self._lines:
+            self._lines.append(line)
+
+    def attribute(self, host: Host, name: str) -> Bound:
+        text = f"{host.text}.{name}"
+        try:
+            value = getattr(host.value, name)
+        except AttributeError as error:
+            self._builder.refuse(f"cannot read '{text}': {error}.")
+        if isinstance(value, MethodType) and value.__self__ is host.value and host.path:
+            self._guard(f"getattr({host.path}.{name}, '__self__', None) is not {host.path}")
+            function = self.capture(value.__func__, text, f"{host.path}.{name}.__func__")
+            assert isinstance(function, Host)
+            return Method(function, host)
+        return self.capture(value, text, host.path and f"{host.path}.{name}")
+
+    def item(self, host: Host, key: int | str) -> Bound:
+        text = f"{host.text}[{key!r}]"
+        try:
+            value = host.value[key]
+        except (LookupError, TypeError) as error:
+            self._builder.refuse(f"cannot read {text}: {error!r}.")
+        return self.capture(value, text, host.path and f"{host.path}[{key!r}]")
+
+    def free_variable(self, function: Host, name: str) -> Bound:
+        """A closure variable, global or builtin of a function."""
+        code, path = function.value.__code__, function.path
+        try:
+            if name in code.co_freevars:
+                k = code.co_freevars.index(name)
+                value, source = function.value.__closure__[k].cell_contents, f"__closure__[{k}].cell_contents"
+            elif name in function.value.__globals__:
+                value, source = function.value.__globals__[name], f"__globals__[{name!r}]"
+            else:
+                value = function.value.__builtins__[name]
+                source = f"__globals__.get({name!r}, {self._name(value)})"
+        except (KeyError, ValueError):
+            self._builder.refuse(f"the name '{name}' is not defined.")
+        return self.capture(value, name, path and f"{path}.{source}")
+
+    def fetch(self, arrays: list[ir.Array]) -> Fetch:
+        results = [
+            "".join(f"{path}, " for path in p) for p in (map(self.arrays.get, arrays), self.scalars.values())
+        ]
+        body = [*self._lines, f"return ({results[0]}), ({results[1]})"]
+        namespace: dict[str, Any] = dict(self._constants)
+        exec("\n ".join([f"def fetch({', '.join(self.arguments)}):", *body]), namespace)
+        fetch: Fetch = namespace["fetch"]
+        return fetch

@@ -1,0 +1,19 @@
+"""How the front end recognises the public API's objects in users' code."""
+
+from abc import ABC, abstractmethod
+
+from offloom.directives.model import Construct
+
+# The runtime's routines that a kernel may call, each with the name of its operation.
+QUERIES: dict[object, str] = {}
+
+
+class Directives(ABC):
+    """An object, like `omp`, whose calls are directives."""
+
+    @abstractmethod
+    def _parse(self, text: str) -> Construct: ...
+
+
+class Compiled:
+    """A `@jit` function. A region that calls one inlines its `__wrapped__`."""

@@ -1,0 +1,116 @@
+"""Checks that a reduction variable is only accumulated, so that reordering keeps Python's answer."""
+
+from offloom.errors import CompileError
+from offloom.ir import nodes as ir
+from offloom.ir.divergence import Divergence
+from offloom.ir.types import Scalar
+from offloom.location import Location
+
+_UPDATES = {
+    **{"add": "{0} += x", "mul": "{0} *= x", "and": "{0} &= x", "or": "{0} |= x", "xor": "{0} ^= x"},
+    **{
+        "max": "{0} = max({0}, x)",
+        "min": "{0} = min({0}, x)",
+        "all": "{0} = {0} and x",
+        "any": "{0} = {0} or x",
+    },
+}
+_ON_BOOLEANS = {"add": "or", "max": "or", "any": "or", "mul": "and", "min": "and", "all": "and"}
+_INVERSES = {"add": "sub", "mul": "div"}
+_ON_TRUTH = {"all": "and", "any": "or"}
+
+
+def operator_for(declared: str, type_: Scalar) -> str:
+    return _ON_BOOLEANS.get(declared, declared) if type_.is_bool else declared
+
+
+def verify(parallel: ir.Parallel, reduction: ir.Reduction, declared: str, location: Location) -> None:
+    """Also marks the values that inner loops carry for the reduction."""
+    name, (part,) = reduction.name, reduction.parts
+    if part.phi.type.is_float and declared in ("and", "or", "xor"):
+        raise CompileError(location.describe(f"'{name}' is a float, and this reduction needs integers."))
+    dependence = Divergence(parallel.body, [part.phi])
+    chain = _Chain(parallel, reduction, dependence)
+    if not chain.accumulates(part.next):
+        update = _UPDATES[declared].format(name)
+        message = f"the loop does not update '{name}' as its reduction says. Update it only as in: {update}"
+        raise CompileError(location.describe(message))
+    hint = "Each thread holds only a part of it. Compute it in one loop, and use it in another."
+    for statement in ir.walk(parallel.body):
+        uses_it = statement in dependence.masked or not dependence.varying.isdisjoint(ir.operands(statement))
+        if isinstance(statement, ir.Store) and uses_it:
+            raise CompileError(
+                statement.location.describe(f"this store depends on the reduction '{name}'. {hint}")
+            )
+        if isinstance(statement, ir.Loop):
+            for carried in statement.carried:
+                if carried.phi in chain.members and statement not in dependence.divergent:
+                    carried.operator = reduction.operator
+    for other in parallel.reductions:
+        if other is not reduction and any(p.next in dependence.varying for p in other.parts):
+            raise CompileError(location.describe(f"'{other.name}' depends on the reduction '{name}'. {hint}"))
+    if any(private.next in dependence.varying for private in parallel.private):
+        raise CompileError(
+            location.describe(f"a firstprivate variable depends on the reduction '{name}'. {hint}")
+        )
+
+
+class _Chain:
+    """Follows a reduction's value back from the end of an iteration to its start."""
+
+    def __init__(self, parallel: ir.Parallel, reduction: ir.Reduction, dependence: Divergence) -> None:
+        self.operator, self.type = reduction.operator, reduction.parts[0].phi.type
+        self.members: set[ir.Value] = {reduction.parts[0].phi}
+        self.inputs = ir.phi_inputs(parallel.body)
+        self.dependent = dependence.varying
+        scopes = (c for c in dependence.divergent if isinstance(c, ir.Scope))
+        self.chosen_by_itself = {result for scope in scopes for result in scope.results}
+        # Such operators pick one of their operands, which an `if` can do too.
+        self.picks = self.operator in ("max", "min", "all", "any") or (
+            self.type.is_bool and self.operator != "xor"
+        )
+
+    def accumulates(self, value: ir.Value) -> bool:
+        if value in self.members:
+            return True
+        if value not in self.dependent:
+            return False
+        self.members.add(value)
+        if isinstance(value, ir.Phi):
+            return value in self.inputs and self._choice(self.inputs[value], value in self.chosen_by_itself)
+        if not isinstance(value, ir.Op):
+            return False
+        if value.name == "cast":
+            return (value.type.is_float or not value.args[0].type.is_float) and self.accumulates(
+                value.args[0]
+            )
+        if value.name == "select":
+            return self._choice(list(value.args[1:]), value.args[0] in self.dependent)
+        if self.operator in _ON_TRUTH and value.name == "ne" and getattr(value.args[1], "value", None) == 0:
+            return self.accumulates(value.args[0])
+        own = [arg for arg in value.args if arg in self.dependent]
+        is_inverse = value.name == _INVERSES.get(self.operator) and own[0] is value.args[0]
+        name = operator_for(value.name, value.type) if value.name in ("max", "min") else value.name
+        matches = name in (self.operator, _ON_TRUTH.get(self.operator) if value.type.is_bool else None)
+        if self.operator in ("all", "any") and not value.type.is_bool:
+            matches = name == ("or" if self.operator == "any" else "mul")
+        return (matches or is_inverse) and len(own) == 1 and self.accumulates(own[0])
+
+    def _choice(self, values: list[ir.Value], by_itself: bool) -> bool:
+        if by_itself and not self.picks:
+            return False
+        for value in values:
+            if value in self.dependent:
+                if not self.accumulates(value):
+                    return False
+            elif not (by_itself or self._is_flag(value)):
+                return False
+        return True
+
+    def _is_flag(self, value: ir.Value) -> bool:
+        """Whether assigning this constant is the same as combining it, as in `if hit: found = True`."""
+        if not isinstance(value, ir.Const):
+            return False
+        if self.operator in ("or", "any", "max"):
+            return value.value == 1
+        return self.operator in ("and", "all", "min") and value.value == 0

@@ -1,0 +1,130 @@
+"""Finds the syntax tree of a live function."""
+
+import ast
+import copy
+import functools
+import linecache
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+
+from offloom.errors import CompileError
+from offloom.location import Location
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_IMPORTED_AT = time.time()
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    lines: list[str]
+    definition: Definition  # the caller's own copy
+    class_name: str | None
+
+    def location(self, node: ast.stmt | ast.expr) -> Location:
+        return Location(self.file, node.lineno, self.lines[node.lineno - 1])
+
+    def mangle(self, name: str) -> str:
+        return _mangle(name, self.class_name)
+
+    def mangle_tree(self, tree: ast.AST) -> None:
+        _mangle_tree(tree, self.class_name)
+
+
+def _mangle(name: str, class_name: str | None) -> str:
+    """The name that Python gives to `__name` inside a class."""
+    prefix = (class_name or "").lstrip("_")
+    return f"_{prefix}{name}" if prefix and name.startswith("__") and not name.endswith("__") else name
+
+
+def _mangle_tree(tree: ast.AST, class_name: str | None) -> None:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = _mangle(node.id, class_name)
+        elif isinstance(node, ast.Attribute):
+            node.attr = _mangle(node.attr, class_name)
+        elif isinstance(node, ast.arg):
+            node.arg = _mangle(node.arg, class_name)
+
+
+def mangled(expression: str, qualified_name: str) -> ast.Expression:
+    """The expression as it reads inside the function of that name."""
+    tree = ast.parse(expression, mode="eval")
+    classes = re.sub(r"[^.]+\.<locals>\.", "", qualified_name).split(".")[:-1]
+    _mangle_tree(tree, classes[-1] if classes else None)
+    return tree
+
+
+def read_lines(function: FunctionType) -> list[str]:
+    """The lines of the function's file as they are now; empty if it has none."""
+    linecache.checkcache(function.__code__.co_filename)
+    return linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def find(function: FunctionType, lines: list[str]) -> Source:
+    code = function.__code__
+    if not lines:
+        raise CompileError(
+            f"the source of '{code.co_name}' is not available ({code.co_filename}). "
+            "Define the function in a file or a notebook."
+        )
+    text = "".join(lines)
+    candidates = [(node, owner) for node, owner in _definitions(text) if _defines(node, code)]
+    if not candidates or _is_stale(code, text, candidates[-1][0]):
+        raise CompileError(
+            f"{code.co_filename} has changed since '{code.co_name}' was defined. "
+            "Reload the module, or restart Python."
+        )
+    node, class_name = candidates[-1]  # the innermost
+    return Source(code.co_filename, lines, copy.deepcopy(node), class_name)
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> list[tuple[Definition, str | None]]:
+    def search(parent: ast.AST, owner: str | None) -> Iterator[tuple[Definition, str | None]]:
+        for node in ast.iter_child_nodes(parent):
+            if isinstance(node, Definition):
+                yield node, owner
+            if "lambda" in text or not isinstance(node, ast.expr):
+                yield from search(node, node.name if isinstance(node, ast.ClassDef) else owner)
+
+    try:
+        return list(search(ast.parse(text), None))
+    except SyntaxError:
+        return []
+
+
+def _defines(node: Definition, code: CodeType) -> bool:
+    if not isinstance(node, ast.Lambda):
+        first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
+    if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
+        return False
+    # One line can hold several lambdas.
+    start = (node.body.lineno, node.body.col_offset)
+    end = (node.body.end_lineno or 0, node.body.end_col_offset or 0)
+    return all(
+        start <= (line, column or 0) and (last_line, last_column) <= end
+        for line, last_line, column, last_column in code.co_positions()
+        if line and last_line and last_column
+    )
+
+
+def _is_stale(code: CodeType, text: str, node: Definition) -> bool:
+    """Whether the file was edited while this process ran, so that it no longer gives this code."""
+    try:
+        if os.stat(code.co_filename).st_mtime < _IMPORTED_AT:
+            return False
+    except OSError:
+        return False
+    if any(isinstance(inner, ast.Assert) for inner in ast.walk(node)):
+        return False  # pytest rewrites these, so the code cannot be compared
+
+    def gives(other: CodeType) -> bool:
+        return other == code or any(isinstance(c, CodeType) and gives(c) for c in other.co_consts)
+
+    return not gives(compile(text, code.co_filename, "exec", dont_inherit=True))

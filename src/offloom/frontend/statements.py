@@ -1,0 +1,222 @@
+"""Translates statements."""
+
+import ast
+from collections.abc import Callable
+
+from offloom.errors import DirectiveError
+from offloom.frontend import indexing, liveness
+from offloom.frontend.builder import Unreachable, const
+from offloom.frontend.expressions import Expressions
+from offloom.frontend.joins import RESULT
+from offloom.frontend.liveness import Names
+from offloom.frontend.markers import Directives
+from offloom.frontend.values import NONE, Bound, Environment, Host, View, describe
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_INT
+
+_KEYWORDS: dict[type[ast.AST], str] = {
+    **{ast.Try: "try", ast.TryStar: "try", ast.Import: "import", ast.ImportFrom: "import", ast.With: "with"},
+    **{ast.FunctionDef: "def", ast.ClassDef: "class", ast.Delete: "del", ast.Match: "match"},
+    **{ast.Global: "global", ast.Nonlocal: "nonlocal"},
+}
+
+
+class Statements(Expressions):
+    def statements(self, body: list[ast.stmt]) -> None:
+        for node in body:
+            self.locate(node)
+            self._statement(node)
+
+    def live(self, names: Names) -> Environment:
+        return {name: value for name, value in self.frame.variables.items() if name in names}
+
+    def _statement(self, node: ast.stmt) -> None:
+        frame = self.frame
+        match node:
+            case ast.Pass() | ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None):
+                pass
+            case ast.Expr(value=value):
+                self.expression(value)
+            case ast.Assign(targets=targets, value=value):
+                result = self.expression(value)
+                for target in targets:
+                    self._assign(target, result)
+            case ast.AnnAssign(target=target, value=ast.expr() as value):
+                self._assign(target, self.expression(value))
+            case ast.AugAssign():
+                self._update(node)
+            case ast.If():
+                self._if(node)
+            case ast.For() | ast.While():
+                self._loop(node)
+            case ast.Break():
+                loop, scope, _ = frame.loops[-1]
+                assert loop and scope
+                self.leave(scope, self.live(frame.liveness.after[loop]))
+            case ast.Continue():
+                self.leave(frame.loops[-1][2], self.live(self._live_at_top(frame.loops[-1][0])))
+            case ast.Return(value=value):
+                assert frame.returns
+                self.leave(frame.returns, {RESULT: self.expression(value) if value else NONE})
+            case ast.Assert(test=test, msg=message):
+                if __debug__:
+                    self.check(
+                        self.condition(test), AssertionError, self._message(message, "assertion failed")
+                    )
+            case ast.Raise(exc=ast.expr() as exception, cause=None):
+                self._raise(exception)
+            case _:
+                self._refuse_statement(node)
+
+    def _refuse_statement(self, node: ast.stmt) -> None:
+        if isinstance(node, ast.With) and isinstance(call := node.items[0].context_expr, ast.Call):
+            self.refuse_directive(self.expression(call.func))
+        what = f"'{_KEYWORDS[type(node)]}'" if type(node) in _KEYWORDS else "this statement"
+        self.refuse(f"{what} is not supported in a region. Move it outside.")
+
+    def refuse_directive(self, callee: Bound) -> None:
+        if isinstance(callee, Host) and isinstance(callee.value, Directives):
+            message = "a directive inside a compute region is not supported. Use one combined directive."
+            raise DirectiveError(self.location.describe(message))
+
+    def _message(self, node: ast.expr | None, default: str) -> str:
+        value = self.expression(node) if node else Host(default, "")
+        if not isinstance(value, Host) or not isinstance(value.value, str):
+            self.refuse("in a region, the message of an error must be a fixed string.")
+        return value.value
+
+    def _raise(self, node: ast.expr) -> None:
+        call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+        error = self.expression(call.func)
+        if not (
+            isinstance(error, Host) and isinstance(error.value, type) and issubclass(error.value, Exception)
+        ):
+            self.refuse("'raise' needs an exception class, as in raise ValueError('why').")
+        if call.keywords or len(call.args) > 1:
+            self.refuse("in a region, an exception takes one message and nothing else.")
+        self.fail(error.value, self._message(call.args[0] if call.args else None, "raised in a region"))
+
+    def _assign(self, target: ast.expr, value: Bound) -> None:
+        if isinstance(target, ast.Name):
+            self.frame.variables[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            for part, item in zip(target.elts, self._unpack(value, len(target.elts)), strict=True):
+                self._assign(part, item)
+        else:
+            indexing.store(self, self._destination(target), self.number(value))
+
+    def _unpack(self, value: Bound, count: int) -> tuple[Bound, ...]:
+        if isinstance(value, View) and value.spans:
+            name = value.array.name
+            message = f"cannot unpack this part of '{name}', as its length is not {count}"
+            self.check(self.test("eq", value.spans[0].length, count), ValueError, message)
+            views = [indexing.subscript(self, value, [const(k)], name) for k in range(count)]
+            return tuple(view if view.spans else indexing.load(self, view) for view in views)
+        items = self.items(value)
+        if len(items) != count:
+            self.refuse(f"cannot unpack {len(items)} values into {count}.")
+        return items
+
+    def _destination(self, target: ast.expr) -> View:
+        if not isinstance(target, ast.Subscript):
+            hint = "Assign a local variable, and store it after the region."
+            self.refuse(f"cannot assign to '{ast.unparse(target)}' in a region. {hint}")
+        base = self.expression(target.value)
+        if not isinstance(base, View):
+            self.refuse(f"cannot assign to an item of {describe(base)}. Use a NumPy array.")
+        view = self.element(base, target)
+        if view.spans:
+            self.refuse("assigning to a row or slice is not supported in a region. Loop over its elements.")
+        self.captures.assume_writeable_as_now(view.array)
+        return view
+
+    def _update(self, node: ast.AugAssign) -> None:
+        if isinstance(node.target, ast.Name):
+            old = self.variable(node.target.id)
+            if isinstance(old, View):
+                self.refuse(f"cannot update the whole array '{node.target.id}' in a region. Index it.")
+            self._assign(node.target, self.operate(node.op, old, self.expression(node.value)))
+        else:
+            view = self._destination(node.target)
+            indexing.store(
+                self, view, self.operate(node.op, indexing.load(self, view), self.expression(node.value))
+            )
+
+    def _if(self, node: ast.If) -> None:
+        condition = self.condition(node.test)
+        frame, before = self.frame, self.frame.variables
+
+        def side(body: list[ast.stmt]) -> Environment:
+            frame.variables = dict(before)
+            self.statements(body)
+            return self.live(frame.liveness.after[node])
+
+        frame.variables = self.branch(condition, lambda: side(node.body), lambda: side(node.orelse))
+
+    def loop_range(self, node: ast.For) -> ir.Range:
+        call = node.iter
+        callee = self.expression(call.func) if isinstance(call, ast.Call) else NONE
+        self.locate(node)
+        if not (isinstance(call, ast.Call) and isinstance(callee, Host) and callee.value is range):
+            self.refuse(
+                "in a region, 'for' runs over range(). Write 'for k in range(len(x)):', and use x[k]."
+            )
+        args = [indexing.integer(self, arg, "an argument of range()") for arg in self.sequence(call.args)]
+        if call.keywords or not 1 <= len(args) <= 3:
+            self.refuse("range() takes one, two or three integers.")
+        start, stop, step = (const(0), args[0], const(1)) if len(args) == 1 else (*args, const(1))[:3]
+        self.check(self.test("ne", step, 0), ValueError, "the step of range() must not be zero")
+        return ir.Range(
+            ir.Phi(PY_INT), ir.Phi(PY_INT), start, stop, step, self.op("trips", PY_INT, start, stop, step)
+        )
+
+    def _live_at_top(self, loop: ast.stmt | None) -> Names:
+        return self.frame.liveness.loop_top[loop] if loop else self.frame.liveness.at_end
+
+    def iteration(self, loop: ast.stmt | None, exit_: ir.Scope | None, body: list[ast.stmt]) -> Environment:
+        """One pass of a loop's body, or with no loop, of the region's. Gives what is live at its end."""
+
+        def run(scope: ir.Scope) -> Environment:
+            self.frame.loops.append((loop, exit_, scope))
+            try:
+                self.statements(body)
+            finally:
+                self.frame.loops.pop()
+            return self.live(self._live_at_top(loop))
+
+        return self.scope(run)
+
+    def _loop(self, node: ast.For | ast.While) -> None:
+        frame = self.frame
+        range_ = self.loop_range(node) if isinstance(node, ast.For) else None
+        changing = liveness.assigned([node]) & frame.liveness.loop_top[node]
+        before = frame.variables
+        fixed = {name: value for name, value in before.items() if name not in liveness.assigned([node])}
+
+        def finish(scope: ir.Scope) -> Environment:
+            self.statements(node.orelse)
+            self.leave(scope, self.live(frame.liveness.after[node]))
+
+        def one_pass(scope: ir.Scope) -> Callable[[Environment], Environment]:
+            def run(top: Environment) -> Environment:
+                frame.variables = fixed | top
+                if isinstance(node, ast.While):
+                    condition, tested = self.condition(node.test), frame.variables
+                    frame.variables = dict(tested)
+                    frame.variables = self.branch(condition, lambda: tested, lambda: finish(scope))
+                elif range_:
+                    self._assign(node.target, range_.index)
+                end = self.iteration(node, scope, node.body)
+                return {name: value for name, value in end.items() if name in changing}
+
+            return run
+
+        def whole(scope: ir.Scope) -> Environment:
+            carried, body, results = self.iterate(node, before, self.live(changing), one_pass(scope))
+            self.add(ir.Loop(range_, carried, body))
+            if range_ is None:
+                raise Unreachable
+            frame.variables = fixed | results
+            return finish(scope)
+
+        frame.variables = self.scope(whole)

@@ -1,0 +1,34 @@
+"""Removes values that nothing uses, so that analyses see only what matters."""
+
+from offloom.ir import nodes as ir
+
+
+def prune(kernel: ir.Kernel) -> None:
+    inputs = ir.phi_inputs(kernel.body)
+    pending: list[ir.Value] = [part.phi for r in kernel.parallel.reductions for part in r.parts]
+    for statement in ir.walk(kernel.body):
+        if not isinstance(statement, ir.Op | ir.Load):
+            pending += ir.operands(statement)
+    used: set[ir.Value] = set()
+    while pending:
+        value = pending.pop()
+        if value not in used:
+            used.add(value)
+            pending += ir.operands(value) if isinstance(value, ir.Op | ir.Load) else inputs.get(value, ())
+    _sweep(kernel.prologue, used)
+    _sweep(kernel.parallel.body, used)
+    kernel.parallel.private[:] = [c for c in kernel.parallel.private if c.phi in used]
+
+
+def _sweep(block: ir.Block, used: set[ir.Value]) -> None:
+    block[:] = [s for s in block if not isinstance(s, ir.Op | ir.Load) or s in used]
+    for statement in block:
+        for inner in ir.blocks(statement):
+            _sweep(inner, used)
+        if isinstance(statement, ir.Leave):
+            pairs = zip(statement.scope.results, statement.values, strict=True)
+            statement.values = [value for result, value in pairs if result in used]
+        elif isinstance(statement, ir.Scope):
+            statement.results = [result for result in statement.results if result in used]
+        elif isinstance(statement, ir.Loop):
+            statement.carried = [carried for carried in statement.carried if carried.phi in used]
