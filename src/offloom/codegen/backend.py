@@ -25,6 +25,7 @@ def machine(target: Target) -> Any:
     if target.in_process:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
+        binding.initialize_native_asmparser()
     else:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()

@@ -29,7 +29,7 @@ def lower(kernel: ir.Kernel, facts: Facts, processor: Processor) -> tuple[Module
     width = (
         f'"min-legal-vector-width"="{processor.vector_bits}" "prefer-vector-width"="{processor.vector_bits}"'
     )
-    body = Function(module, "chunk", [*types, PTR, I64], prefix="internal void", suffix=f"noinline {width}")
+    body = Function(module, "chunk", [*types, PTR, I64], prefix="internal void", suffix=f"noinline noredzone {width}")
     emitter = _ChunkEmitter(body, kernel, facts, processor, plan)
     emitter.chunk()
 
@@ -196,7 +196,9 @@ class _ChunkEmitter(LanesEmitter):
         f = self.f
         f.set(self.budget, f.binary("sub", f.get(self.budget), amount))
         with f.when(f.compare("slt", f.get(self.budget), 0), likely=False):
-            f.jump_unless(f.invert(f.call(threads.POLL, I1, self.job, traits="cold")), self.stopped)
+            threads.poll(f, self.processor, self.job)
+            stop = f.value(I64, f"load atomic i64, {f.offset(self.job, Job.STOP, I64)} monotonic, align 8")
+            f.jump_unless(f.compare("eq", stop, 0), self.stopped)
             f.set(self.budget, i64(_BUDGET))
 
     def back_edge(self) -> None:

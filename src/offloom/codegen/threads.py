@@ -88,6 +88,28 @@ class _PoolFunction(Function):
         self.statement(f"call void {self.load(PTR, self.word(job, Job.TASK)).text}({job}, {chunk})")
 
 
+def poll(f: Function, processor: Processor, job: Reg) -> None:
+    """Calls POLL from a kernel, which must have no red zone.
+
+    An ordinary call, however rare, makes the loops around it keep their vectors in memory. So this one
+    saves every register itself. LLVM's `preserve_all` cannot serve: it ends with a `vzeroupper`.
+    """
+    if not processor.has("avx"):
+        f.call(POLL, "void", job, traits="cold")
+        return
+    f.module.declarations[POLL] = f"declare void @{POLL}(ptr)"
+    saved = ["rax", "rbx", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11"]
+    components = ["mov $$0xe7, %eax", "xor %edx, %edx"]  # x87, SSE, AVX and AVX-512: 2,688 bytes
+    code = [
+        *(f"push %{register}" for register in saved),
+        *("mov $0, %rdi", "mov %rsp, %rbx", "sub $$2688, %rsp", "and $$-64, %rsp"),
+        *(f"movq $$0, {offset}(%rsp)" for offset in range(512, 576, 8)),  # the header of the saved state
+        *(*components, "xsave (%rsp)", "vzeroupper", "call *$1", *components, "xrstor (%rsp)"),
+        *("mov %rbx, %rsp", *(f"pop %{register}" for register in reversed(saved))),
+    ]
+    f.statement(f'call void asm sideeffect "{"; ".join(code)}", "r,{{r11}},~{{flags}}"({job}, ptr @{POLL})')
+
+
 def lower(processor: Processor) -> Module:
     module = Module()
     module.declarations[STATE] = (
@@ -97,7 +119,7 @@ def lower(processor: Processor) -> Module:
     _worker(_PoolFunction(module, processor, WORKER, [I64], "void"))
     _share(_PoolFunction(module, processor, "share", [PTR, I64], "internal void"))
     _run(_PoolFunction(module, processor, RUN, [PTR, PTR, I64, I64, I64, I64, PTR], I1))
-    _poll(_PoolFunction(module, processor, POLL, [PTR], I1))
+    _poll(_PoolFunction(module, processor, POLL, [PTR], "void"))
     return module
 
 
@@ -156,7 +178,7 @@ def _share(f: _PoolFunction) -> None:
             f.relax()
             with f.when(f.compare("ugt", spins, _SPINS)):
                 f.call("usleep", I32, i32(20))
-                f.call(POLL, I1, job)
+                f.call(POLL, "void", job)
         f.start(finished)
     f.end("ret void")
 
@@ -181,7 +203,7 @@ def _run(f: _PoolFunction) -> None:
 
 
 def _poll(f: _PoolFunction) -> None:
-    """Says whether to stop. Now and then, the caller lets Python run its signal handlers."""
+    """Now and then, the caller lets Python run its signal handlers, and stops the job if one raises."""
     (job,) = f.parameters
     is_caller = f.compare("eq", f.call("pthread_self", I64), f.load(I64, f.word(job, Job.CALLER)))
     with f.when(f.binary("and", is_caller, f.invert(f.is_stopped(job)))):
@@ -196,4 +218,4 @@ def _poll(f: _PoolFunction) -> None:
             with f.when(f.compare("ne", f.call("PyErr_CheckSignals", I32), 0)):
                 f.publish(i64(1), f.word(job, Job.STOP))
             f.call("PyEval_SaveThread", PTR)
-    f.end(f"ret {f.is_stopped(job)}")
+    f.end("ret void")
