@@ -25,7 +25,9 @@ def check(who: str, name: str, result: np.ndarray, reference: np.ndarray) -> Non
         raise SystemExit(f"{who} got {name} wrong: the largest error is {error.max()}")
 
 
-def race(name: str, contestants: dict[str, Callable[..., object]], rounds: int) -> tuple[dict[str, float], int]:
+def race(
+    name: str, contestants: dict[str, Callable[..., object]], rounds: int
+) -> tuple[dict[str, float], int]:
     """Each contestant's best time in seconds, and offloom's memory beyond the arrays."""
     arrays, reference = problem(name)
     for who, function in contestants.items():
@@ -61,7 +63,11 @@ def main() -> None:
     gpus = offloom.devices()
     where = f"{gpus[omp.get_default_device()].name}, data resident" if gpus else "the host"
     print(f"offloom on {where}; {omp.get_max_threads()} host threads; best of {2 * options.rounds}\n")
-    print(f"{'':14}{'offloom ms':>11}", *(f"{who + ' ms':>10}{'speed-up':>10}" for who in rivals), f"{'extra MB':>10}")
+    print(
+        f"{'':14}{'offloom ms':>11}",
+        *(f"{who + ' ms':>10}{'speed-up':>10}" for who in rivals),
+        f"{'extra MB':>10}",
+    )
     ratios: dict[str, list[float]] = {who: [] for who in rivals}
     for name in options.kernels or KERNELS:
         contestants = {"offloom": getattr(kernels, name)} | {who: peer(name) for who, peer in rivals.items()}

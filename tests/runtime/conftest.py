@@ -10,23 +10,6 @@ from tests.doubles import build
 from tests.runtime.support import REAL_GPU, load_double, need
 
 
-@pytest.fixture(autouse=True)
-def configure(monkeypatch):
-    """Start from an environment that says nothing, and give a way to set variables."""
-    for name in list(os.environ):
-        if name.startswith(("OMP_", "OMPI_", "MPI_", "MV2_", "SLURM_", "OFFLOOM_VIRTUAL_")):
-            monkeypatch.delenv(name)
-
-    def configure(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(name, str(value))
-        devices.reset()
-
-    configure()
-    yield configure
-    devices.reset()
-
-
 @pytest.fixture
 def double():
     """The hooks of the double of libcuda.so.1."""

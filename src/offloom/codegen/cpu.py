@@ -29,7 +29,9 @@ def lower(kernel: ir.Kernel, facts: Facts, processor: Processor) -> tuple[Module
     width = (
         f'"min-legal-vector-width"="{processor.vector_bits}" "prefer-vector-width"="{processor.vector_bits}"'
     )
-    body = Function(module, "chunk", [*types, PTR, I64], prefix="internal void", suffix=f"noinline noredzone {width}")
+    body = Function(
+        module, "chunk", [*types, PTR, I64], prefix="internal void", suffix=f"noinline noredzone {width}"
+    )
     emitter = _ChunkEmitter(body, kernel, facts, processor, plan)
     emitter.chunk()
 

@@ -140,7 +140,9 @@ class MaskedEmitter(Emitter, ABC):
             mask = self.among_active(test)
             ends_in_leave = bool(block) and isinstance(block[-1], ir.Leave)
             # An exit from a loop is rare, so testing for it beats blending its results each time round.
-            if not is_cheap(block[:-1] if ends_in_leave else block) or ir.falls_through([node]) and ends_in_leave:
+            if not is_cheap(block[:-1] if ends_in_leave else block) or (
+                ir.falls_through([node]) and ends_in_leave
+            ):
                 f.jump_unless(self.any(mask), done)
             self._set_mask(mask)
             self._resume.append(done)

@@ -70,8 +70,18 @@ _MAP_TYPES = {
     Kind.EXIT_DATA: ("from", "release", "delete"),
 }
 _OPERATORS = {
-    **{"+": "add", "-": "add", "*": "mul", "max": "max", "min": "min", "&": "and", "|": "or", "^": "xor"},
-    **{"&&": "all", "and": "all", "||": "any", "or": "any"},
+    "+": "add",
+    "-": "add",
+    "*": "mul",
+    "max": "max",
+    "min": "min",
+    "&": "and",
+    "|": "or",
+    "^": "xor",
+    "&&": "all",
+    "and": "all",
+    "||": "any",
+    "or": "any",
 }
 _SENTINEL = re.compile(r"\s*(#\s*pragma\s+omp|!\$omp|omp)\s+", re.IGNORECASE)
 

@@ -14,8 +14,11 @@ from offloom.ir.types import BOOL, FLOAT64, INT64, PY_BOOL, PY_FLOAT, PY_INT, UI
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _IN_PYTHON = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "xor")},
-    **{"div": operator.truediv, "and": operator.and_, "or": operator.or_},
-    **{"shl": operator.lshift, "shr": operator.rshift},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
 }
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 

@@ -17,7 +17,10 @@ S = TypeVar("S", bound=ir.Statement)
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *ir.COMPARISONS)},
-    **{"and": operator.and_, "or": operator.or_, "min": min, "max": max},
+    "and": operator.and_,
+    "or": operator.or_,
+    "min": min,
+    "max": max,
     "trips": lambda start, stop, step: max(0, -((start - stop) // step)),
 }
 

@@ -85,7 +85,7 @@ class Translator(Statements):
         if isinstance(function, MethodType):
             return self._apply(part("__func__"), [part("__self__"), *args], keywords)
         if isinstance(function, FunctionType):
-            if callee.path is None and self.frame.hidden or not _is_foreign(function):
+            if (callee.path is None and self.frame.hidden) or not _is_foreign(function):
                 return self._inline(callee, args, keywords)
         elif not isinstance(function, type) and isinstance(type(function).__call__, FunctionType):
             return self._apply(part("__call__"), args, keywords)

@@ -116,10 +116,24 @@ def _add_tables() -> None:
     for name in "heaviside", "logaddexp", "sinc":
         RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _numpy_float)
     operators = {
-        **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow"},
-        **{"floor_divide": "floordiv", "remainder": "mod", "left_shift": "shl", "right_shift": "shr"},
-        **{"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "equal": "eq", "not_equal": "ne"},
-        **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
+        "add": "add",
+        "subtract": "sub",
+        "multiply": "mul",
+        "divide": "div",
+        "power": "pow",
+        "floor_divide": "floordiv",
+        "remainder": "mod",
+        "left_shift": "shl",
+        "right_shift": "shr",
+        "bitwise_and": "and",
+        "bitwise_or": "or",
+        "bitwise_xor": "xor",
+        "equal": "eq",
+        "not_equal": "ne",
+        "less": "lt",
+        "less_equal": "le",
+        "greater": "gt",
+        "greater_equal": "ge",
     }
     RULES.update({getattr(np, ufunc): _operator(name) for ufunc, name in operators.items()})
     for ufunc, name in ("absolute", "abs"), ("negative", "neg"), ("positive", "pos"), ("invert", "not"):

@@ -7,13 +7,15 @@ from offloom.ir.types import Scalar
 from offloom.location import Location
 
 _UPDATES = {
-    **{"add": "{0} += x", "mul": "{0} *= x", "and": "{0} &= x", "or": "{0} |= x", "xor": "{0} ^= x"},
-    **{
-        "max": "{0} = max({0}, x)",
-        "min": "{0} = min({0}, x)",
-        "all": "{0} = {0} and x",
-        "any": "{0} = {0} or x",
-    },
+    "add": "{0} += x",
+    "mul": "{0} *= x",
+    "and": "{0} &= x",
+    "or": "{0} |= x",
+    "xor": "{0} ^= x",
+    "max": "{0} = max({0}, x)",
+    "min": "{0} = min({0}, x)",
+    "all": "{0} = {0} and x",
+    "any": "{0} = {0} or x",
 }
 _ON_BOOLEANS = {"add": "or", "max": "or", "any": "or", "mul": "and", "min": "and", "all": "and"}
 _INVERSES = {"add": "sub", "mul": "div"}

@@ -15,9 +15,17 @@ from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
 
 _KEYWORDS: dict[type[ast.AST], str] = {
-    **{ast.Try: "try", ast.TryStar: "try", ast.Import: "import", ast.ImportFrom: "import", ast.With: "with"},
-    **{ast.FunctionDef: "def", ast.ClassDef: "class", ast.Delete: "del", ast.Match: "match"},
-    **{ast.Global: "global", ast.Nonlocal: "nonlocal"},
+    ast.Try: "try",
+    ast.TryStar: "try",
+    ast.Import: "import",
+    ast.ImportFrom: "import",
+    ast.With: "with",
+    ast.FunctionDef: "def",
+    ast.ClassDef: "class",
+    ast.Delete: "del",
+    ast.Match: "match",
+    ast.Global: "global",
+    ast.Nonlocal: "nonlocal",
 }
 
 
