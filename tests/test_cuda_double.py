@@ -15,6 +15,7 @@ import pytest
 
 from tests.doubles.build import MissingTool, cuda_double, libdevice, ptxas
 from tests.doubles.cuda_client import Copy2D, Driver, compile_to_ptx, elementwise, run_on_host
+from tests.runtime.support import lack
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE, INVALID_DEVICE = 1, 2, 3, 100, 101
 INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND, NOT_READY = 201, 400, 500, 600
@@ -29,7 +30,7 @@ def configured(tmp_path_factory, monkeypatch):
     try:
         cuda_double(), ptxas(), libdevice()
     except MissingTool as missing:
-        pytest.skip(str(missing))
+        lack(missing)
     for name in [name for name in os.environ if name.startswith(("CUDA_DOUBLE_", "CUDA_VISIBLE_"))]:
         monkeypatch.delenv(name)
 

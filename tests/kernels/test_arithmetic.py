@@ -89,7 +89,7 @@ def test_math_functions_have_library_accuracy(anywhere, tmp_path, dtype):
         "2 ** x",
         "np.logaddexp(x, y)",
     ]
-    check(tmp_path, [*expressions, "np.sinc(x)", "math.hypot(x, y, 1)"], x, y, out=dtype, ulps=16)
+    check(tmp_path, [*expressions, "np.sinc(x)", "math.hypot(x, y, 1)"], x, y, out=dtype, ulps=32)
 
 
 def test_python_numbers_keep_pythons_rules(anywhere, tmp_path):

@@ -24,12 +24,8 @@ def add(a, amount, start=0, stop=None):
 
 
 def test_map_types_move_what_they_say(discrete, tmp_path):
-    kernel = loop_over(
-        tmp_path,
-        "a, b, c, d",
-        "c[i] = a[i]; b[i] = c[i] + d[i]; a[i] = 9",
-        "map(to: a) map(from: b) map(alloc: c)",
-    )
+    body = "c[i] = a[i]; b[i] = c[i] + d[i]; a[i] = 9"
+    kernel = loop_over(tmp_path, "a, b, c, d", body, "map(to: a) map(from: b) map(alloc: c)")
     a, b, c, d = np.ones(4), np.zeros(4), np.zeros(4), np.ones(4, "f4")
     with offloom.record() as events:
         kernel(a, b, c, d)
@@ -132,7 +128,7 @@ def test_a_partial_overlap_names_both_and_changes_nothing(discrete):
 def test_an_allocation_that_does_not_fit(discrete, tmp_path):
     kernel = loop_over(tmp_path, "a, huge", "a[i] = huge[0]", "map(a) map(alloc: huge)")
     huge = np.lib.stride_tricks.as_strided(np.zeros(1), (2**42,), (8,))
-    with pytest.raises(MappingError, match="'huge'"):
+    with pytest.raises(MappingError, match=r"huge' on device 0.*32.0 TiB"):
         kernel(np.zeros(3), huge)
     assert len(discrete.table) == 0
     add(np.zeros(3), 1)
@@ -144,6 +140,14 @@ def test_a_failed_region_unwinds_only_its_own_mappings(discrete):
         add(a, 1)
         add(b, 1, 0, 5)
     assert_same(a, np.ones(4))
+
+
+def test_an_exception_keeps_finished_work_and_copies_no_garbage(discrete, tmp_path):
+    done, untouched = np.zeros(4), np.zeros(4)
+    with pytest.raises(KeyError), omp("target data map(from: done, untouched)"):
+        loop_over(tmp_path, "a", "a[i] = 1")(done)
+        raise KeyError
+    assert_same((done, untouched), (np.ones(4), np.zeros(4)))
 
 
 def test_a_range_reads_the_devices_data(discrete):

@@ -7,13 +7,13 @@ from offloom import CompileError, jit, omp
 from tests.oracle import LOOP, agrees, loop_over, module_from, random
 
 REDUCTIONS = [
-    ("+", "7", "s += a[i]", "i4"),
+    ("+", "7", "s += a[i] >> 4", "i8"),
     ("+", "0.5", "s = a[i] // 1 + s - 2", "f8"),
     ("+", "0", "s += a[i] > 0", "f4"),
     ("+", "np.uint8(1)", "s += a[i]", "u1"),
     ("-", "3", "s -= i", "i8"),
     ("*", "3", "s *= a[i] | 1", "i8"),
-    ("*", "1.5", "s *= 2.0 if i % 2 else 0.5", "f8"),
+    ("*", "1.5", "s *= 2.0 if i % 999 == 5 else -1.0", "f8"),
     ("max", "-math.inf", "s = max(s, a[i])", "f4"),
     ("max", "99.0", "s = np.maximum(a[i], s)", "f8"),
     ("max", "np.uint64(0)", "if a[i] > s: s = a[i]", "u8"),
@@ -117,7 +117,7 @@ def test_a_name_used_earlier_or_assigned_again_is_private(anywhere):
                     t = a[i] * 2
                     a[i] = t
         t = 1
-        return t + sum([i for i in range(3)])
+        return t + sum([i + 1 for i in range(3)])
 
     agrees(kernel, random(9))
 

@@ -54,7 +54,12 @@ def need(tool):
     try:
         return tool()
     except build.MissingTool as missing:
-        pytest.skip(str(missing))
+        lack(missing)
+
+
+def lack(missing):
+    """Skip for want of a package, except in CI, which must install them all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
 
 
 @functools.cache

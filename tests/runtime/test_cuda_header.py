@@ -5,11 +5,9 @@ import re
 import shutil
 import subprocess
 
-import pytest
-
 from offloom.plugins import cuda_driver as cu
 from tests.doubles import build
-from tests.runtime.support import need
+from tests.runtime.support import lack, need
 
 PRELUDE = """
 #include <cuda.h>
@@ -58,7 +56,7 @@ def signatures(declarations):
 
 def test_the_bindings_match_the_header():
     if not shutil.which("gcc"):
-        pytest.skip(str(build.MissingTool("gcc")))
+        lack(build.MissingTool("gcc"))
     command = ["gcc", "-isystem", need(build.cuda_header).parent, "-xc", "-"]
 
     def gcc(option, source):

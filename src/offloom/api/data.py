@@ -42,9 +42,8 @@ class _DataRegion(Directive):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        # Data is copied back after an exception too: the regions that finished have done their work.
         try:
-            self._table.exit(self._held.pop(), self._where)
+            self._table.exit(self._held.pop(), self._where, interrupted=error is not None)
         except Exception:
             if error is None:
                 raise
@@ -114,7 +113,8 @@ class _Names:
             return eval(_compiled(text, self._frame.f_code.co_qualname), self._frame.f_globals, self._locals)
         except NameError as error:
             name = error.name
-            message = f"the directive names '{name}', which has no value here. If it should, pass it: omp(..., {name}={name})."
+            message = f"the directive names '{name}', which has no value here. "
+            message += f"If it should, pass it: omp(..., {name}={name})."
             raise DirectiveError(self._location.describe(message)) from None
 
     def item(self, clause: DataItem) -> tuple[Any, Any]:

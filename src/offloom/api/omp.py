@@ -121,7 +121,7 @@ class OpenMP(Directives):
         numbered = (*devices.devices(), devices.host())
         if not devices.INITIAL_DEVICE <= device_num < len(numbered):
             raise DeviceError(
-                f"target_is_present: there is no device {device_num}. The last number, {len(numbered) - 1}, is the host's."
+                f"there is no device {device_num}. The last number, {len(numbered) - 1}, is the host's."
             )
         table = numbered[device_num].table
         return (

@@ -64,7 +64,7 @@ class Program:
         statements = list(ir.walk(kernel.body))
         accessed = {s.array for s in statements if isinstance(s, ir.Load | ir.Store)}
         self.accessed = [k for k, array in enumerate(kernel.arrays) if array in accessed]
-        self._written = [k for k, array in enumerate(kernel.arrays) if array in kernel.written_arrays()]
+        self.written = [k for k, array in enumerate(kernel.arrays) if array in kernel.written_arrays()]
         self._asks_device = any(isinstance(s, ir.Op) and s.name == "device_num" for s in statements)
         self._cost = _cost(kernel.parallel.body)
         self._outputs = _output_readers(region, kernel)
@@ -155,7 +155,7 @@ class Program:
     def _is_disjoint(self, views: Sequence[View]) -> bool:
         return not any(
             extent(*views[k][1:]).repeats or any(views[k].overlaps(views[j]) for j in self.accessed if j != k)
-            for k in self._written
+            for k in self.written
         )
 
     def _compile(self, launch: Launch, facts: Facts, gpu: Device | None) -> tuple[Function, list[ir.Site]]:

@@ -57,6 +57,9 @@ class Runner:
         except BaseException:
             device.table.exit(held, self._where, copy_back=False)
             raise
+        for k, j, _ in places:
+            if k in program.written:
+                held.note_written(j)
         device.table.exit(held, self._where)
         return outputs
 

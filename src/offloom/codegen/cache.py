@@ -17,9 +17,8 @@ def digest(*parts: object) -> str:
 def folder() -> Path:
     if chosen := os.environ.get("OFFLOOM_CACHE_DIR"):
         return Path(chosen).expanduser()
-    import platformdirs  # slow to import
-
-    return platformdirs.user_cache_path("offloom")
+    # Without platformdirs, whose import would add a tenth to the start of every program.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offloom")
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -118,8 +118,9 @@ class Translator(Statements):
     def _len(self, value: Bound, /) -> Bound:
         if isinstance(value, View) and value.spans:
             return value.spans[0].length
-        if isinstance(value, Host) and isinstance(value.value, list | dict | str) and value.path:
-            return self.captures.capture(len(value.value), f"len({value.text})", f"len({value.path})")
+        if isinstance(value, Host) and isinstance(value.value, list | dict | str):
+            path = value.path and f"len({value.path})"
+            return self.captures.capture(len(value.value), f"len({value.text})", path)
         if not is_tuple(value):
             self.refuse(f"len() needs an array or a tuple, and this is {describe(value)}.")
         return const(len(self.items(value)))

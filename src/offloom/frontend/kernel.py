@@ -71,7 +71,8 @@ class _Region:
         if not isinstance(value, ir.Value):
             self.b.location = self.region.location
             self.b.refuse(
-                f"'{name}' passes between iterations or out of the region, so it must be a number. It is {describe(value)}."
+                f"'{name}' passes between iterations or out of the region, so it must be a number. "
+                f"It is {describe(value)}."
             )
         return value
 

@@ -39,6 +39,7 @@ class _Mapping:
     __slots__ = (
         "block",
         "count",
+        "filled",
         "location",
         "name",
         "nbytes",
@@ -58,6 +59,7 @@ class _Mapping:
         self.owners = [item.owner for item, _ in members]
         self.views: deque[View] = deque()  # its keys in the table's memo, oldest first
         self.block = 0
+        self.filled = False  # whether a copy or a kernel has written to it
         self.offset = 0  # device address minus host address
         self.count = 0  # OpenMP's reference count; 0 before it is in the table, and after
 
@@ -92,6 +94,11 @@ class Held:
         self._items = items
         self._places = places
         self._mappings = mappings
+
+    def note_written(self, k: int) -> None:
+        """Record that a kernel which stores to item k has finished."""
+        if place := self._places[k]:
+            place.mapping.filled = True
 
 
 class PresentTable:
@@ -138,8 +145,11 @@ class PresentTable:
                 raise
             return held
 
-    def exit(self, held: Held, location: str, *, copy_back: bool = True) -> None:
-        """End a structured construct. Its references are dropped even if a copy fails, and only once."""
+    def exit(self, held: Held, location: str, *, copy_back: bool = True, interrupted: bool = False) -> None:
+        """End a structured construct. Its references are dropped even if a copy fails, and only once.
+
+        If an exception `interrupted` its body, work that finished comes back, but unfilled memory does not.
+        """
         with self._lock:
             items, places, mappings = held._items, held._places, held._mappings
             held._items = held._places = held._mappings = ()
@@ -158,6 +168,8 @@ class PresentTable:
 
             places = [self._follow(place) for place in places]
             counts = _counts_after_exit(items, places)
+            if interrupted:
+                places = [place if place and place.mapping.filled else None for place in places]
             try:
                 if copy_back:
                     self._copy_out(items, places, counts, location)
@@ -326,6 +338,7 @@ class PresentTable:
     def _copy(self, direction: EventKind, item: Item, place: _Place, location: str) -> None:
         began = perf_counter() if recordings else 0.0
         offset = place.mapping.offset
+        place.mapping.filled |= direction == "to_device"
         for address, width, rows, pitch in place.footprint.rows():
             if direction == "to_device":
                 self._backend.copy_to_device(address + offset, address, width, rows, pitch)
@@ -370,7 +383,7 @@ class SharedTable(PresentTable):
     def enter(self, items: Sequence[Item], location: str) -> Held:
         return Held([item.view.address for item in items], [None] * len(items), items)
 
-    def exit(self, held: Held, location: str, *, copy_back: bool = True) -> None:
+    def exit(self, held: Held, location: str, *, copy_back: bool = True, interrupted: bool = False) -> None:
         held._items = ()
 
     def exit_data(self, items: Sequence[Item], location: str) -> None:

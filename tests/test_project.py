@@ -1,0 +1,56 @@
+"""What a newcomer meets: the wheel, the example, the benchmark and the code in the docs."""
+
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from bench import kernels
+from tests.oracle import agrees, random, run_script
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_is_pure_and_typed(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
+    )
+    [wheel] = tmp_path.glob("*.whl")
+    assert wheel.name.endswith("-py3-none-any.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"offloom/py.typed", "offloom/codegen/lanes.py"} <= set(names)
+    assert any(name.endswith("LICENSE") for name in names)
+
+
+def test_the_demo_agrees_with_numpy(monkeypatch):
+    monkeypatch.setenv("OFFLOOM_VIRTUAL_DEVICES", "1")
+    command = [sys.executable, ROOT / "examples/heat.py", "--size=150", "--steps=20"]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "virtual device" in output
+    assert "bit for bit" in output
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_docs_print_what_they_say(tmp_path, page):
+    text = (ROOT / page).read_text()
+    code, shown = (
+        "".join(re.findall(rf"```{kind}\n(.*?)```", text, re.DOTALL)) for kind in ("python", "text")
+    )
+    assert shown
+    assert run_script(tmp_path, code, OMP_TARGET_OFFLOAD="", OFFLOOM_VIRTUAL_DEVICES="1") == shown
+
+
+def test_the_benchmarks_kernels_give_pythons_answers(anywhere):
+    vectors = abs(random((4, 37))) + 0.1
+    agrees(kernels.triad, *vectors[:3].copy())
+    agrees(kernels.dot, *vectors[:3].copy(), ulps=16)
+    agrees(kernels.jacobi, *random((2, 19, 19)))
+    agrees(kernels.matmul, *random((3, 19, 19)))
+    agrees(kernels.blackscholes, vectors[0] + 9, *vectors[1:].copy(), ulps=1000)
+    agrees(kernels.mandelbrot, random((21, 21), "i4"))
+    agrees(kernels.nbody, *vectors, random((3, 37)))
+    starts = random(38, "u1").astype("i4") % 9
+    agrees(kernels.spmv, starts.cumsum(), random(400, "i4") % 37, random(400), *vectors[:2].copy())
