@@ -8,6 +8,27 @@ from offloom.errors import DeviceError, MappingError
 
 Kind = Literal["nvidia", "amd", "virtual", "host"]
 
+# Why a device has no number, or a driver lists none. Users fix each of these differently.
+Cause = Literal[
+    "no-library",  # the vendor's library is not installed
+    "no-device",  # it is, and there is no GPU for it
+    "hidden",  # a *_VISIBLE_DEVICES variable leaves none; the runtime makes this of "no-device"
+    "broken-library",  # it is there, but cannot be loaded
+    "old-library",  # it lacks a function
+    "stub-library",  # the toolkit's stand-in for linking
+    "driver-mismatch",  # the library and the kernel module do not go together
+    "no-permission",  # on the device file
+    "not-ready",  # a daemon of the driver is down
+    "forked",
+    "start-failed",  # for any other reason
+    "call-failed",  # after a good start
+    "unsupported-isa",
+    "unreadable-isa",
+    "unsupported-device",  # for something other than its ISA
+    "prohibited",  # by its administrator
+    "requires",
+]
+
 
 class OutOfMemoryError(MappingError, DeviceError, MemoryError):
     """An allocation does not fit. Whichever base a user thinks of catching is right."""
@@ -19,14 +40,18 @@ class DeviceInfo:
 
     kind: Kind
     name: str
-    isa: str
-    ordinal: int  # in the driver's numbering
+    isa: str  # the bare processor: "sm_90", "gfx90a"
+    ordinal: int  # among the GPUs that the driver lists, the ones passed over included
     compute_units: int
     warp_size: int
     max_threads: int  # per team
     memory_nbytes: int
-    driver_version: int = 0
+    driver_version: int = 0  # 1000 * major + 10 * minor, of CUDA or of the HSA interface
     integrated: bool = False
+    features: str = ""  # what follows the processor in AMD's target ID: ":sramecc+:xnack-"
+    uuid: str = ""  # as *_VISIBLE_DEVICES takes it: "GPU-..."
+    unified_address: bool = True  # no device address is also a host address
+    unified_shared_memory: bool = False  # a kernel can use any host address
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,13 +113,33 @@ class Backend(ABC):
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """What discovery made of one device, or of a driver that listed none."""
+    """What discovery made of one device, or of a driver that listed none.
 
-    status: Literal["usable", "passed over", "failed"]
-    subject: str
-    reason: str = ""
+    A device is "usable" or "passed over". A driver has "failed" to start, or is "absent" from a
+    machine that has no such GPU, which is nothing to warn about.
+    """
+
+    status: Literal["usable", "passed over", "failed", "absent"]
+    kind: Kind
+    name: str  # of the device, or of the driver
+    cause: Cause | None = None
+    reason: str = ""  # a sentence that starts in lower case
+    fix: str = ""  # a sentence of advice
+    command: str = ""  # the line of shell that follows the advice, if there is one
+    ordinal: int | None = None  # of a device, as in DeviceInfo
+    isa: str = ""  # if it could be read
+    info: DeviceInfo | None = None  # if all of it could
     backend: Backend | None = None  # if usable
 
     @classmethod
     def usable(cls, backend: Backend) -> "Verdict":
-        return cls("usable", backend.info.name, backend=backend)
+        info = backend.info
+        return cls(
+            "usable", info.kind, info.name, ordinal=info.ordinal, isa=info.isa, info=info, backend=backend
+        )
+
+    @property
+    def subject(self) -> str:
+        """The name, with the driver's number for a GPU."""
+        driver = {"nvidia": "CUDA device", "amd": "ROCr device"}.get(self.kind)
+        return f"{self.name}, {driver} {self.ordinal}" if driver and self.ordinal is not None else self.name

@@ -82,7 +82,7 @@ def discover() -> list[Verdict]:
 
 
 def _failed(reason: str) -> list[Verdict]:
-    return [Verdict("failed", "NVIDIA driver", reason)]
+    return [Verdict("failed", "nvidia", "NVIDIA driver", "start-failed", reason)]
 
 
 def _judge(driver: Driver, ordinal: int, version: int) -> Verdict:
@@ -95,7 +95,7 @@ def _judge(driver: Driver, ordinal: int, version: int) -> Verdict:
         return driver.get("cuDeviceGetAttribute", which, device)
 
     def passed_over(reason: str) -> Verdict:
-        return Verdict("passed over", f"{name}, CUDA device {ordinal}", reason)
+        return Verdict("passed over", "nvidia", name, "unsupported-isa", reason, ordinal=ordinal)
 
     try:
         capability = (

@@ -1,0 +1,150 @@
+"""What an AMD code object says of itself: its target, and each kernel's arguments and limits."""
+
+import math
+from typing import NamedTuple, TypeVar
+
+from offloom.errors import ImageError
+from offloom.location import printable
+from offloom.plugins import amd_isa, elf, msgpack
+from offloom.plugins.amd_isa import Target
+from offloom.plugins.elf import Elf, damaged
+
+_OS_ABI_HSA = 64
+_NT_AMDGPU_METADATA = 32
+_VERSIONS = range(3, 7)
+_SETTINGS = (None, None, False, True)  # unsupported, any, off, on
+_LARGEST_ARGUMENTS_NBYTES = 1 << 20
+
+_T = TypeVar("_T")
+
+
+class Argument(NamedTuple):
+    name: str  # if the compiler kept it
+    kind: str  # its `.value_kind`: "global_buffer", "by_value", "hidden_block_count_x", ...
+    offset: int
+    nbytes: int
+    type_name: str = ""  # OpenCL's alone
+    read_only: bool = False  # of a buffer
+
+
+class Kernel(NamedTuple):
+    name: str
+    symbol: str  # of its descriptor: "<name>.kd"
+    arguments: tuple[Argument, ...]  # the caller's
+    hidden: tuple[Argument, ...]  # the runtime's
+    kernarg_nbytes: int
+    kernarg_alignment: int
+    group_nbytes: int
+    private_nbytes: int
+    dynamic_stack: bool
+    max_threads: int
+    required_threads: int | None
+    wavefront: int
+
+
+class CodeObject(NamedTuple):
+    version: int  # of the format
+    target: Target
+    generic_version: int  # 0 for one processor's code
+    kernels: dict[str, Kernel]
+
+
+def read(data: bytes) -> CodeObject:
+    """Read a linked code object. An ImageError's text continues "Cannot load ...: "."""
+    file = Elf(data)
+    if file.machine != elf.EM_AMDGPU:
+        raise ImageError(f"it is not an AMD code object: its ELF machine is {file.machine}.")
+    if file.os_abi != _OS_ABI_HSA:
+        raise ImageError("it is AMD code for a graphics driver. Rebuild it for amdgcn-amd-amdhsa.")
+    version = file.abi_version + 2
+    if version not in _VERSIONS:
+        raise ImageError(
+            f"it is a code object of version {version}, and {_VERSIONS[0]} to {_VERSIONS[-1]} are supported. "
+            "Rebuild it with -mcode-object-version=5."
+        )
+    if file.type != elf.ET_DYN:
+        raise ImageError("it is an AMD object that has not been linked. Link it with 'ld.lld -shared'.")
+    if not any(segment.type == elf.PT_LOAD for segment in file.segments):
+        raise damaged("it has no segment to load")
+    kernels = _kernels(file)
+    symbols = {symbol.name for symbol in file.symbols()}
+    for kernel in kernels.values():
+        if kernel.symbol not in symbols:
+            raise damaged(f"it lacks the symbol '{printable(kernel.symbol)}'")
+    return CodeObject(version, _target(file.flags, version), file.flags >> 24 if version >= 6 else 0, kernels)
+
+
+def _target(flags: int, version: int) -> Target:
+    processor = amd_isa.BY_CODE.get(flags & 0xFF)
+    name = processor.name if processor else f"unknown AMD processor {flags & 0xFF:#x}"
+    if version > 3:
+        return Target(name, sramecc=_SETTINGS[flags >> 10 & 3], xnack=_SETTINGS[flags >> 8 & 3])
+    # Version 3 has one bit for each setting, and so no "any".
+    return Target(
+        name,
+        sramecc=bool(flags & 0x200) if processor and processor.sramecc else None,
+        xnack=bool(flags & 0x100) if processor and processor.xnack else None,
+    )
+
+
+def _kernels(file: Elf) -> dict[str, Kernel]:
+    # Linking several objects leaves a note for each.
+    notes = [note for owner, kind, note in file.notes() if (owner, kind) == (b"AMDGPU", _NT_AMDGPU_METADATA)]
+    if not notes:
+        raise damaged("it has no metadata")
+    entries = (entry for note in notes for entry in _field(msgpack.loads(note), "amdhsa.kernels", list))
+    return {kernel.name: kernel for kernel in map(_kernel, entries)}
+
+
+def _kernel(entry: object) -> Kernel:
+    arguments = [_argument(each) for each in _field(entry, ".args", list, [])]
+    required = _field(entry, ".reqd_workgroup_size", list, [])
+    if required and (len(required) != 3 or not all(type(size) is int and size > 0 for size in required)):
+        raise damaged("a kernel's metadata has no valid '.reqd_workgroup_size'")
+    kernel = Kernel(
+        name=_field(entry, ".name", str),
+        symbol=_field(entry, ".symbol", str),
+        arguments=tuple(each for each in arguments if not each.kind.startswith("hidden_")),
+        hidden=tuple(each for each in arguments if each.kind.startswith("hidden_")),
+        kernarg_nbytes=_size(entry, ".kernarg_segment_size"),
+        kernarg_alignment=_size(entry, ".kernarg_segment_align"),
+        group_nbytes=_size(entry, ".group_segment_fixed_size"),
+        private_nbytes=_size(entry, ".private_segment_fixed_size"),
+        dynamic_stack=_field(entry, ".uses_dynamic_stack", bool, False),
+        max_threads=_size(entry, ".max_flat_workgroup_size"),
+        required_threads=math.prod(required) if required else None,
+        wavefront=_size(entry, ".wavefront_size"),
+    )
+    end = max((each.offset + each.nbytes for each in arguments), default=0)
+    if not end <= kernel.kernarg_nbytes <= _LARGEST_ARGUMENTS_NBYTES:
+        raise damaged(f"'{printable(kernel.name)}' has {end} bytes of arguments in {kernel.kernarg_nbytes}")
+    if kernel.wavefront not in (32, 64) or not kernel.max_threads:
+        raise damaged(
+            f"'{printable(kernel.name)}' has {kernel.max_threads} threads in wavefronts of {kernel.wavefront}"
+        )
+    return kernel
+
+
+def _argument(entry: object) -> Argument:
+    return Argument(
+        name=_field(entry, ".name", str, ""),
+        kind=_field(entry, ".value_kind", str),
+        offset=_size(entry, ".offset"),
+        nbytes=_size(entry, ".size"),
+        type_name=_field(entry, ".type_name", str, ""),
+        read_only=_field(entry, ".actual_access", str, "") == "read_only",
+    )
+
+
+def _size(entry: object, key: str) -> int:
+    size = _field(entry, key, int)
+    if not 0 <= size < 2**32:
+        raise damaged(f"its metadata gives {size} for '{key}'")
+    return size
+
+
+def _field(entry: object, key: str, kind: type[_T], default: _T | None = None) -> _T:
+    value = entry.get(key, default) if isinstance(entry, dict) else None
+    if not isinstance(value, kind):
+        raise damaged(f"its metadata has no valid '{key}'")
+    return value
