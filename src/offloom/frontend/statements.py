@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
 
 from offloom.errors import DirectiveError
 from offloom.frontend import indexing, liveness
@@ -196,16 +197,16 @@ class Statements(Expressions):
 
     def _loop(self, node: ast.For | ast.While) -> None:
         frame = self.frame
-        range_ = self.loop_range(node) if isinstance(node, ast.For) else None
-        changing = liveness.assigned([node]) & frame.liveness.loop_top[node]
-        before = frame.variables
-        fixed = {name: value for name, value in before.items() if name not in liveness.assigned([node])}
+        bounds = self.loop_range(node) if isinstance(node, ast.For) else None
+        before, assigned = frame.variables, liveness.assigned([node])
+        changing = assigned & frame.liveness.loop_top[node]
+        fixed = {name: value for name, value in before.items() if name not in assigned}
 
         def finish(scope: ir.Scope) -> Environment:
             self.statements(node.orelse)
             self.leave(scope, self.live(frame.liveness.after[node]))
 
-        def one_pass(scope: ir.Scope) -> Callable[[Environment], Environment]:
+        def one_pass(scope: ir.Scope, range_: ir.Range | None) -> Callable[[Environment], Environment]:
             def run(top: Environment) -> Environment:
                 frame.variables = fixed | top
                 if isinstance(node, ast.While):
@@ -220,7 +221,9 @@ class Statements(Expressions):
             return run
 
         def whole(scope: ir.Scope) -> Environment:
-            carried, body, results = self.iterate(node, before, self.live(changing), one_pass(scope))
+            # Values older than a scope are taken to exist outside it, so these must be younger.
+            range_ = bounds and replace(bounds, counter=ir.Phi(PY_INT), index=ir.Phi(PY_INT))
+            carried, body, results = self.iterate(node, before, self.live(changing), one_pass(scope, range_))
             self.add(ir.Loop(range_, carried, body))
             if range_ is None:
                 raise Unreachable
