@@ -84,6 +84,10 @@ def _leaves(value: Bound) -> Iterator[ir.Value]:
             yield from (*_leaves(value.value), value.defined)
 
 
+def _constants(value: Bound) -> Iterator[str | None]:
+    return (repr(leaf.value) if isinstance(leaf, ir.Const) else None for leaf in _leaves(value))
+
+
 def _build(form: Form, leaf: Callable[[Scalar], ir.Value]) -> Bound:
     """A value of the form, whose IR values come from `leaf` in the order of `_leaves`."""
     assert form is not None
@@ -229,7 +233,8 @@ class Flow(Builder):
         Gives the carried values, the body, and those variables after the last iteration.
         """
         # Without the memo, each level of a nest would multiply the passes over the levels inside it.
-        key = (key, *((name, _form(value)) for name, value in outer.items()))
+        # Constants are in its key because they can decide branches, and so types.
+        key = (key, *((name, _form(value), *_constants(value)) for name, value in outer.items()))
         forms = self._loop_forms.get(key) or self._forms([entry])
         location, pending = self.location, len(self._arrivals)
         while True:
