@@ -19,6 +19,7 @@ _UPDATES = {
 }
 _ON_BOOLEANS = {"add": "or", "max": "or", "any": "or", "mul": "and", "min": "and", "all": "and"}
 _INVERSES = {"add": "sub", "mul": "div"}
+_ORDERS = ("lt", "le", "gt", "ge")
 _ON_TRUTH = {"all": "and", "any": "or"}
 
 
@@ -33,7 +34,7 @@ def verify(parallel: ir.Parallel, reduction: ir.Reduction, declared: str, locati
         raise CompileError(location.describe(f"'{name}' is a float, and this reduction needs integers."))
     dependence = Divergence(parallel.body, [part.phi])
     chain = _Chain(parallel, reduction, dependence)
-    if not chain.accumulates(part.next):
+    if not chain.accumulates(part.next) or any(map(chain.picks_wrongly, ir.walk(parallel.body))):
         update = _UPDATES[declared].format(name)
         message = f"the loop does not update '{name}' as its reduction says. Update it only as in: {update}"
         raise CompileError(location.describe(message))
@@ -44,9 +45,9 @@ def verify(parallel: ir.Parallel, reduction: ir.Reduction, declared: str, locati
             raise CompileError(
                 statement.location.describe(f"this store depends on the reduction '{name}'. {hint}")
             )
-        if isinstance(statement, ir.Loop):
+        if isinstance(statement, ir.Loop) and statement not in dependence.divergent:
             for carried in statement.carried:
-                if carried.phi in chain.members and statement not in dependence.divergent:
+                if carried.phi in chain.members and chain.enters_only_by(carried, statement):
                     carried.operator = reduction.operator
     for other in parallel.reductions:
         if other is not reduction and any(p.next in dependence.varying for p in other.parts):
@@ -97,6 +98,34 @@ class _Chain:
         if self.operator in ("all", "any") and not value.type.is_bool:
             matches = name == ("or" if self.operator == "any" else "mul")
         return (matches or is_inverse) and len(own) == 1 and self.accumulates(own[0])
+
+    def enters_only_by(self, carried: ir.Carried, loop: ir.Loop) -> bool:
+        """Whether the loop sees no other copy of the running value, to which it could go back."""
+        statements, inputs = list(ir.walk(loop.body)), ir.phi_inputs(loop.body)
+        used = {carried.next}.union(*map(ir.operands, statements), *inputs.values())
+        return (used & self.members).difference(statements, inputs) <= {carried.phi}
+
+    def picks_wrongly(self, statement: ir.Statement) -> bool:
+        """Whether it replaces a maximum after finding something smaller, or the reverse for a minimum."""
+        if isinstance(statement, ir.If):
+            test, sides = statement.condition, [self._handed_on(side) for side in ir.blocks(statement)]
+        elif isinstance(statement, ir.Op) and statement.name == "select" and statement in self.members:
+            test, sides = statement.args[0], [[value] for value in statement.args[1:]]
+        else:
+            return False
+        if self.operator not in ("max", "min") or not isinstance(test, ir.Op) or test.name not in _ORDERS:
+            return False
+        left, right = (arg in self.dependent for arg in test.args)
+        finds_smaller = test.name in (("lt", "le") if right else ("gt", "ge"))
+        keeping = sides[0] if finds_smaller == (self.operator == "max") else sides[1]
+        return left != right and not self.dependent.issuperset(keeping)
+
+    def _handed_on(self, block: ir.Block) -> list[ir.Value]:
+        if not block or not isinstance(last := block[-1], ir.Leave):
+            return []
+        return [
+            v for result, v in zip(last.scope.results, last.values, strict=True) if result in self.members
+        ]
 
     def _choice(self, values: list[ir.Value], by_itself: bool) -> bool:
         if by_itself and not self.picks:
