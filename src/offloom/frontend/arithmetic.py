@@ -1,11 +1,12 @@
 """Python's operators on numbers, with NumPy 2's types."""
 
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from offloom.frontend import prelude
-from offloom.frontend.builder import const, python_type
+from offloom.frontend.builder import Wide, const, exact, python_type
 from offloom.frontend.joins import Flow
 from offloom.frontend.values import Bound
 from offloom.ir import nodes as ir
@@ -32,14 +33,16 @@ def _fold(name: str, x: ir.Value, y: ir.Value) -> ir.Const | None:
     """An operation on two literals, done by Python itself."""
     if not (isinstance(x, ir.Const) and isinstance(y, ir.Const) and x.type.weak and y.type.weak):
         return None
-    if name in ("pow", "shl") and isinstance(y.value, int) and abs(y.value) > 2048:
+    if name in ("pow", "shl") and isinstance(y.value, int) and abs(exact(y)) > 2048:
         return None
     try:
-        value = _IN_PYTHON[name](x.value, y.value)
+        value = _IN_PYTHON[name](exact(x), exact(y))
     except (ArithmeticError, TypeError, ValueError):
         return None
     if isinstance(value, complex):
         return None
+    if python_type(value) is None and abs(value) <= sys.float_info.max:
+        return Wide(PY_INT, PY_INT.wrap(value), value)
     return const(value, python_type(value) or PY_INT)
 
 
@@ -70,6 +73,8 @@ class Arithmetic(Flow, ABC):
             self.refuse(f"this operator is not defined for {type_} in NumPy. Convert with int().")
         if name == "pos" or (name == "abs" and type_.kind in "bu"):
             return self.cast(x, type_)
+        if name == "neg" and isinstance(x, Wide):
+            return self.binary("sub", const(0), x)
         if name == "neg" and isinstance(x, ir.Const):
             return self.literal(-x.value) if type_.weak else const(-x.value, type_)
         return self.compute(name, type_, x)
@@ -91,7 +96,7 @@ class Arithmetic(Flow, ABC):
         if name == "pow":
             return self._power(type_, x, y)
         if name == "div" and not type_.is_float:
-            if type_.weak:
+            if type_.weak and not isinstance(y, Wide):
                 self.check(self.test("ne", y, 0), ZeroDivisionError, "division by zero")
             return self.compute("div", PY_FLOAT if type_.weak else FLOAT64, x, y)
         if name in ("floordiv", "mod") and type_.is_float:
@@ -132,6 +137,9 @@ class Arithmetic(Flow, ABC):
         result = PY_BOOL if x.type.weak and y.type.weak else BOOL
         if x.type.is_float or y.type.is_float:
             type_: Scalar | None = promote(x.type, y.type)
+        elif isinstance(x, Wide) or isinstance(y, Wide):  # beyond every integer that the other can be
+            sides = (side.exact if isinstance(side, Wide) else 0 for side in (x, y))
+            return const(getattr(operator, name)(*sides), result)
         else:  # integers compare exactly, whatever their types
             choices = (promote(x.type, y.type), INT64, UINT64)
             type_ = next((t for t in choices if not t.is_float and _fits(x, t) and _fits(y, t)), None)

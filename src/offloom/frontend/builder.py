@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -27,6 +28,17 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 class Unreachable(Exception):
     """Control has left the current block, so the rest of its source is not translated."""
+
+
+@dataclass(eq=False)
+class Wide(ir.Const):
+    """Arithmetic on literals that has wrapped. `x / 2**64` needs the value that Python has."""
+
+    exact: int
+
+
+def exact(value: ir.Const) -> bool | int | float:
+    return value.exact if isinstance(value, Wide) else value.value
 
 
 def python_type(value: bool | int | float) -> Scalar | None:
@@ -102,6 +114,8 @@ class Builder:
         if isinstance(condition, ir.Const):
             return x if condition.value else y
         if x.type.is_bool and isinstance(y, ir.Const) and not y.value:
+            if isinstance(x, ir.Const) and x.value:
+                return self.cast(condition, x.type)
             return self.op("and", x.type, condition, x)
         if x.type.is_bool and isinstance(x, ir.Const) and x.value:
             return self.op("or", x.type, condition, y)
@@ -112,6 +126,8 @@ class Builder:
             return value
         if type_.is_bool and not value.type.is_bool:
             return self.op("ne", type_, value, const(0, value.type))
+        if isinstance(value, Wide) and type_.is_float:
+            return const(value.exact, type_)
         if isinstance(value, ir.Const) and not (type_.is_integer and not np.isfinite(float(value.value))):
             return const(value.value, type_)
         return self.op("cast", type_, value)
