@@ -4,6 +4,7 @@ Every integer gets an interval in terms of the launch's shapes and scalars. The 
 Python function, whose integers cannot overflow.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ Known: TypeAlias = dict[int, Interval]
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _TEMPORARY = re.compile(r"\bt\d+\b")
 _ALL = (-(1 << 64), 1 << 64)
+_MAX_ASSUMPTIONS = 64  # parts of one condition; where parts are shared, there can be exponentially many
 
 
 def _mul(a: int, b: int, c: int, d: int) -> tuple[int, int]:
@@ -204,14 +206,13 @@ class _Intervals:
     def assume(self, condition: ir.Value, truth: bool, known: Known) -> Known:
         """What is known where the condition has that truth."""
         known, pending = dict(known), [(condition, truth)]
-        while pending:
-            test, truth = pending.pop(0)
+        for test, holds in itertools.islice(pending, _MAX_ASSUMPTIONS):
             if not isinstance(test, ir.Op):
                 continue
-            if test.name in ("not", "cast", "and" if truth else "or") and test.args[0].type.is_bool:
-                pending += [(arg, truth != (test.name == "not")) for arg in test.args]
+            if test.name in ("not", "cast", "and" if holds else "or") and test.args[0].type.is_bool:
+                pending += [(arg, holds != (test.name == "not")) for arg in test.args]
             elif test.name in ir.COMPARISONS and test.args[0].type.is_integer:
-                name = test.name if truth else _NEGATED[test.name]
+                name = test.name if holds else _NEGATED[test.name]
                 self._narrow(name, *test.args, known=known)
                 self._narrow(MIRRORED[name], *test.args[::-1], known=known)
         return known

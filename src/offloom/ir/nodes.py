@@ -235,10 +235,11 @@ def blocks(statement: Statement) -> tuple[Block, ...]:
 
 def walk(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
-    for statement in block:
-        yield statement
-        for inner in blocks(statement):
-            yield from walk(inner)
+    pending = block[::-1]  # nested generators would pass each statement up through every level
+    while pending:
+        yield (statement := pending.pop())
+        for inner in reversed(blocks(statement)):
+            pending += reversed(inner)
 
 
 def ranges(statement: Loop | Parallel) -> list[Range]:
