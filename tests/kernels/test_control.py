@@ -250,7 +250,7 @@ def recurse(n):
         ("a[i] = a[i, 0]", "too many indices"),
         ("a[i] = a", "a number is needed"),
         ("a[i] = 1j", "complex"),
-        ("a[i] = round(a[i], 2)", "'round'"),
+        ("a[i] = round(i / 3, 2)", "np.round"),
         ("a[i] = 1 if i else (1, 2)", "on one path"),
         ("f.x = 1", "cannot assign to 'f.x'"),
         ("import os", "'import'"),

@@ -75,7 +75,7 @@ def test_a_failed_reduction_leaves_the_next_one_right(anywhere, tmp_path):
         ("+", "s += s", "s \\+= x"),
         ("+", "if s < 5: s += a[i]", "s \\+= x"),
         ("max", "s = min(s, a[i])", "max"),
-        ("max", "if a[i] < s: s = a[i]", "reduction\\(min: s\\)"),
+        ("max", "if a[i] < s: s = a[i]", "s = max"),
         ("+", "s += a[i]; a[i] = s", "store depends"),
         ("max", "if a[i] > s: s = a[i]; a[0] = i", "store depends"),
         ("|", "s += a[i]", "needs integers"),

@@ -70,7 +70,10 @@ class Named(NamedTuple):
 def named_arrays(clause: DataItem, value: Any, key: tuple[Any] | None, location: Location) -> list[Named]:
     """The arrays of one item of a data clause. `key` holds its subscript. A scalar has none."""
     if key is not None and not isinstance(value, np.ndarray):
-        if isinstance(key[0], slice) and not all(isinstance(inner, np.ndarray) for inner in value[key[0]]):
+        is_sliced = isinstance(key[0], slice)
+        if not hasattr(value, "__getitem__") or (
+            is_sliced and not all(isinstance(v, np.ndarray) for v in value[key[0]])
+        ):
             raise _not_mappable(clause.variable, value, location)
         return _whole(clause, clause.text, value[key[0]], location)
     if key is None:

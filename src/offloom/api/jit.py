@@ -29,13 +29,16 @@ class JitFunction(Compiled, Generic[P, R]):
         functools.update_wrapper(self, function)
         self._function, self._options = function, options
         self._lines = source.read_lines(function)  # now, as the file may be edited before the first call
+        self._nearby = source.named_in_strings(function)
 
     def _source(self) -> source.Source:
         return source.find(self._function, self._lines)
 
     @functools.cached_property
     def _outlined(self) -> Callable[P, R]:
-        return outline.outline(self._function, self._source(), lambda region: Runner(region, self._options))
+        return outline.outline(
+            self._function, self._source(), self._nearby, lambda region: Runner(region, self._options)
+        )
 
     @functools.cached_property
     def py_func(self) -> Callable[P, R]:
@@ -50,15 +53,39 @@ class JitFunction(Compiled, Generic[P, R]):
     @overload
     def __get__(
         self: "JitFunction[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
-    ) -> Callable[Q, R]: ...
+    ) -> "_Method[Q, R]": ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> str:
         return self.__qualname__
 
     def __repr__(self) -> str:
         return f"<@jit function {self.__qualname__}>"
+
+
+class _Method(Compiled, Generic[P, R]):
+    """A `@jit` function, bound to its object."""
+
+    def __init__(self, function: JitFunction[..., R], instance: object) -> None:
+        self.__func__, self.__self__ = function, instance
+
+    @property
+    def __wrapped__(self) -> Callable[P, R]:
+        return MethodType(self.__func__._function, self.__self__)
+
+    @property
+    def py_func(self) -> Callable[P, R]:
+        return MethodType(self.__func__.py_func, self.__self__)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__name__)
 
 
 @overload

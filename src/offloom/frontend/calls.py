@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
@@ -27,6 +28,7 @@ from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT
 
 MAX_CALL_DEPTH = 24
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS
+_FLOAT_WORDS = ("inf", "+inf", "-inf", "infinity", "-infinity", "nan", "Inf", "-Inf", "NaN")
 _FOREIGN = {*sys.stdlib_module_names, "numpy", "scipy", "offloom"}
 
 
@@ -65,14 +67,21 @@ class Translator(Statements):
                 self.refuse("'**' in a call is not supported in a region.")
             keywords[keyword.arg] = self.expression(keyword.value)
         self.locate(node)
-        return self._apply(callee, args, keywords)
+        return self.apply(callee, args, keywords)
 
-    def _apply(self, callee: Bound, args: list[Bound], keywords: Environment) -> Bound:
+    def apply(self, callee: Bound, args: list[Bound], keywords: Environment) -> Bound:
         if isinstance(callee, Method):
-            return self._apply(callee.function, [callee.receiver, *args], keywords)
+            return self.apply(callee.function, [callee.receiver, *args], keywords)
         if not isinstance(callee, Host):
             self.refuse(f"cannot call {describe(callee)}.")
         function, part = callee.value, functools.partial(self.captures.attribute, callee)
+        if (
+            function is float
+            and len(args) == 1
+            and isinstance(args[0], Host)
+            and args[0].value in _FLOAT_WORDS
+        ):
+            return self.literal(float(args[0].value))
         if rule := library.rule_for(function):
             if function in (min, max) and len(args) == 1:
                 args = list(self.items(args[0]))
@@ -81,14 +90,14 @@ class Translator(Statements):
         if special := self._special(function):
             return self._checked(callee, special, *args, **keywords)
         if isinstance(function, Compiled):
-            return self._apply(part("__wrapped__"), args, keywords)
+            return self.apply(part("__wrapped__"), args, keywords)
         if isinstance(function, MethodType):
-            return self._apply(part("__func__"), [part("__self__"), *args], keywords)
+            return self.apply(part("__func__"), [part("__self__"), *args], keywords)
         if isinstance(function, FunctionType):
             if (callee.path is None and self.frame.hidden) or not _is_foreign(function):
                 return self._inline(callee, args, keywords)
         elif not isinstance(function, type) and isinstance(type(function).__call__, FunctionType):
-            return self._apply(part("__call__"), args, keywords)
+            return self.apply(part("__call__"), args, keywords)
         self.refuse(
             f"cannot call '{callee.text}' in a region. Plain Python functions can be called, and so can "
             "the numeric builtins, 'math', and NumPy's functions of scalars."
@@ -109,7 +118,9 @@ class Translator(Statements):
             name = QUERIES[function]
             return lambda: self.op(name, PY_BOOL if name == "is_initial_device" else PY_INT)
         rules: list[tuple[object, Callable[..., Bound]]] = [
-            *((len, self._len), (sum, self._sum)),
+            *((len, self._len), (math.dist, self._distance)),
+            (sum, functools.partial(self._fold, "add", 0)),
+            (math.prod, functools.partial(self._fold, "mul", 1)),
             *((limits, functools.partial(self._limits, limits)) for limits in (np.finfo, np.iinfo)),
             *((getattr(np.generic, name), getattr(self, f"_{name}")) for name in SCALAR_METHODS),
         ]
@@ -125,9 +136,16 @@ class Translator(Statements):
             self.refuse(f"len() needs an array or a tuple, and this is {describe(value)}.")
         return const(len(self.items(value)))
 
-    def _sum(self, values: Bound, /) -> Bound:
-        return functools.reduce(
-            functools.partial(self.binary, "add"), map(self.number, self.items(values)), self.literal(0)
+    def _fold(self, name: str, start: int, values: Bound, /) -> Bound:
+        numbers = map(self.number, self.items(values))
+        return functools.reduce(functools.partial(self.binary, name), numbers, self.literal(start))
+
+    def _distance(self, p: Bound, q: Bound, /) -> Bound:
+        if len(self.items(p)) != len(self.items(q)):
+            self.refuse("math.dist() needs two tuples of one length.")
+        sides = zip(self.items(p), self.items(q), strict=True)
+        return self.apply(
+            Host(math.hypot, "math.dist"), [self.operate(ast.Sub(), *side) for side in sides], {}
         )
 
     def _dtype(self, value: Bound) -> np.dtype[Any]:
@@ -142,7 +160,7 @@ class Translator(Statements):
             self.refuse(str(error))
 
     def _astype(self, value: Bound, dtype: Bound, /) -> Bound:
-        return self._apply(Host(self._dtype(dtype).type, "astype"), [value], {})
+        return self.apply(Host(self._dtype(dtype).type, "astype"), [value], {})
 
     def _view(self, value: Bound, dtype: Bound, /) -> Bound:
         number, type_ = self.number(value), scalar_type(self._dtype(dtype))

@@ -87,14 +87,14 @@ class Captures:
             return Host(value, text, path)
         if isinstance(value, _BY_IDENTITY) and not isinstance(value, int):
             self._guard(f"{path} is not {self._name(value)}")
-            fixed = any(value is module for module in _FIXED_MODULES) or not hasattr(value, "__dict__")
+            fixed = isinstance(value, enum.Enum) or value in _FIXED_MODULES or not hasattr(value, "__dict__")
             return Host(value, text, None if fixed else path)
         self._guard(f"type({path}) is not {self._name(type(value))}")
         if isinstance(value, np.ndarray):
             return self._array(value, text, path)
-        if isinstance(value, _BY_VALUE):
+        if isinstance(value, _BY_VALUE) or (isinstance(value, int) and python_type(value) is None):
             self._guard(f"{path} != {self._name(value)}")
-            return Host(value, text)
+            return self._constant(value, text)
         if isinstance(value, np.generic | int | float):
             return self._scalar(value, text, path)
         if isinstance(value, tuple):
@@ -104,8 +104,7 @@ class Captures:
     def _scalar(self, value: Any, text: str, path: str) -> ir.Param:
         type_ = scalar_type(value.dtype) if isinstance(value, np.generic) else python_type(value)
         if type_ is None:
-            what = "does not fit in 64 bits" if isinstance(value, int) else f"is a {type(value).__name__}"
-            self._builder.refuse(f"'{text}' {what}. Use a bool, an integer of up to 64 bits, or a float.")
+            self._builder.refuse(f"'{text}' is a {type(value).__name__}. Use a float32 or a float64.")
         if type_.weak and type_.is_integer:
             least = type_.limits[0] if type_ == PY_INT else PY_INT.limits[1] + 1
             self._guard(f"not {least} <= {path} <= {type_.limits[1]}")
@@ -127,6 +126,13 @@ class Captures:
         line = f"if {self.arrays[array]}.flags.writeable is not {array.writeable}: return None"
         if line not in self._lines:
             self._lines.append(line)
+
+    def getter(self, host: Host, name: str) -> Bound | None:
+        """A property's function. It must run in the kernel, as the host's arrays may be out of date."""
+        found = getattr(type(host.value), name, None)
+        if not (host.path and isinstance(found, property) and isinstance(found.fget, FunctionType)):
+            return None
+        return self.capture(found.fget, f"{host.text}.{name}", f"type({host.path}).{name}.fget")
 
     def attribute(self, host: Host, name: str) -> Bound:
         text = f"{host.text}.{name}"

@@ -6,6 +6,7 @@ import operator
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FunctionType
 
 import numpy as np
 
@@ -78,6 +79,9 @@ class Expressions(Arithmetic):
 
     @abstractmethod
     def call(self, node: ast.Call) -> Bound: ...
+
+    @abstractmethod
+    def apply(self, callee: Bound, args: list[Bound], keywords: Environment) -> Bound: ...
 
     @abstractmethod
     def free_variable(self, name: str) -> Bound: ...
@@ -187,7 +191,7 @@ class Expressions(Arithmetic):
         return self.truth_of(self.expression(node))
 
     def truth_of(self, value: Bound) -> ir.Value:
-        if isinstance(value, Host) and value.path is None:
+        if isinstance(value, Host) and (value.path is None or isinstance(value.value, FunctionType)):
             return const(bool(value.value), PY_BOOL)
         return self.truth(self.number(value))
 
@@ -218,8 +222,8 @@ class Expressions(Arithmetic):
     def _comparison(self, op: ast.cmpop, x: Bound, y: Bound) -> ir.Value:
         constants = [side.value for side in (x, y) if isinstance(side, Host) and side.path is None]
         if isinstance(op, ast.Is | ast.IsNot):
-            if not any(constant is None for constant in constants):
-                self.refuse("in a region, 'is' compares with None only. Use '=='.")
+            if len(constants) < 2 and not any(constant is None for constant in constants):
+                self.refuse("in a region, 'is' compares with None or an enumeration only. Use '=='.")
             same = len(constants) == 2 and constants[0] is constants[1]
             return const(same == isinstance(op, ast.Is), PY_BOOL)
         if isinstance(op, ast.In | ast.NotIn):
@@ -228,12 +232,19 @@ class Expressions(Arithmetic):
             return found if isinstance(op, ast.In) else self.negate(found)
         if len(constants) == 2 and isinstance(op, ast.Eq | ast.NotEq):
             return const(getattr(operator, OPERATORS[type(op)])(*constants), PY_BOOL)
+        if is_tuple(x) and is_tuple(y) and isinstance(op, ast.Eq | ast.NotEq):
+            firsts, seconds = self.items(x), self.items(y)
+            equal = self.literal(len(firsts) == len(seconds))
+            for pair in zip(firsts, seconds, strict=False):
+                equal = self.binary("and", equal, self.cast(self._comparison(ast.Eq(), *pair), PY_BOOL))
+            return equal if isinstance(op, ast.Eq) else self.negate(equal)
         return self.compare(OPERATORS[type(op)], self.number(x), self.number(y))
 
     def attribute(self, value: Bound, name: str) -> Bound:
         match value, name:
             case Host() as host, _:
-                return self.captures.attribute(host, name)
+                getter = self.captures.getter(host, name)
+                return self.apply(getter, [host], {}) if getter else self.captures.attribute(host, name)
             case View() as view, "shape":
                 return tuple(span.length for span in view.spans)
             case View() as view, "size":
@@ -246,7 +257,7 @@ class Expressions(Arithmetic):
                 return View(view.array, view.fixed, view.spans[::-1])
             case View() as view, "dtype":
                 return Host(numpy_type(view.array.element), f"{view.array.name}.dtype")
-            case ir.Value() as number, "real":
+            case ir.Value() as number, "real" | "value":  # the second is an IntEnum's
                 return self.cast(number, PY_INT if number.type == PY_BOOL else number.type)
             case ir.Value() as number, _ if name in SCALAR_METHODS:
                 return Method(Host(getattr(np.generic, name), name), number)
@@ -280,6 +291,8 @@ class Expressions(Arithmetic):
 
     def subscript(self, node: ast.Subscript) -> Bound:
         base = self.expression(node.value)
+        if isinstance(base, Host) and base.value is None:  # an optional array, perhaps behind a flag
+            self.fail(TypeError, f"cannot index '{ast.unparse(node.value)}', which is None")
         if isinstance(base, View):
             view = self.element(base, node)
             return view if view.spans else indexing.load(self, view)
@@ -303,12 +316,17 @@ class Expressions(Arithmetic):
             if not isinstance(key, ir.Const) or not -len(items) <= key.value < len(items):
                 self.fail(IndexError, f"tuple index out of range: '{name}' has {len(items)} items")
             return items[int(key.value)]
+        key = self.cast(key, PY_INT) if isinstance(key, ir.Value) and key.type == PY_BOOL else key
         index = indexing.position(self, key, const(len(items)), f"the tuple '{name}'")
+        items = tuple(map(self._expanded, items))
         result = items[0]
         for k in range(1, len(items)):
             sides = [{RESULT: value}.copy for value in (items[k], result)]
             result = self.branch(self.test("eq", index, k), *sides)[RESULT]
         return result
+
+    def _expanded(self, value: Bound) -> Bound:
+        return tuple(map(self._expanded, self.items(value))) if is_tuple(value) else value
 
 
 def is_tuple(value: Bound) -> bool:

@@ -32,6 +32,17 @@ def translate(region: Region, inputs: Sequence[object], options: Options) -> tup
         ) from None
 
 
+def _check_ranges(kernel: ir.Kernel) -> None:
+    """Every thread computes the ranges for itself, so nothing may change them meanwhile."""
+    written = kernel.written_arrays()
+    for access in ir.walk(kernel.prologue):
+        if isinstance(access, ir.Load | ir.Store) and access.array in written:
+            message = (
+                f"the range of the parallel loop uses '{access.array.name}', which the region writes to."
+            )
+            raise CompileError(access.location.describe(f"{message} Put the bound in a variable first."))
+
+
 class _Region:
     def __init__(self, region: Region, options: Options) -> None:
         self.region, self.options = region, options
@@ -45,8 +56,9 @@ class _Region:
         b, region, captures = self.b, self.region, self.b.captures
         for name, value, argument in zip(region.inputs, inputs, captures.arguments, strict=True):
             self.frame.variables[name] = bound = captures.capture(value, name, argument)
-            if isinstance(bound, View) and name in region.construct.sharing[Sharing.FIRSTPRIVATE]:
-                b.refuse(f"firstprivate arrays are not supported. To read '{name}', use map(to: {name}).")
+            for kind in Sharing.FIRSTPRIVATE, Sharing.LASTPRIVATE:
+                if isinstance(bound, View) and name in region.construct.sharing[kind]:
+                    b.refuse(f"'{name}' is an array, and '{kind.value}' takes numbers. Use 'map' for it.")
         try:
             self.ranges = [b.loop_range(loop) for loop in region.loops]
             parallel = self._parallel()
@@ -62,6 +74,7 @@ class _Region:
             boundscheck=self.options.boundscheck,
         )
         prune(kernel)
+        _check_ranges(kernel)
         for reduction in parallel.reductions:
             if declared := region.construct.reductions.get(reduction.name):
                 reductions.verify(parallel, reduction, declared, region.location)

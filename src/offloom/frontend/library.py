@@ -106,7 +106,6 @@ def _add_tables() -> None:
     for name in "floor", "ceil", "trunc":
         RULES[getattr(math, name)] = functools.partial(_to_integer, name)
         RULES[getattr(np, name)] = functools.partial(_to_whole, name)
-    RULES[round] = functools.partial(_to_integer, "rint")
     for name in "isqrt", "factorial", "comb", "perm", "gcd", "lcm":
         RULES[getattr(math, name)] = _from_prelude(getattr(prelude, name), _integers)
     for name in "maximum", "minimum", "fmax", "fmin", "sign":
@@ -245,6 +244,23 @@ def _round(b: Arithmetic, x: ir.Value, decimals: ir.Value | None = None) -> ir.V
     type_, scale = x.type.strong, const(10.0 ** abs(decimals.value), PY_FLOAT)
     there, back = ("mul", "div") if decimals.value >= 0 else ("div", "mul")
     return b.compute(back, type_, b.compute("rint", type_, b.compute(there, type_, x, scale)), scale)
+
+
+@_rule(round)
+def _builtin_round(b: Arithmetic, x: ir.Value, ndigits: ir.Value | None = None) -> Result:
+    if ndigits is not None and x.type.weak:
+        b.refuse("Python rounds its own floats to digits through decimal text. Use np.round() in a region.")
+    return _to_integer("rint", b, x) if ndigits is None else _round(b, x, ndigits)
+
+
+@_rule(np.spacing)
+def _spacing(b: Arithmetic, x: ir.Value) -> ir.Value:
+    return b.inline_as(_numpy_float(b, x), prelude.spacing, x)
+
+
+@_rule(math.ulp)
+def _ulp(b: Arithmetic, x: ir.Value) -> ir.Value:
+    return b.inline_as(PY_FLOAT, prelude.ulp, x)
 
 
 @_rule(np.reciprocal)

@@ -1,12 +1,13 @@
 """Which variables may still be read at each point of a Python function."""
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 Names = frozenset[str]
 _NONE: Names = frozenset()
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_LAZY = (*_FUNCTIONS, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -58,7 +59,7 @@ def _declared(body: Iterable[ast.AST]) -> Names:
 
 def escaping(body: list[ast.stmt]) -> Names:
     """Variables that other functions can read at any time."""
-    return read(node for node in _in_scope(body) if isinstance(node, _FUNCTIONS)) | _declared(body)
+    return read(node for node in _in_scope(body) if isinstance(node, _LAZY)) | _declared(body)
 
 
 def _reads_first(node: ast.expr | ast.stmt) -> Names:
@@ -107,25 +108,30 @@ class _Jumps(NamedTuple):
 class Liveness:
     """Live names on entry to a block, after each statement, and at the top of each loop.
 
-    `summarize` may stand in for a `with` statement: given what is live after it, it says what is live before.
+    `summarize` may stand in for a statement: given what is live after it, it says what is live before.
+    `also_reads` adds names to a statement. With `loops_run`, no `for` is taken to be empty.
     """
 
     def __init__(
         self,
         body: list[ast.stmt],
         at_end: Names = _NONE,
-        summarize: Callable[[ast.With, Names], Names | None] = lambda node, live: None,
+        summarize: Callable[[ast.stmt, Names], Names | None] = lambda node, live: None,
+        also_reads: Mapping[ast.stmt, Names] | None = None,
+        loops_run: bool = False,
     ) -> None:
         self.after: dict[ast.stmt, Names] = {}
         self.loop_top: dict[ast.stmt, Names] = {}
         self.at_end = at_end
-        self._summarize = summarize
+        self._summarize, self._also_reads, self._loops_run = summarize, also_reads or {}, loops_run
         self.on_entry = self._block(body, at_end, _Jumps(on_continue=at_end))
 
     def _block(self, body: list[ast.stmt], live: Names, jumps: _Jumps) -> Names:
         for statement in reversed(body):
             self.after[statement] = live
-            live = self._statement(statement, live, jumps) | jumps.on_raise
+            before = self._summarize(statement, live)
+            live = self._statement(statement, live, jumps) if before is None else before
+            live = live.union(jumps.on_raise, self._also_reads.get(statement, ()))
         return live
 
     def _statement(self, node: ast.stmt, live: Names, jumps: _Jumps) -> Names:
@@ -142,10 +148,9 @@ class Liveness:
             case ast.Return() | ast.Raise():
                 return _reads_first(node)
             case ast.With() | ast.AsyncWith():
-                summary = self._summarize(node, live) if isinstance(node, ast.With) else None
-                if summary is None:
-                    summary = self._block(node.body, live, jumps) - assigned(node.items)
-                return summary | read(node.items)
+                if node not in self._also_reads:  # not a directive, so it might swallow an exception
+                    jumps = jumps._replace(on_raise=jumps.on_raise | live)
+                return self._block(node.body, live, jumps) - assigned(node.items) | read(node.items)
             case ast.Try() | ast.TryStar():
                 final = self._block(node.finalbody, live, jumps)
                 always = read(node.finalbody) | jumps.on_raise
@@ -177,4 +182,8 @@ class Liveness:
                 break
             top |= new
         self.loop_top[node] = top
-        return top if isinstance(node, ast.While) else _through(node.iter, top)
+        if isinstance(node, ast.While):
+            return top
+        if self._loops_run:
+            return _through(node.iter, _through(head, body))
+        return _through(node.iter, top)

@@ -5,11 +5,12 @@ import __future__
 import ast
 import builtins
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from offloom.directives.model import Construct, Kind
+from offloom.directives.model import Construct, Kind, Sharing
 from offloom.errors import DirectiveError
 from offloom.frontend import liveness, region
 from offloom.frontend.liveness import Liveness, Names
@@ -35,7 +36,7 @@ class _Rewriter(ast.NodeTransformer):
     def static_value(self, node: ast.expr) -> Any:
         """The value of an expression over literals, globals and closure variables; else None."""
         parts = [part for part in ast.walk(node) if isinstance(part, ast.expr)]
-        if not all(isinstance(part, (*_STATIC_NODES, ast.BinOp)) for part in parts):
+        if not all(isinstance(part, (*_STATIC_NODES, ast.BinOp, ast.UnaryOp)) for part in parts):
             return None
         names = liveness.read([node])
         if names & self.locals:
@@ -82,11 +83,27 @@ class _Rewriter(ast.NodeTransformer):
         for name in ("enclosing", definition.name):
             code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
         code = code.replace(co_name=original.__code__.co_name, co_qualname=original.__code__.co_qualname)
+        code = _requalified(code, original.__code__.co_qualname)
         closure = tuple(cells[name] for name in code.co_freevars)
         function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
         function.__kwdefaults__, function.__doc__ = original.__kwdefaults__, original.__doc__
         function.__qualname__, function.__module__ = original.__qualname__, original.__module__
         return function
+
+
+def _requalified(code: CodeType, name: str) -> CodeType:
+    """Gives the functions and classes inside the code their proper qualified names."""
+
+    def fixed(value: object) -> object:
+        if isinstance(value, CodeType):
+            return _requalified(value, name).replace(co_qualname=fixed(value.co_qualname))  # type: ignore[arg-type]
+        return (
+            value.replace("enclosing.<locals>.__offloom_function__", name)
+            if isinstance(value, str)
+            else value
+        )
+
+    return code.replace(co_consts=tuple(map(fixed, code.co_consts)))
 
 
 def _as_list(result: ast.stmt | list[ast.stmt]) -> list[ast.stmt]:
@@ -108,10 +125,13 @@ def without_directives(function: FunctionType, source: Source) -> FunctionType:
 
 
 class _Outliner(_Rewriter):
-    def __init__(self, function: FunctionType, source: Source) -> None:
+    def __init__(self, function: FunctionType, source: Source, nearby: dict[str, object]) -> None:
         super().__init__(function, source)
-        self.regions: dict[ast.With, Region] = {}
-        self.copied_back: dict[ast.With, Names] = {}
+        self.nearby = nearby
+        self.adopted: list[str] = []
+        self.reads: dict[ast.stmt, Names] = {}  # of data directives
+        self.regions: dict[ast.stmt, Region] = {}
+        self.copied_back: dict[ast.stmt, Names] = {}
         self.search(self.definition.body, frozenset())
 
     def construct(self, node: ast.expr) -> Construct | None:
@@ -126,7 +146,28 @@ class _Outliner(_Rewriter):
             construct = standard._parse(text)
             if construct.kind is Kind.COMPUTE and node.keywords:
                 raise DirectiveError("a compute directive takes no keywords: it sees the function's names.")
-        return construct
+            names = liveness.read(ast.parse(text) for text in construct.expressions())
+            for name in sorted(names.difference(self.locals, self.cells, (k.arg for k in node.keywords))):
+                self.adopt(name)
+        mangle = self.source.mangle
+        reductions = {mangle(name): operator for name, operator in construct.reductions.items()}
+        sharing = {kind: list(map(mangle, names)) for kind, names in construct.sharing.items()}
+        return dataclasses.replace(construct, reductions=reductions, sharing=sharing)
+
+    def adopt(self, name: str) -> None:
+        """Gives the function a variable of an enclosing one that only its directives name."""
+        for outer in self.source.enclosing:
+            body = outer.body if isinstance(outer.body, list) else []
+            if name in liveness.assigned(body).union(liveness.parameters(outer.args)):
+                stores = (n for s in body for n in ast.walk(s) if isinstance(n, ast.Name) and n.id == name)
+                later = any(
+                    isinstance(n.ctx, ast.Store) and n.lineno > self.definition.lineno for n in stores
+                )
+                if later or name not in self.nearby:
+                    fix = f"Use it in the function too, for example in an f-string: {{{name}}}."
+                    raise DirectiveError(f"Python does not keep '{name}' for a directive's text alone. {fix}")
+                self.cells[name] = CellType(self.nearby[name])
+                self.adopted.append(name)
 
     @contextlib.contextmanager
     def located(self, node: ast.expr) -> Iterator[None]:
@@ -139,7 +180,8 @@ class _Outliner(_Rewriter):
         for node in nodes:
             inner = copied_back
             if isinstance(node, ast.Expr):
-                self.construct(node.value)  # a misspelling is reported before anything runs
+                if construct := self.construct(node.value):
+                    self.reads[node] = region.clause_reads(construct)
             elif isinstance(node, ast.With):
                 self.split(node)
                 construct = self.construct(node.items[0].context_expr)
@@ -147,6 +189,8 @@ class _Outliner(_Rewriter):
                     self.add_region(node, construct)
                     self.copied_back[node] = copied_back
                     continue
+                if construct:
+                    self.reads[node] = region.clause_reads(construct)
                 if construct and construct.kind is Kind.DATA:
                     inner = inner.union(item.text for item in construct.data if item.from_device)
             if not isinstance(node, ast.expr | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -169,21 +213,40 @@ class _Outliner(_Rewriter):
         self.regions[node] = region.shape(construct, self.source, node, collapse)
 
     def classify(self) -> None:
-        def summarize(node: ast.With, live: Names) -> Names | None:
+        def summarize(node: ast.stmt, live: Names) -> Names | None:
             return region.live_before(self.regions[node], live) if node in self.regions else None
 
         body = self.definition.body
-        live = Liveness(body, summarize=summarize)
         escaping = liveness.escaping(body)
-        # What any statement outside the regions binds, and what a region rebinds, may have a value.
-        inside = {inner for node in self.regions for inner in ast.walk(node)}
-        bound = escaping.union(liveness.parameters(self.definition.args))
-        for node in ast.walk(self.definition):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node not in inside:
-                bound |= {node.id}
         for node, found in self.regions.items():
-            region.classify(found, live.after[node], escaping, bound, self.copied_back[node])
-            bound = bound.union(found.outputs)
+            found.bound_before = self.bound_before(node) | escaping
+        live = Liveness(body, summarize=summarize, also_reads=self.reads)
+        for node, found in self.regions.items():
+            region.classify(found, live.after[node], escaping, self.copied_back[node])
+        # A data directive finds these among the function's variables.
+        for name in self.adopted:
+            body.append(
+                ast.copy_location(
+                    ast.If(ast.Constant(False), [ast.Expr(ast.Name(name, ast.Load()))], []), body[-1]
+                )
+            )
+
+    def bound_before(self, start: ast.stmt) -> Names:
+        """What can have been assigned by then: higher up, or anywhere in a loop around it."""
+        nodes = list(ast.walk(self.definition))
+        loops = [n for n in nodes if isinstance(n, ast.For | ast.While) and start in ast.walk(n)]
+        limit = max([start.lineno, *(loop.end_lineno or 0 for loop in loops)])
+        inside = {inner for node in self.regions for inner in ast.walk(node)}
+        names = set(liveness.parameters(self.definition.args))
+        for node in nodes:
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node not in inside:
+                names |= {node.id} if node.lineno <= limit else set()
+        for node, found in self.regions.items():
+            if node is not start and node.lineno <= limit:
+                construct = found.construct
+                names.update(self.copied_back[node], construct.sharing[Sharing.LASTPRIVATE])
+                names.update(item.text for item in construct.data if item.from_device)
+        return frozenset(names)
 
     def visit_With(self, node: ast.With) -> ast.AST | list[ast.stmt]:
         if node not in self.regions:
@@ -205,7 +268,7 @@ class _Outliner(_Rewriter):
             ast.copy_location(inner, node.items[0].context_expr)
         return module.body
 
-    def runner_name(self, node: ast.With) -> str:
+    def runner_name(self, node: ast.stmt) -> str:
         return f"__offloom_region_{list(self.regions).index(node)}__"
 
 
@@ -227,13 +290,15 @@ class _Key:
 KEY = _Key()
 
 
-def outline(function: FunctionType, source: Source, make_runner: Callable[[Region], object]) -> FunctionType:
+def outline(
+    function: FunctionType, source: Source, nearby: dict[str, object], make_runner: Callable[[Region], object]
+) -> FunctionType:
     """The function, with `runner(inputs, data, **clauses)` called in place of each compute region.
 
     `data` holds `(variable, key)` for each item of the region's data clauses; the key is None, or a
     1-tuple of the subscript. The runner returns the values of the region's outputs.
     """
-    outliner = _Outliner(function, source)
+    outliner = _Outliner(function, source, nearby)
     outliner.classify()
     runners = {outliner.runner_name(node): make_runner(found) for node, found in outliner.regions.items()}
     return outliner.build({_UNASSIGNED: UNASSIGNED, "__offloom_key__": KEY, **runners})

@@ -112,6 +112,14 @@ def modf(x: float) -> tuple[float, float]:
     return math.copysign(0.0 if math.isinf(x) else x - whole, x), whole
 
 
+def spacing(x: float) -> float:
+    return math.nextafter(x, -math.inf if x < 0 else math.inf) - x
+
+
+def ulp(x: float) -> float:
+    return math.inf if math.isinf(x) else min(spacing(abs(x)), 2.0**971)
+
+
 def isclose(a: float, b: float, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
     if math.isinf(a) or math.isinf(b):
         return a == b

@@ -30,6 +30,7 @@ class Region:
     function_name: str
     loops: list[ast.For]  # the ones whose iterations are shared out
     body: list[ast.stmt]  # of the innermost of those
+    bound_before: Names = frozenset()  # may have a value where the region starts
     inputs: list[str] = field(default_factory=list)  # read from outside
     carried: list[str] = field(default_factory=list)  # pass between iterations, reductions included
     assigned_outputs: list[str] = field(default_factory=list)  # rebound to the last value assigned
@@ -48,7 +49,12 @@ class Region:
         return liveness.assigned(self.body) | self.loop_variables
 
     def read_before_assigned(self) -> Names:
-        return Liveness(self.body).on_entry - self.loop_variables
+        """What the body takes from outside. Other early reads are checked when they happen."""
+        certain = Liveness(self.body, loops_run=True).on_entry
+        outside = Liveness(self.body).on_entry - self.written | certain & self.bound_before
+        return (
+            outside if self.loops else outside | Liveness(self.body).on_entry & self.bound_before
+        ) - self.loop_variables
 
     def bounds_read(self) -> Names:
         return liveness.read(loop.iter for loop in self.loops)
@@ -102,18 +108,26 @@ def live_before(region: Region, live: Names) -> Names:
     """What is live before the region, given what is live after it."""
     construct = region.construct
     sharing = construct.sharing
-    clauses = liveness.read(ast.parse(text) for text in construct.arguments.values())
     reads = region.read_before_assigned().difference(sharing[Sharing.PRIVATE]) | region.bounds_read()
-    return live - _always_assigned(region) | reads | clauses.union(construct.reductions)
+    # A loop may be empty, and a private variable comes back as it was.
+    killed = frozenset() if region.loops else _always_assigned(region)
+    killed = killed.difference(sharing[Sharing.PRIVATE], sharing[Sharing.FIRSTPRIVATE])
+    return live - killed | reads | clause_reads(construct).union(construct.reductions)
+
+
+def clause_reads(construct: Construct) -> Names:
+    """The variables whose values a directive's text uses. To map a scalar is not to read it."""
+    sections = (item.text for item in construct.data if item.section is not None)
+    return liveness.read(ast.parse(text) for text in (*construct.arguments.values(), *sections))
 
 
 def _always_assigned(region: Region) -> Names:
-    return region.written - (Liveness(region.body, region.written).on_entry - region.loop_variables)
+    return region.written - (
+        Liveness(region.body, region.written, loops_run=True).on_entry - region.loop_variables
+    )
 
 
-def classify(
-    region: Region, live_after: Names, escaping: Names, bound_before: Names, copied_back: Names
-) -> None:
+def classify(region: Region, live_after: Names, escaping: Names, copied_back: Names) -> None:
     """Decides which variables go in, which come out, and which would silently lose a write.
 
     `copied_back` holds the names that enclosing data constructs map `from` the device.
@@ -131,25 +145,29 @@ def classify(
     for name in sorted(written & region.bounds_read() - region.loop_variables):
         if name not in firstprivate and name not in private and name in exposed | live_after:
             raise _error(region, name, "is assigned in the loop whose range it sets. Use another name.")
+    for name in sorted(
+        liveness.assigned(o.target for o in region.loops[:-1]) & liveness.assigned(region.body)
+    ):
+        raise _error(
+            region, name, "is the index of a collapsed loop, and cannot be assigned. Use another name."
+        )
     for name in sorted(region.loop_variables.intersection(construct.reductions)):
         raise DirectiveError(region.location.describe(f"the loop variable '{name}' cannot be a reduction."))
 
-    for name, operator in construct.reductions.items():
-        if (meant := compared_extremum(region, name)) and meant != operator:
-            raise _error(region, name, f"is computed as a {meant}. Use reduction({meant}: {name}).")
-
     for name in sorted(written.difference(construct.reductions, private)):
-        if name in exposed and name in bound_before:
+        if name in exposed:
             if construct.is_loop and name not in firstprivate:
                 raise _error(
                     region, name, f"passes from one iteration to the next. {_race_hint(region, name)}"
                 )
             inputs.add(name)
             region.carried += [name] if construct.is_loop else []
-        elif name in exposed and name not in liveness.assigned(_plain_assignments(region)):
+        elif name not in liveness.assigned(_plain_assignments(region)) | region.loop_variables:
             raise _error(region, name, "is updated before it has a value. Assign it before the region.")
         is_shared = not construct.offloaded and name not in always and name not in firstprivate
-        if name in sharing[Sharing.LASTPRIVATE] or name in copied_back or is_shared:
+        if name in sharing[Sharing.LASTPRIVATE] or name in copied_back:
+            region.assigned_outputs.append(name)
+        elif is_shared or (name in sharing[Sharing.SHARED] and not construct.offloaded):
             region.assigned_outputs += [name] if name in live_after | escaping else []
         elif name in live_after | escaping and name not in firstprivate:
             keep = f"lastprivate({name})" if construct.is_loop and name in always else f"map(tofrom: {name})"
@@ -187,10 +205,10 @@ def _likely_operator(region: Region, name: str) -> str | None:
                 operator = next((o for o in ("max", "min") if o in ast.unparse(node.value.func)), None)
         if operator:
             return operator
-    return compared_extremum(region, name)
+    return _compared_extremum(region, name)
 
 
-def compared_extremum(region: Region, name: str) -> str | None:
+def _compared_extremum(region: Region, name: str) -> str | None:
     """Which of max and min the body spells out as `if x > name: name = x`, if either."""
     for node in (node for statement in region.body for node in ast.walk(statement)):
         match node:

@@ -3,6 +3,7 @@
 import ast
 import copy
 import functools
+import inspect
 import linecache
 import os
 import re
@@ -24,6 +25,7 @@ class Source:
     lines: list[str]
     definition: Definition  # the caller's own copy
     class_name: str | None
+    enclosing: tuple[Definition, ...]  # the functions around it, outermost first
 
     def location(self, node: ast.stmt | ast.expr) -> Location:
         return Location(self.file, node.lineno, self.lines[node.lineno - 1])
@@ -65,6 +67,29 @@ def read_lines(function: FunctionType) -> list[str]:
     return linecache.getlines(function.__code__.co_filename, function.__globals__)
 
 
+def named_in_strings(function: FunctionType) -> dict[str, object]:
+    """Variables of the call that is defining the function, which its strings mention.
+
+    Python keeps no closure for a name that stands only in a directive's text, so this is the one chance.
+    """
+    code, frame = function.__code__, inspect.currentframe()
+    while frame and not any(constant is code for constant in frame.f_code.co_consts):
+        frame = frame.f_back
+    while (
+        frame and not frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_locals is not frame.f_globals
+    ):
+        frame = frame.f_back  # out of a class body
+    if frame is None or frame.f_locals is frame.f_globals:
+        return {}
+    texts = [value for value in (*code.co_consts, *frame.f_locals.values()) if isinstance(value, str)]
+    words = set(re.findall(r"\w+", " ".join(text for text in texts if "(" in text)))
+    return {
+        name: value
+        for name, value in frame.f_locals.items()
+        if name in words and name not in code.co_freevars
+    }
+
+
 def find(function: FunctionType, lines: list[str]) -> Source:
     code = function.__code__
     if not lines:
@@ -74,13 +99,16 @@ def find(function: FunctionType, lines: list[str]) -> Source:
         )
     text = "".join(lines)
     candidates = [(node, owner) for node, owner in _definitions(text) if _defines(node, code)]
-    if not candidates or _is_stale(code, text, candidates[-1][0]):
+    if not candidates or _is_stale(code, text):
         raise CompileError(
             f"{code.co_filename} has changed since '{code.co_name}' was defined. "
             "Reload the module, or restart Python."
         )
     node, class_name = candidates[-1]  # the innermost
-    return Source(code.co_filename, lines, copy.deepcopy(node), class_name)
+    around = (
+        outer for outer, _ in _definitions(text) if outer.lineno < node.lineno <= (outer.end_lineno or 0)
+    )
+    return Source(code.co_filename, lines, copy.deepcopy(node), class_name, tuple(around))
 
 
 @functools.lru_cache(maxsize=16)
@@ -114,15 +142,15 @@ def _defines(node: Definition, code: CodeType) -> bool:
     )
 
 
-def _is_stale(code: CodeType, text: str, node: Definition) -> bool:
+def _is_stale(code: CodeType, text: str) -> bool:
     """Whether the file was edited while this process ran, so that it no longer gives this code."""
     try:
         if os.stat(code.co_filename).st_mtime < _IMPORTED_AT:
             return False
     except OSError:
         return False
-    if any(isinstance(inner, ast.Assert) for inner in ast.walk(node)):
-        return False  # pytest rewrites these, so the code cannot be compared
+    if "@pytest_ar" in code.co_names:
+        return False  # pytest has rewritten its asserts, so it cannot be compared
 
     def gives(other: CodeType) -> bool:
         return other == code or any(isinstance(c, CodeType) and gives(c) for c in other.co_consts)
