@@ -8,9 +8,14 @@ import llvmlite
 from llvmlite import binding
 
 from offloom.codegen import cache
+from offloom.errors import CompileError
 from offloom.plugins.locks import fork_safe_lock
 
 lock = fork_safe_lock()  # for all use of LLVM
+
+
+class UnreadableLibrary(CompileError):
+    """A vendor's bitcode is damaged, or comes from a newer LLVM."""
 
 
 class Target(NamedTuple):
@@ -47,9 +52,12 @@ def optimised(
     module.triple = target.triple
     module.verify()
     for bitcode in libraries:
-        library = binding.parse_bitcode(bitcode, context)
-        library.triple, library.data_layout = module.triple, module.data_layout
-        module.link_in(library)
+        try:
+            library = binding.parse_bitcode(bitcode, context)
+            library.triple, library.data_layout = module.triple, module.data_layout
+            module.link_in(library)
+        except RuntimeError as error:
+            raise UnreadableLibrary(str(error).strip().splitlines()[-1]) from None
     for symbol in (*module.functions, *module.global_variables) if libraries else ():
         if not symbol.is_declaration and symbol.name != entry and not symbol.name.startswith("llvm."):
             symbol.linkage = "internal"

@@ -21,6 +21,7 @@ class Vendor(ABC):
     convention: str
     warp_size: int
     stack_space = 0
+    attributes = ""  # of the kernel's function
 
     @abstractmethod
     def query(self, f: Function, name: str) -> Reg:
@@ -45,7 +46,8 @@ class Vendor(ABC):
 def lower(kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> tuple[Module, list[ir.Site]]:
     module = Module(vendor.stack_space)
     types = parameter_types(kernel, facts, _GLOBAL)
-    f = Function(module, ENTRY, types, prefix=f"{vendor.convention} void", suffix="convergent")
+    prefix, suffix = f"{vendor.convention} void", f"convergent {vendor.attributes}"
+    f = Function(module, ENTRY, types, prefix=prefix, suffix=suffix)
     emitter = _ThreadEmitter(f, kernel, facts, vendor)
     emitter.thread(fastest_last(kernel, facts))
     return module, list(emitter.sites)

@@ -1,0 +1,51 @@
+"""What the tests of AMD's code generation share."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from offloom import CompileError, jit
+from offloom.api import program
+from offloom.codegen import amdgpu
+from offloom.plugins import amd_isa
+from offloom.plugins.base import DeviceInfo
+from tests.runtime.support import lack
+
+
+def amd_gpu(target):
+    """A device with a target ID such as "gfx90a:sramecc+:xnack-"."""
+    isa = target.partition(":")[0]
+    wavefront = amd_isa.PROCESSORS[isa].wavefront if isa in amd_isa.PROCESSORS else 64
+    return DeviceInfo("amd", "Radeon", isa, 0, 104, wavefront, 1024, 2**36, features=target[len(isa) :])
+
+
+def specialised(function, *args):
+    """The kernel and the facts that a call would compile. It is not compiled, and does not run."""
+
+    class Found(Exception):
+        pass
+
+    def generate(kernel, facts, gpu):
+        raise Found(kernel, facts)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Found) as found:
+        patch.setattr(program, "_generate", generate)
+        jit(function.__wrapped__)(*args)
+    return found.value.args
+
+
+def need_ocml():
+    try:
+        return amdgpu.ocml()
+    except CompileError as missing:
+        lack(missing)
+
+
+def need_lld():
+    for folder in os.get_exec_path():
+        for path in sorted(Path(folder).glob("ld.lld*"), reverse=True):
+            if re.fullmatch(r"ld\.lld(-\d+)?", path.name):
+                return path
+    lack("ld.lld was not found. Install the package lld.")
