@@ -1,12 +1,32 @@
+import itertools
 import os
 import subprocess
+import zlib
 
 import pytest
 
-from offloom.codegen import nvptx
+from offloom import CompileError
+from offloom.codegen import amdgpu, nvptx
 from offloom.runtime import devices
 from tests.doubles import build
 from tests.runtime.support import REAL_GPU, load_double, need
+from tests.test_amd_support import amd_gpu
+
+
+def _real_gpus():
+    """The number of each vendor's first GPU."""
+    found = {device.kind: device.number for device in reversed(devices.devices())}
+    devices.reset()
+    return {kind: found[kind] for kind in ("nvidia", "amd") if kind in found}
+
+
+# The double of HSA runs no code, so only a real AMD GPU takes part.
+GPUS = _real_gpus() if REAL_GPU else {"nvidia": 0}
+AMD_TARGETS = [
+    *("gfx900:xnack-", "gfx906:sramecc+:xnack-", "gfx908:sramecc+:xnack-", "gfx90a:sramecc+:xnack+"),
+    *("gfx942:sramecc+:xnack-", "gfx950:sramecc+:xnack+", "gfx1010:xnack-", "gfx1030", "gfx1100"),
+    *("gfx1151", "gfx1201"),
+]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,35 +67,59 @@ def on_virtual(configure):
     assert len(device.table) == 0
 
 
-@pytest.fixture
-def on_nvidia(monkeypatch, tmp_path):
-    """The `cuda` plugin. The real assembler must accept all the PTX that the test runs."""
-    if not REAL_GPU:
-        need(load_double)
-    compile_kernel = nvptx.compile_kernel
-
-    def compile_and_assemble(kernel, facts, info):
-        image = compile_kernel(kernel, facts, info)
-        if not REAL_GPU:  # a real driver assembles it itself
-            (tmp_path / "kernel.ptx").write_bytes(image.code)
-            command = [need(build.ptxas), "-O0", f"-arch={info.isa}", "kernel.ptx"]
-            subprocess.run(command, cwd=tmp_path, check=True)
-        return image
-
-    monkeypatch.setattr(nvptx, "compile_kernel", compile_and_assemble)
-    device = devices.devices()[0]
-    assert device.kind == "nvidia"
+def _on_gpu(kind, configure):
+    if kind not in GPUS:
+        pytest.skip(f"needs a real {kind} GPU")
+    if GPUS[kind]:
+        configure(OMP_DEFAULT_DEVICE=GPUS[kind])
+    device = devices.devices()[GPUS[kind]]
+    assert device.kind == kind
     yield device
     assert len(device.table) == 0
 
 
-@pytest.fixture(params=["host", "virtual", "nvidia"])
+@pytest.fixture
+def on_nvidia(configure, monkeypatch, request, tmp_path):
+    """The `cuda` plugin. On the double, ptxas must accept each kernel, and it must compile for AMD too."""
+    compile_kernel = nvptx.compile_kernel
+    start = zlib.crc32(request.node.nodeid.encode()) % len(AMD_TARGETS)  # the same in any order of tests
+    targets = itertools.islice(itertools.cycle(AMD_TARGETS), start, None)
+    without_ocml = []
+
+    def compile_for_both(kernel, facts, info):
+        image = compile_kernel(kernel, facts, info)
+        (tmp_path / "kernel.ptx").write_bytes(image.code)
+        command = [need(build.ptxas), "-O0", f"-arch={info.isa}", "kernel.ptx"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        try:
+            amdgpu.compile_kernel(kernel, facts, amd_gpu(next(targets)))
+        except CompileError as error:
+            if "need ocml" not in str(error):
+                raise
+            without_ocml.append(error)
+        return image
+
+    if not REAL_GPU:
+        need(load_double)
+        monkeypatch.setattr(nvptx, "compile_kernel", compile_for_both)
+    yield from _on_gpu("nvidia", configure)
+    if os.environ.get("CI"):
+        assert not without_ocml
+
+
+@pytest.fixture
+def on_amd(configure):
+    """The `hsa` plugin, on the real runtime."""
+    yield from _on_gpu("amd", configure)
+
+
+@pytest.fixture(params=["host", "virtual", *GPUS])
 def anywhere(request):
     """Makes each kind of device the default in turn. A test must leave nothing mapped."""
     return request.getfixturevalue(f"on_{request.param}")
 
 
-@pytest.fixture(params=["virtual", "nvidia"])
+@pytest.fixture(params=["virtual", *GPUS])
 def discrete(request):
     """The same, for those with memory of their own."""
     return request.getfixturevalue(f"on_{request.param}")
