@@ -265,9 +265,11 @@ class Kernel:
 
     def loop_body(self, budget):
         self.loops += 1
+        self.emit("x += 1")  # shows every pass
         self.block(budget, may_leave=self.chance(0.2))
-        if self.chance(0.3):
-            with self.under(f"if {self.condition()}:"):
+        if self.chance(0.5):
+            now_and_then = f"(v + {self.integers[-1]}) % 3 == 0"
+            with self.under(f"if {self.pick(self.condition(), now_and_then)}:"):
                 self.leave()
         self.loops -= 1
 
@@ -315,7 +317,7 @@ class Kernel:
         bounds = self.pick(f"2, {stop}", f"2, {stop}", f"{stop}, 1, -1", f"2, {stop}, 2")
         others = (f"{name} - 1", f"{name} + 1", f"{name} // 2", f"{name} - {name}", f"-{name}", "3")
         target = self.pick(name, name, name, *others[:3])
-        source = self.pick(target, target, target, self.pick(name, *others))
+        source = self.pick(target, target, f"{target} - 1", self.pick(name, *others))
         with self.under(f"for {name} in range({bounds}):", name), contextlib.ExitStack() as stack:
             if self.chance(0.3):
                 stack.enter_context(self.under(f"if {self.condition()}:"))
@@ -359,13 +361,18 @@ class Kernel:
                 self.emit(f"row = out[{self.own}]")
                 self.emit(f"u, v, x = {self.steady(1)}, int(keys[i]), a[i]")
                 self.begin_variables()
-                self.block(self.pick(1, 2, 2, 3))
+                self.pick(self.row_loop, self.row_loop, self.for_loop, self.while_loop)(1)
+                self.block(self.pick(0, 1, 2, 2, 3))
                 self.emit(f"flat[{self.own}] += x + y + (u * 64 + v) + int(w % 101)")
             self.emit("return total, bits, most, whole, least, seen, last")
 
     def arguments(self):
         """A function that makes equal arguments each time. A deep copy would lose their layouts."""
-        n, m, p = self.pick(0, 1, 5, 16, 33, 67, 70), self.pick(1, 2, 3, 5, 9), self.rng.randint(-3, 6)
+        n, m, p = (
+            self.pick(0, 1, 5, 16, 23, 33, 41, 67, 70),
+            self.pick(1, 2, 3, 5, 9),
+            self.rng.randint(-3, 6),
+        )
         n = n if not self.collapsed else n // 3
         owners, size = (n, m)[: 1 + self.collapsed], max(2, n + self.pick(0, 0, 1, 8))
         shapes = [(*owners, ROW), owners, (size,), (19,), (size, 5), (size,)]

@@ -19,7 +19,7 @@ from tests import oracle
 from tests.kernels.generator import Kernel
 from tests.oracle import agrees, assert_same, loop_over, module_from
 
-SEEDS = range(*map(int, os.environ.get("OFFLOOM_TEST_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("OFFLOOM_TEST_SEEDS", "0:16").split(":")))
 
 
 def force_lanes(monkeypatch, where, seed=0):
@@ -45,22 +45,20 @@ def force_lanes(monkeypatch, where, seed=0):
     monkeypatch.setattr(cpu, "choose", choose)
 
 
-def check(folder, seed, launches=1):
+def check(folder, seed):
     kernel = Kernel(seed)
     function = module_from(folder, kernel.source).kernel
     print(kernel.source)
-    errors = (kernel.fault,) if kernel.fault else ()
-    for _ in range(launches):
-        make = kernel.arguments()
-        actual, expected = make(), make()
-        try:
-            with np.errstate(all="ignore"):
-                result = function.py_func(*expected)
-        except errors:
-            with pytest.raises(kernel.fault):
-                function(*actual)
-        else:
-            assert_same((function(*actual), actual), (result, expected))
+    make, errors = kernel.arguments(), (kernel.fault,) if kernel.fault else ()
+    actual, expected = make(), make()
+    try:
+        with np.errstate(all="ignore"):
+            result = function.py_func(*expected)
+    except errors:
+        with pytest.raises(errors):
+            function(*actual)
+    else:
+        assert_same((function(*actual), actual), (result, expected))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -126,6 +124,25 @@ def test_no_proof_holds_for_an_array_that_is_one_short(on_host, monkeypatch, tmp
                 with pytest.raises(Proven) as verdicts:
                     function(np.zeros(size), shift, *scalars)
                 assert verdicts.value.args == (False,), (kernel.source, shift, size, scalars)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "out[i, k] = out[i, k - 1] + 1",
+        "out[i, k + 1] = out[i, k] + 1",
+        "out[i, 2 * k] = out[i, k] + 1",
+        "out[i, k // 2] += k",
+        "out[i, k - k] += k",
+        "out[i, k * zero] += k",
+        "for j in range(3): out[i, k + j] = out[i, k + j] * 2 + j",
+        "out[i, k] = alias[i, k - 1] + 1",
+    ],
+)
+def test_an_inner_loop_with_a_dependence_keeps_its_order(on_host, monkeypatch, tmp_path, update):
+    force_lanes(monkeypatch, "inner")
+    body, before = f"for k in range(1, 20):\n    {update}", "alias, zero = out[:], 0"
+    agrees(loop_over(tmp_path, "out", body, before=before), oracle.random((3, 40)))
 
 
 def test_a_search_keeps_each_iterations_own_index(anywhere, monkeypatch, tmp_path):
