@@ -1,4 +1,4 @@
-"""Builds the driver doubles, and finds the NVIDIA tools that the tests use."""
+"""Builds the driver doubles, and finds the vendors' tools that the tests use."""
 
 import fcntl
 import functools
@@ -35,6 +35,20 @@ def cuda_double() -> Path:
     return _build("libcuda.so.1", _HERE / "cuda", cuda_header())
 
 
+@functools.cache
+def hsa_double() -> Path:
+    """The same for `libhsa-runtime64.so.1` and `hsa/hsa_double.h`."""
+    return _build("libhsa-runtime64.so.1", _HERE / "hsa", hsa_header())
+
+
+def hsa_header() -> Path:
+    """`hsa.h`, with `hsa_ext_amd.h` beside it."""
+    for folder in ("/usr/include", "/opt/rocm/include"):
+        if (path := Path(folder, "hsa", "hsa.h")).is_file():
+            return path
+    raise MissingTool("libhsa-runtime-dev")
+
+
 def cuda_header() -> Path:
     return _wheel_file("nvidia-cuda-runtime-cu12", "nvidia/cuda_runtime/include/cuda.h")
 
@@ -57,7 +71,7 @@ def _wheel_file(package: str, name: str) -> Path:
 def _build(soname: str, sources: Path, vendor_header: Path) -> Path:
     files = sorted(sources.glob("*.[ch]"))
     digest = hashlib.sha256(" ".join(_FLAGS).encode())
-    for file in [*files, vendor_header]:
+    for file in [*files, _HERE / "common.h", vendor_header]:
         digest.update(file.name.encode() + file.read_bytes())
     folder = _BUILDS / digest.hexdigest()[:16]
     library = folder / soname
