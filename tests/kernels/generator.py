@@ -220,7 +220,7 @@ class Kernel:
             case 6 if self.fault is ValueError:
                 with self.under(f"if {self.condition()} and {self.integer(1)} == 7:"):
                     self.emit("raise ValueError('seven')")
-            case 6 if self.fault is NameError:
+            case 6 if self.fault is NameError and self.in_helper:  # in a region, Python would carry it
                 name = self.fresh("maybe")
                 self.emit(f"if {self.condition()} or {self.integer(1)} != 7: {name} = {self.integer(1)}")
                 self.emit(f"if {self.condition()}: u = {name} % 7")
