@@ -175,6 +175,10 @@ class Program:
 
 def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
     # LLVM is loaded only when the first region runs.
+    if gpu and gpu.kind == "amd":
+        from offloom.codegen import amdgpu
+
+        return amdgpu.compile_kernel(kernel, facts, gpu.info)
     if gpu:
         from offloom.codegen import nvptx
 
