@@ -1,5 +1,6 @@
 """A line of the user's source, and how errors show it."""
 
+import sys
 from typing import NamedTuple
 
 _LONGEST_EXCERPT = 160
@@ -10,6 +11,14 @@ def printable(text: str) -> str:
     if len(text) > _LONGEST_EXCERPT:
         text = text[:_LONGEST_EXCERPT] + "..."
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def callers_line() -> str:
+    """The "file:line" of the nearest caller outside offloom."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "offloom":
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class Location(NamedTuple):

@@ -1,13 +1,13 @@
-import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from offloom.runtime import devices
 from tests.doubles import build
-from tests.runtime.support import REAL_GPU, load_double, need
+from tests.runtime.support import REAL_GPU, inherited, load_double, need
 
 
 @pytest.fixture
@@ -54,11 +54,11 @@ def script():
     folder = need(build.cuda_double)
 
     def run(code, **variables):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
         prelude = "from offloom.errors import *\nfrom offloom.runtime.devices import *\n"
         result = subprocess.run(
             [sys.executable, "-c", prelude + textwrap.dedent(code)],
-            env={**inherited, "LD_LIBRARY_PATH": str(folder), **variables},
+            env={**inherited(), "LD_LIBRARY_PATH": str(folder), **variables},
+            cwd=Path(__file__).parents[2],
             capture_output=True,
             text=True,
             timeout=120,
@@ -67,3 +67,15 @@ def script():
         return result.stdout + result.stderr
 
     return run
+
+
+@pytest.fixture
+def node():
+    """Give the variables with which a new process finds these GPUs on the two doubles, and no others."""
+    folders = f"{need(build.cuda_double)}:{need(build.hsa_double)}"
+    return lambda nvidia="", amd="", **more: {
+        "LD_LIBRARY_PATH": folders,
+        "CUDA_DOUBLE_DEVICES": nvidia,
+        "HSA_DOUBLE_DEVICES": amd,
+        **more,
+    }

@@ -50,6 +50,13 @@ def summary(events):
     return [(event.kind, event.name, event.nbytes) for event in events]
 
 
+def inherited():
+    """The environment for a new process, without what steers a driver."""
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "HSA_", "ROCR_"))
+    }
+
+
 def need(tool):
     try:
         return tool()

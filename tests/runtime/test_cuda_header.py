@@ -24,7 +24,9 @@ def same_type(c_type, ours):
     pointee = None if isinstance(ours._type_, str) else ours._type_
     is_pointer = pointee or ours in (ctypes.c_void_p, ctypes.c_char_p)
     yield f"{'IS_POINTER' if is_pointer else 'IS_INTEGER'}({c_type})"
-    if pointee is cu.Memcpy2D:
+    if "CUuuid" in c_type:
+        yield f"sizeof(CUuuid) == {cu.UUID_NBYTES}"
+    elif pointee is cu.Memcpy2D:
         yield f"__builtin_types_compatible_p({c_type}, const CUDA_MEMCPY2D *)"
     elif pointee:
         yield from same_type(f"__typeof__(*({c_type})0)", pointee)

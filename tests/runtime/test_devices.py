@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from offloom.errors import DeviceError, FallbackWarning
-from offloom.plugins import cuda_driver
+from offloom.plugins import cuda_driver, hsa_driver
 from offloom.runtime import devices
 from tests.runtime.support import HERE
 
@@ -14,6 +14,7 @@ from tests.runtime.support import HERE
 @pytest.fixture
 def no_driver(monkeypatch):
     monkeypatch.setattr(cuda_driver, "LIBRARY", "libcuda-not-installed.so.1")
+    monkeypatch.setattr(hsa_driver, "LIBRARY", "libhsa-not-installed.so.1")
 
 
 def test_numbering(configure):
@@ -54,7 +55,8 @@ def test_a_warning_made_an_error_is_raised_every_time(configure):
 
 
 def test_a_machine_with_no_driver_is_quiet(no_driver):
-    assert devices.devices() == devices.verdicts() == ()
+    assert devices.devices() == ()
+    assert [(v.status, v.cause) for v in devices.verdicts()] == [("absent", "no-library")] * 2
     assert (
         devices.select(None, HERE) is devices.select(3, HERE) is devices.fall_back("", HERE) is devices.host()
     )
@@ -123,7 +125,7 @@ def test_a_failure_after_a_good_start_is_an_error_every_time(script, call):
 def test_each_gpu_is_judged_alone_and_discrete_ones_come_first(script):
     code = """
         print([(device.number, device.isa, device.info.ordinal) for device in devices()])
-        print([verdict.status for verdict in verdicts()])
+        print([verdict.status for verdict in verdicts() if verdict.kind == "nvidia"])
     """
     output = script(
         code,

@@ -1,18 +1,22 @@
 """Data directives, which run as ordinary Python in any function."""
 
+import ast
 import dis
 import functools
 import linecache
+import sys
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from offloom.api import clauses
+from offloom.api import clauses, frames
 from offloom.api.arrays import named_arrays
+from offloom.api.device_array import on_device
 from offloom.directives.model import Construct, DataItem, Kind
 from offloom.errors import DirectiveError
 from offloom.frontend.outline import KEY
 from offloom.frontend.source import mangled
 from offloom.location import Location
+from offloom.runtime import devices
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Held, Item
 
@@ -22,7 +26,7 @@ _KEY = "__offloom_key__"
 class Directive:
     """What `omp("...")` gives. A stand-alone directive has already run, and `with` adds nothing to it."""
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Any:
         pass
 
     def __exit__(
@@ -36,7 +40,7 @@ class _DataRegion(Directive):
         self._table, self._items, self._where = device.table, items, str(location)
         self._held: list[Held] = []
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Any:
         self._held.append(self._table.enter(self._items, self._where))
 
     def __exit__(
@@ -47,6 +51,48 @@ class _DataRegion(Directive):
         except Exception:
             if error is None:
                 raise
+
+
+class _UsingRegion(_DataRegion):
+    """With `use_device_ptr` or `use_device_addr`. `as` takes the device's copies, or else the variables do."""
+
+    def __init__(
+        self, device: Device, items: list[Item], location: Location, uses: list[DataItem], names: "_Names"
+    ) -> None:
+        super().__init__(device, items, location)
+        self._device, self._location, self._names = device, location, names
+        self._uses = [(clause, *names.item(clause)) for clause in uses]
+        self._swaps: list[list[tuple[str, object, object]]] = []  # (variable, the host's, the device's)
+
+    def __enter__(self) -> Any:
+        caller = sys._getframe(1)
+        rebinds = _is_discarded(caller.f_code, caller.f_lasti)
+        for clause, _, _ in self._uses if rebinds else ():
+            self._names.check_rebindable(clause)
+        super().__enter__()
+        try:
+            copies = [on_device(*use, self._device, self._location, whole=rebinds) for use in self._uses]
+        except BaseException:
+            self._table.exit(self._held.pop(), self._where, copy_back=False)
+            raise
+        swaps = [
+            (self._names.spelling(clause), value, copy)
+            for (clause, value, _), copy in zip(self._uses, copies, strict=True)
+            if rebinds
+        ]
+        self._swaps.append(swaps)
+        frames.assign(self._names.frame, {name: copy for name, _, copy in swaps})
+        return copies[0] if len(copies) == 1 else tuple(copies)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        # The body may have exchanged the variables, or given them other values, which stay.
+        swaps, frame = self._swaps.pop(), self._names.frame
+        now = frame.f_locals
+        back = {name: value for name, _, _ in swaps for _, value, copy in swaps if now.get(name) is copy}
+        frames.assign(frame, back)
+        super().__exit__(kind, error, trace)
 
 
 def locate(frame: FrameType) -> Location:
@@ -61,6 +107,12 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
     if construct.kind is Kind.DATA and _is_discarded(frame.f_code, frame.f_lasti):
         message = f"'{construct.name}' needs a body. Use it in a 'with', or use 'target enter data'."
         raise DirectiveError(location.describe(message))
+    if construct.kind is Kind.REQUIRES:
+        try:
+            devices.require(construct.requirements)
+        except DirectiveError as error:
+            raise DirectiveError(location.describe(str(error))) from None
+        return Directive()
     names = _Names(frame, keywords, location)
     device = clauses.device_for(
         {key: names.value(text) for key, text in construct.arguments.items()}, location
@@ -70,6 +122,8 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
         for clause in construct.data
         for found in named_arrays(clause, *names.item(clause), location)
     ]
+    if construct.device_uses:
+        return _UsingRegion(device, items, location, construct.device_uses, names)
     if construct.kind is Kind.DATA:
         return _DataRegion(device, items, location)
     table = device.table
@@ -105,17 +159,31 @@ class _Names:
     """Evaluates clause arguments with the names that the calling code has."""
 
     def __init__(self, frame: FrameType, keywords: dict[str, Any], location: Location) -> None:
-        self._frame, self._location = frame, location
+        self.frame, self._keywords, self._location = frame, keywords, location
         self._locals = {**frame.f_locals, **keywords, _KEY: KEY}
 
     def value(self, text: str) -> Any:
         try:
-            return eval(_compiled(text, self._frame.f_code.co_qualname), self._frame.f_globals, self._locals)
+            return eval(_compiled(text, self.frame.f_code.co_qualname), self.frame.f_globals, self._locals)
         except NameError as error:
             name = error.name
             message = f"the directive names '{name}', which has no value here. "
             message += f"If it should, pass it: omp(..., {name}={name})."
             raise DirectiveError(self._location.describe(message)) from None
+
+    def spelling(self, clause: DataItem) -> str:
+        """The clause's variable as the calling code has it, which inside a class may be mangled."""
+        return ast.unparse(mangled(clause.variable, self.frame.f_code.co_qualname))
+
+    def check_rebindable(self, clause: DataItem) -> None:
+        name = self.spelling(clause)
+        variables = self.frame.f_locals
+        if name not in variables or self._keywords.get(name, variables[name]) is not variables[name]:
+            message = (
+                f"'{clause.variable}' is not a local variable, so it cannot stand for the device's copy. "
+                "Give the copy a name: with omp(...) as on_device:"
+            )
+            raise DirectiveError(self._location.describe(message))
 
     def item(self, clause: DataItem) -> tuple[Any, Any]:
         return self.value(clause.variable), None if clause.section is None else self.value(

@@ -7,16 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
-import numpy as np
-
-from offloom.api import data
-from offloom.api.arrays import view_of
+from offloom.api import addresses, data
+from offloom.api.addresses import Address
 from offloom.directives import openmp
 from offloom.directives.model import Construct
-from offloom.errors import DeviceError, DirectiveError
-from offloom.frontend.captures import AnyArray
+from offloom.errors import DirectiveError
 from offloom.frontend.markers import QUERIES, Directives
-from offloom.runtime import devices
+from offloom.location import callers_line
+from offloom.runtime import devices, memory
 from offloom.runtime.settings import settings
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -116,19 +114,44 @@ class OpenMP(Directives):
         return time.perf_counter()
 
     @staticmethod
-    def target_is_present(ptr: AnyArray | int, device_num: int) -> bool:
+    def target_is_present(ptr: Address, device_num: int) -> bool:
         """Whether all of an array's elements, or the byte at an address, are mapped on the device."""
-        numbered = (*devices.devices(), devices.host())
-        if not devices.INITIAL_DEVICE <= device_num < len(numbered):
-            raise DeviceError(
-                f"there is no device {device_num}. The last number, {len(numbered) - 1}, is the host's."
-            )
-        table = numbered[device_num].table
-        return (
-            table.lookup(view_of(ptr)) is not None
-            if isinstance(ptr, np.ndarray)
-            else table.is_present(operator.index(ptr))
-        )
+        return _device(device_num).table.lookup(addresses.host_view(ptr)) is not None
+
+    @staticmethod
+    def get_mapped_ptr(ptr: Address, device_num: int) -> int:
+        """The address of the device's copy, or 0 if there is none."""
+        return _device(device_num).table.lookup(addresses.host_view(ptr)) or 0
+
+    @staticmethod
+    def target_alloc(size: int, device_num: int) -> int:
+        """The address of `size` new bytes on the device, or 0 for none."""
+        return memory.allocate(_device(device_num), operator.index(size), callers_line())
+
+    @staticmethod
+    def target_free(device_ptr: int, device_num: int) -> None:
+        """Frees what `target_alloc` gave."""
+        memory.free(_device(device_num), operator.index(device_ptr), callers_line())
+
+    @staticmethod
+    def target_memcpy(
+        dst: Address,
+        src: Address,
+        length: int,
+        dst_offset: int,
+        src_offset: int,
+        dst_device_num: int,
+        src_device_num: int,
+    ) -> int:
+        """Copies `length` bytes between any two devices, the host included. Gives 0, as a failure raises."""
+        target = addresses.place(dst, dst_offset, _device(dst_device_num), written=True)
+        source = addresses.place(src, src_offset, _device(src_device_num), written=False)
+        memory.copy(target, source, operator.index(length), callers_line())
+        return 0
+
+
+def _device(number: int) -> devices.Device:
+    return devices.exactly(operator.index(number))
 
 
 omp = OpenMP()

@@ -10,6 +10,7 @@ class Kind(Enum):
     ENTER_DATA = auto()
     EXIT_DATA = auto()
     UPDATE = auto()
+    REQUIRES = auto()
 
 
 class Level(Flag):
@@ -50,6 +51,8 @@ class Construct:
     levels: Level = Level.NONE
     is_loop: bool = False
     data: list[DataItem] = field(default_factory=list)
+    device_uses: list[DataItem] = field(default_factory=list)  # stand for their device copies in the body
+    requirements: set[str] = field(default_factory=set)
     reductions: dict[str, str] = field(default_factory=dict)  # variable -> operator
     sharing: dict[Sharing, list[str]] = field(default_factory=lambda: {kind: [] for kind in Sharing})
     # Python expressions by clause. `if` is spread over "if_target", "if_parallel" and "if_simd".
@@ -57,4 +60,4 @@ class Construct:
 
     def expressions(self) -> list[str]:
         """Every Python expression that is evaluated where the directive stands."""
-        return [*self.arguments.values(), *(item.text for item in self.data)]
+        return [*self.arguments.values(), *(item.text for item in (*self.data, *self.device_uses))]

@@ -7,9 +7,11 @@ import re
 from offloom.directives.model import Construct, DataItem, Kind, Level, Sharing
 from offloom.directives.scanner import Word, expression, quoted, scan, split, suggestion
 from offloom.errors import DirectiveError
+from offloom.runtime.discovery import REQUIREMENTS
 
+_DEVICE_USES = {"use_device_ptr", "use_device_addr"}
 _DATA_DIRECTIVES = {
-    "target data": (Kind.DATA, {"map", "device", "if"}),
+    "target data": (Kind.DATA, {"map", "device", "if"} | _DEVICE_USES),
     "target enter data": (Kind.ENTER_DATA, {"map", "device", "if"}),
     "target exit data": (Kind.EXIT_DATA, {"map", "device", "if"}),
     "target update": (Kind.UPDATE, {"to", "from", "device", "if"}),
@@ -30,7 +32,7 @@ _COMPUTE_DIRECTIVES = (
     "parallel loop",
     "simd",
 )
-DIRECTIVES = (*_COMPUTE_DIRECTIVES, *_DATA_DIRECTIVES)
+DIRECTIVES = (*_COMPUTE_DIRECTIVES, *_DATA_DIRECTIVES, "requires")
 
 _LOOP_CLAUSES = {"collapse", "private", "lastprivate"}
 _CLAUSES_OF_LEAF = {
@@ -48,18 +50,21 @@ _LEVELS_OF_LEAF = {
     "simd": Level.LANE,
     "loop": Level.THREAD | Level.LANE,
 }
-CLAUSES = {"to", "from"}.union(*_CLAUSES_OF_LEAF.values())
+CLAUSES = {"to", "from"}.union(_DEVICE_USES, *_CLAUSES_OF_LEAF.values())
 
 # The rest of the standard, known so that it is refused by name and not as a misspelling.
 _OTHER_DIRECTIVE_WORDS = {
     *("assume", "atomic", "barrier", "cancel", "critical", "declare", "flush", "masked", "master"),
-    *("metadirective", "ordered", "requires", "scan", "scope", "section", "sections", "single", "task"),
+    *("metadirective", "ordered", "scan", "scope", "section", "sections", "single", "task"),
     *("taskgroup", "taskloop", "taskwait", "taskyield", "threadprivate", "tile", "unroll", "workshare"),
 }
 _OTHER_CLAUSES = {
     *("aligned", "allocate", "bind", "copyin", "default", "defaultmap", "depend", "dist_schedule"),
     *("has_device_addr", "in_reduction", "is_device_ptr", "linear", "nontemporal", "nowait", "order"),
-    *("ordered", "proc_bind", "schedule", "simdlen", "use_device_addr", "use_device_ptr", "uses_allocators"),
+    *("ordered", "proc_bind", "schedule", "simdlen", "uses_allocators"),
+}
+_OTHER_REQUIREMENTS = {
+    *("atomic_default_mem_order", "device_safesync", "dynamic_allocators", "reverse_offload", "self_maps")
 }
 _DIRECTIVE_WORDS = {word for name in DIRECTIVES for word in name.split()}
 
@@ -92,6 +97,8 @@ def parse(text: str) -> Construct:
     if sentinel := _SENTINEL.match(text):
         raise DirectiveError(f"leave out {quoted(sentinel[1])}: write omp({text[sentinel.end() :]!r:.120}).")
     words = scan(text)
+    if words[:1] == [Word("requires", None)]:
+        return _requires(words[1:])
     leaves = []
     while words and words[0].name in _DIRECTIVE_WORDS and words[0].argument is None:
         leaves.append(words.pop(0).name)
@@ -101,11 +108,26 @@ def parse(text: str) -> Construct:
     construct, allowed = _construct(name, leaves)
     for word in words:
         _add_clause(construct, word, allowed)
-    if construct.kind is not Kind.COMPUTE and not construct.data:
+    if construct.kind is not Kind.COMPUTE and not (construct.data or construct.device_uses):
         needed = "a 'to' or 'from'" if construct.kind is Kind.UPDATE else "a 'map'"
         raise DirectiveError(f"'{name}' needs {needed} clause.")
     _check_sharing(construct)
     return construct
+
+
+def _requires(words: list[Word]) -> Construct:
+    takes = " or ".join(REQUIREMENTS)
+    if not words:
+        raise DirectiveError(f"'requires' needs a clause: {takes}.")
+    for clause, argument in words:
+        if clause in _OTHER_REQUIREMENTS:
+            raise DirectiveError(f"the clause '{clause}' is not supported. 'requires' takes {takes}.")
+        if clause not in REQUIREMENTS:
+            hint = suggestion(clause, REQUIREMENTS) or f" It takes {takes}."
+            raise DirectiveError(f"{quoted(clause)} is not a clause of 'requires'.{hint}")
+        if argument is not None:
+            raise DirectiveError(f"'{clause}' takes no argument.")
+    return Construct("requires", Kind.REQUIRES, offloaded=False, requirements={word.name for word in words})
 
 
 def _refuse_word(name: str, word: Word) -> None:
@@ -114,7 +136,7 @@ def _refuse_word(name: str, word: Word) -> None:
         raise DirectiveError("the loop word is 'for', not 'do'.")
     if word.name in _OTHER_DIRECTIVE_WORDS:
         raise DirectiveError(f"the directive '{f'{name} {word.name}'.strip()}' is not supported.")
-    choices = _DIRECTIVE_WORDS | _OTHER_DIRECTIVE_WORDS | {"nowait"}
+    choices = _DIRECTIVE_WORDS | _OTHER_DIRECTIVE_WORDS | {"nowait", "requires"}
     if word.argument is not None:
         choices = CLAUSES | _OTHER_CLAUSES
     raise DirectiveError(f"{quoted(word.name)} is not a directive or clause.{suggestion(word.name, choices)}")
@@ -150,6 +172,11 @@ def _add_clause(construct: Construct, word: Word, allowed: set[str]) -> None:
         raise DirectiveError(f"'{clause}' needs an argument in parentheses.")
     if clause in ("map", "to", "from"):
         construct.data += _data_items(construct, clause, text)
+    elif clause in _DEVICE_USES:
+        construct.device_uses += [
+            DataItem(*_variable_and_section(part, clause), to_device=False, from_device=False)
+            for part in split(text, ",")
+        ]
     elif clause == "reduction":
         _add_reduction(construct, text)
     elif clause == "if":

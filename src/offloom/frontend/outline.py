@@ -113,8 +113,20 @@ def _as_list(result: ast.stmt | list[ast.stmt]) -> list[ast.stmt]:
 class _Stripper(_Rewriter):
     def visit_With(self, node: ast.With) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
+        node.body[:0] = [given for item in node.items if (given := self.host_arrays(item))]
         node.items = [item for item in node.items if not self.standard(item.context_expr)]
         return node if node.items else node.body
+
+    def host_arrays(self, item: ast.withitem) -> ast.stmt | None:
+        """What `use_device_ptr(a)` gives to `as` where there is no device: `a` itself."""
+        call, standard = item.context_expr, self.standard(item.context_expr)
+        if not (standard and item.optional_vars and isinstance(call, ast.Call) and call.args):
+            return None
+        text = self.static_value(call.args[0])
+        uses = standard._parse(text).device_uses if isinstance(text, str) else []
+        value = ast.parse(", ".join(use.text for use in uses) or "None", mode="eval").body
+        self.source.mangle_tree(value)
+        return ast.copy_location(ast.Assign([item.optional_vars], value), call)
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
         return ast.copy_location(ast.Pass(), node) if self.standard(node.value) else node

@@ -143,3 +143,7 @@ class Verdict:
         """The name, with the driver's number for a GPU."""
         driver = {"nvidia": "CUDA device", "amd": "ROCr device"}.get(self.kind)
         return f"{self.name}, {driver} {self.ordinal}" if driver and self.ordinal is not None else self.name
+
+    def __str__(self) -> str:
+        text = " ".join(filter(None, [f"{self.subject} ({self.status}):", self.reason, self.fix]))
+        return f"{text}\n    {self.command}" if self.command else text

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from offloom.errors import DeviceError, ImageError, LaunchError
 from offloom.plugins import cuda_driver as cu
-from offloom.plugins.base import Backend, DeviceInfo, Function, OutOfMemoryError, Verdict
+from offloom.plugins.base import Backend, Cause, DeviceInfo, Function, OutOfMemoryError, Verdict
 from offloom.plugins.cuda_driver import Attribute, Driver, DriverError, Status
 from offloom.plugins.locks import fork_safe_lock
 
@@ -17,12 +17,33 @@ _JIT_LOG_LINES = 8
 
 _AFTER_FORK = "CUDA does not survive fork. Use the 'spawn' start method, or fork before first using a device."
 
-_START_ADVICE: dict[int, str] = {
-    Status.NOT_INITIALIZED: _AFTER_FORK,
-    Status.STUB_LIBRARY: "Remove the toolkit's 'stubs' folder from LD_LIBRARY_PATH.",
-    Status.SYSTEM_NOT_READY: "Check that the driver's daemons, such as nvidia-fabricmanager, are running.",
-    Status.SYSTEM_DRIVER_MISMATCH: "The library and the kernel module differ: reboot after a driver update.",
-    Status.COMPAT_NOT_SUPPORTED_ON_DEVICE: "Remove the 'compat' libcuda from the library path.",
+_CONTROL_FILE = "/dev/nvidiactl"
+_DRIVER = "NVIDIA driver"
+_NO_DEVICE = Verdict("absent", "nvidia", _DRIVER, "no-device", "it lists no GPU.")
+
+# What a failure of cuInit means: (cause, fix, command).
+_START_FAILURES: dict[int, tuple[Cause, str, str]] = {
+    Status.NOT_INITIALIZED: ("forked", _AFTER_FORK, ""),
+    Status.STUB_LIBRARY: (
+        "stub-library",
+        "Remove the toolkit's 'stubs' folder from LD_LIBRARY_PATH.",
+        """export LD_LIBRARY_PATH=$(echo "$LD_LIBRARY_PATH" | tr : '\\n' | grep -v /stubs | paste -sd:)""",
+    ),
+    Status.SYSTEM_NOT_READY: (
+        "not-ready",
+        "Check that the driver's daemons, such as nvidia-fabricmanager, are running.",
+        "systemctl status nvidia-fabricmanager",
+    ),
+    Status.SYSTEM_DRIVER_MISMATCH: (
+        "driver-mismatch",
+        "The library and the kernel module differ: reboot after a driver update, or compare their versions.",
+        "cat /proc/driver/nvidia/version; ls -l $(ldconfig -p | grep -o '/.*libcuda.so.1')",
+    ),
+    Status.COMPAT_NOT_SUPPORTED_ON_DEVICE: (
+        "driver-mismatch",
+        "Remove the 'compat' libcuda from the library path.",
+        "",
+    ),
 }
 
 _IMAGE_ADVICE: dict[int, str] = {
@@ -62,18 +83,17 @@ def discover() -> list[Verdict]:
         driver = Driver()
         driver.call("cuInit", 0)
     except OSError as error:
-        absent = str(error).startswith(f"{cu.LIBRARY}: cannot open shared object file: No such file")
-        return [] if absent else _failed(f"{error}. Reinstall the driver.")
+        if str(error).startswith(f"{cu.LIBRARY}: cannot open shared object file: No such file"):
+            return [Verdict("absent", "nvidia", _DRIVER, "no-library", f"{cu.LIBRARY} is not installed.")]
+        return [_failed(str(error), "broken-library", "Reinstall the driver.")]
     except AttributeError as error:
-        return _failed(f"{error}. Update the driver.")
+        return [_failed(str(error), "old-library", "Update the driver.")]
     except DriverError as error:
-        if error.status == Status.NO_DEVICE:
-            return []
-        advice = _START_ADVICE.get(error.status, "Check nvidia-smi, and your access to /dev/nvidia*.")
-        return _failed(f"{error}. {advice}")
+        return [_explain_start(error)]
     try:
         version = driver.get("cuDriverGetVersion")
-        return [_judge(driver, ordinal, version) for ordinal in range(driver.get("cuDeviceGetCount"))]
+        count = driver.get("cuDeviceGetCount")
+        return [_judge(driver, ordinal, version) for ordinal in range(count)] or [_NO_DEVICE]
     except DriverError as error:
         raise DeviceError(
             f"Cannot list the NVIDIA GPUs: the driver started, but {error}.\n"
@@ -81,8 +101,24 @@ def discover() -> list[Verdict]:
         ) from None
 
 
-def _failed(reason: str) -> list[Verdict]:
-    return [Verdict("failed", "nvidia", "NVIDIA driver", "start-failed", reason)]
+def _failed(what: str, cause: Cause, fix: str, command: str = "") -> Verdict:
+    return Verdict("failed", "nvidia", _DRIVER, cause, f"{what}.", fix, command)
+
+
+def _explain_start(error: DriverError) -> Verdict:
+    if error.status in _START_FAILURES:
+        return _failed(str(error), *_START_FAILURES[error.status])
+    # The driver has no status for this, and may even say that there is no device.
+    if os.path.exists(_CONTROL_FILE) and not os.access(_CONTROL_FILE, os.R_OK | os.W_OK):
+        return _failed(
+            f"{error}, and this user may not open {_CONTROL_FILE}",
+            "no-permission",
+            "Join the group that owns it, and log in again.",
+            f"sudo usermod -aG $(stat -c %G {_CONTROL_FILE}) $USER",
+        )
+    if error.status == Status.NO_DEVICE:
+        return _NO_DEVICE
+    return _failed(str(error), "start-failed", "See what nvidia-smi says.", "nvidia-smi")
 
 
 def _judge(driver: Driver, ordinal: int, version: int) -> Verdict:
@@ -94,8 +130,8 @@ def _judge(driver: Driver, ordinal: int, version: int) -> Verdict:
     def attribute(which: Attribute) -> int:
         return driver.get("cuDeviceGetAttribute", which, device)
 
-    def passed_over(reason: str) -> Verdict:
-        return Verdict("passed over", "nvidia", name, "unsupported-isa", reason, ordinal=ordinal)
+    def passed_over(cause: Cause, reason: str, fix: str = "", command: str = "", isa: str = "") -> Verdict:
+        return Verdict("passed over", "nvidia", name, cause, reason, fix, command, ordinal, isa)
 
     try:
         capability = (
@@ -103,17 +139,19 @@ def _judge(driver: Driver, ordinal: int, version: int) -> Verdict:
             attribute(Attribute.COMPUTE_CAPABILITY_MINOR),
         )
     except DriverError as error:
-        return passed_over(f"its ISA cannot be read: {error}.")
+        reason = f"its ISA cannot be read: {error}."
+        return passed_over("unreadable-isa", reason, "See what nvidia-smi says.", "nvidia-smi")
+    isa = _isa(capability)
     if capability < _OLDEST_CAPABILITY:
-        return passed_over(
-            f"it is {_isa(capability)}, and {_isa(_OLDEST_CAPABILITY)} is the oldest supported."
-        )
+        reason = f"it is {isa}, and {_isa(_OLDEST_CAPABILITY)} is the oldest supported."
+        return passed_over("unsupported-isa", reason, isa=isa)
     if attribute(Attribute.COMPUTE_MODE) == cu.CU_COMPUTEMODE_PROHIBITED:
-        return passed_over("its compute mode is 'prohibited'. 'nvidia-smi -c DEFAULT' changes that.")
+        reason, fix = "its compute mode is 'prohibited'.", "Have the mode set to 'default'."
+        return passed_over("prohibited", reason, fix, "sudo nvidia-smi -c DEFAULT", isa)
     info = DeviceInfo(
         kind="nvidia",
         name=name,
-        isa=_isa(capability),
+        isa=isa,
         ordinal=ordinal,
         compute_units=attribute(Attribute.MULTIPROCESSOR_COUNT),
         warp_size=attribute(Attribute.WARP_SIZE),
@@ -121,8 +159,20 @@ def _judge(driver: Driver, ordinal: int, version: int) -> Verdict:
         memory_nbytes=driver.get("cuDeviceTotalMem_v2", device),
         driver_version=version,
         integrated=bool(attribute(Attribute.INTEGRATED)),
+        uuid=_uuid(driver, device),
+        unified_address=bool(attribute(Attribute.UNIFIED_ADDRESSING)),
+        unified_shared_memory=bool(attribute(Attribute.PAGEABLE_MEMORY_ACCESS)),
     )
     return Verdict.usable(CudaBackend(info, _Context(driver, device, info), attribute(Attribute.MAX_PITCH)))
+
+
+def _uuid(driver: Driver, device: int) -> str:
+    if not driver.has("cuDeviceGetUuid_v2"):
+        return ""
+    raw = ctypes.create_string_buffer(cu.UUID_NBYTES)
+    driver.call("cuDeviceGetUuid_v2", raw, device)
+    digits = raw.raw.hex()
+    return "-".join(["GPU", digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]])
 
 
 def _isa(capability: tuple[int, int]) -> str:

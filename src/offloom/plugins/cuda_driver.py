@@ -51,8 +51,10 @@ class Attribute(IntEnum):
     MULTIPROCESSOR_COUNT = 16
     INTEGRATED = 18
     COMPUTE_MODE = 20
+    UNIFIED_ADDRESSING = 41
     COMPUTE_CAPABILITY_MAJOR = 75
     COMPUTE_CAPABILITY_MINOR = 76
+    PAGEABLE_MEMORY_ACCESS = 88
 
 
 CU_COMPUTEMODE_PROHIBITED = 2
@@ -64,6 +66,7 @@ CU_LAUNCH_PARAM_BUFFER_SIZE = 2
 CU_MEMORYTYPE_HOST = 1
 CU_MEMORYTYPE_DEVICE = 2
 CU_STREAM_NON_BLOCKING = 1
+UUID_NBYTES = 16
 
 CUdevice = c_int
 CUdeviceptr = c_ulonglong
@@ -114,6 +117,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetCount": (POINTER(c_int),),
     "cuDeviceGet": (POINTER(CUdevice), c_int),
     "cuDeviceGetName": (c_char_p, c_int, CUdevice),
+    "cuDeviceGetUuid_v2": (c_char_p, CUdevice),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, CUdevice),
     "cuDeviceTotalMem_v2": (POINTER(c_size_t), CUdevice),
     "cuDevicePrimaryCtxRetain": (POINTER(Handle), CUdevice),
@@ -133,6 +137,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuOccupancyMaxActiveBlocksPerMultiprocessor": (POINTER(c_int), Handle, c_int, c_size_t),
     "cuLaunchKernel": (Handle, *[c_uint] * 7, Handle, POINTER(c_void_p), c_void_p),
 }
+_OPTIONAL = {"cuDeviceGetUuid_v2"}  # since CUDA 11.4
 
 
 class DriverError(Exception):
@@ -150,8 +155,12 @@ class Driver:
         library = ctypes.CDLL(LIBRARY)
         self._functions: dict[str, Callable[..., int]] = {}
         for name, argtypes in SIGNATURES.items():
-            function = self._functions[name] = library[name]
-            function.argtypes, function.restype = argtypes, c_int
+            if name not in _OPTIONAL or hasattr(library, name):
+                function = self._functions[name] = library[name]
+                function.argtypes, function.restype = argtypes, c_int
+
+    def has(self, name: str) -> bool:
+        return name in self._functions
 
     def call(self, name: str, *arguments: object) -> None:
         if status := self._functions[name](*arguments):

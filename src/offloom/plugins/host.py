@@ -73,6 +73,7 @@ class HostBackend(CpuBackend):
             warp_size=1,
             max_threads=max(1024, threads),
             memory_nbytes=machine.memory_nbytes(),
+            unified_shared_memory=True,
         )
 
 

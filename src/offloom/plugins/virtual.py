@@ -35,6 +35,7 @@ class VirtualBackend(CpuBackend):
             warp_size=32,
             max_threads=1024,
             memory_nbytes=memory_nbytes,
+            unified_shared_memory=True,
         )
         self._lock = fork_safe_lock()
         self._sizes: dict[int, int] = {}

@@ -2,25 +2,25 @@
 
 import threading
 import warnings
+from collections.abc import Collection
 
-from offloom.errors import DeviceError, FallbackWarning
-from offloom.plugins import cuda, virtual
+from offloom.errors import DeviceError, DirectiveError, FallbackWarning, MappingError
+from offloom.location import callers_line
 from offloom.plugins.base import Backend, OutOfMemoryError, Verdict
 from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
+from offloom.runtime import discovery
 from offloom.runtime.pool import Pool, format_nbytes
 from offloom.runtime.present import PresentTable, SharedTable
 from offloom.runtime.settings import settings
 
-# omp_initial_device and omp_invalid_device, with GCC's values.
-INITIAL_DEVICE = -1
-INVALID_DEVICE = -4
+INITIAL_DEVICE, INVALID_DEVICE = discovery.INITIAL_DEVICE, discovery.INVALID_DEVICE
 
 
 class Device:
     """A numbered device, or the host."""
 
-    def __init__(self, number: int, backend: Backend) -> None:
+    def __init__(self, number: int, backend: Backend, shares_memory: bool = False) -> None:
         self.number = number
         self.backend = backend
         self.info = backend.info
@@ -29,7 +29,9 @@ class Device:
         self.isa = backend.info.isa
         self.is_host = self.kind == "host"
         self.pool = Pool(backend)
-        self.table = (SharedTable if backend.shares_memory else PresentTable)(number, backend, self.pool)
+        self.shares_memory = shares_memory or backend.shares_memory
+        self.table = (SharedTable if self.shares_memory else PresentTable)(number, backend, self.pool)
+        self.blocks: dict[int, int] = {}  # the size of each block from `allocate`
 
     def __repr__(self) -> str:
         return f"Device(number={self.number}, kind={self.kind!r}, name={self.name!r}, isa={self.isa!r})"
@@ -39,16 +41,23 @@ class Device:
         if nbytes < 0:
             raise ValueError(f"Cannot allocate {nbytes} bytes: a size cannot be negative.")
         try:
-            return self.pool.allocate(nbytes)
+            address = self.pool.allocate(nbytes)
         except OutOfMemoryError:
             raise OutOfMemoryError(
                 f"Cannot allocate {format_nbytes(nbytes)} on device {self.number} ({self.name}): "
                 f"{format_nbytes(self.backend.available_nbytes())} are free.\n"
                 "Unmap or free what is no longer needed, or ask for less."
             ) from None
+        self.blocks[address] = nbytes
+        return address
 
     def free(self, address: int) -> None:
         """Give back a block from `allocate`."""
+        if self.blocks.pop(address, None) is None:
+            raise MappingError(
+                f"Cannot free {address:#x} on device {self.number}: it is not an allocation of this device, "
+                "or has been freed already. Mapped data is freed by unmapping it."
+            )
         self.pool.free(address)
 
 
@@ -63,13 +72,17 @@ class _Node:
     """The outcome of discovery."""
 
     def __init__(self) -> None:
-        self.verdicts = tuple(_discover())
-        backends = [verdict.backend for verdict in self.verdicts if verdict.backend]
-        backends.sort(key=lambda backend: (backend.info.kind != "nvidia", backend.info.integrated))
-        self.devices = tuple(Device(number, backend) for number, backend in enumerate(backends))
+        self.verdicts = tuple(discovery.survey(_requirements))
+        for verdict in self.verdicts:
+            if verdict.cause == "call-failed":
+                raise DeviceError(verdict.reason)
+        self.numbered_at = callers_line()
+        backends = [verdict.backend for verdict in discovery.numbered(self.verdicts) if verdict.backend]
+        shared = "unified_shared_memory" in _requirements
+        self.devices = tuple(Device(number, backend, shared) for number, backend in enumerate(backends))
         self.host = Device(len(backends), host_backend())
-        self.troubles = [f"{v.subject} ({v.status}): {v.reason}" for v in self.verdicts if not v.backend]
-        self.default = _Choice(_initial_default(len(backends)))
+        self.troubles = [str(v) for v in self.verdicts if v.status in ("passed over", "failed")]
+        self.default = _Choice(discovery.initial_default(len(backends)))
         self.warned = False
 
         # The numbers that need no further thought. When every GPU is out of action, 0 is the host's
@@ -82,6 +95,7 @@ class _Node:
 _lock = fork_safe_lock()
 _node: _Node | None = None
 _host_backend: Backend | None = None
+_requirements: frozenset[str] = frozenset()
 
 
 def devices() -> tuple[Device, ...]:
@@ -92,6 +106,19 @@ def devices() -> tuple[Device, ...]:
 def verdicts() -> tuple[Verdict, ...]:
     """Return what discovery made of every device and driver, usable or not."""
     return _discovered().verdicts
+
+
+def require(clauses: Collection[str]) -> None:
+    """Do `requires`. It decides which devices get numbers, so a new clause must come before any is seen."""
+    global _requirements
+    with _lock:
+        wanted = discovery.implied(clauses)
+        if _node and not wanted <= _requirements:
+            raise DirectiveError(
+                f"'requires {' '.join(sorted(set(clauses) - _requirements))}' comes too late: the devices were "
+                f"numbered at {_node.numbered_at}. Move it above the first use of a device."
+            )
+        _requirements |= wanted
 
 
 def host() -> Device:
@@ -122,6 +149,33 @@ def select(number: int | None, location: str) -> Device:
     return node.by_number.get(number) or _select_missing(node, number, location)
 
 
+def exactly(number: int) -> Device:
+    """Return the device for a memory routine, for which the host is no stand-in."""
+    node = _discovered()
+    if number in (INITIAL_DEVICE, node.host.number):
+        return node.host
+    if not 0 <= number < len(node.devices):
+        raise DeviceError(why_missing(number))
+    return node.devices[number]
+
+
+def why_missing(number: int) -> str:
+    """Say why no device has that number."""
+    node = _discovered()
+    if count := len(node.devices):
+        numbers = "the only device is 0" if count == 1 else f"the devices are 0 to {count - 1}"
+        reason = f"{numbers}, and the host is {count}."
+    elif settings().target_offload == "disabled":
+        reason = "OMP_TARGET_OFFLOAD is disabled."
+    elif node.troubles:
+        reason = "no GPU is usable."
+    else:
+        reason = "no GPU was found. OFFLOOM_VIRTUAL_DEVICES=1 gives a virtual one."
+    hidden = [str(verdict) for verdict in node.verdicts if verdict.cause == "hidden"]
+    subject = "there is no device" if number == INVALID_DEVICE else f"there is no device {number}"
+    return "\n".join([f"{subject}; {reason}", *node.troubles, *hidden])
+
+
 def fall_back(reason: str, location: str) -> Device:
     """Return the host for work that was meant for a device, warning or raising as the user would want."""
     node = _discovered()
@@ -130,7 +184,7 @@ def fall_back(reason: str, location: str) -> Device:
             f"{location}: OMP_TARGET_OFFLOAD is mandatory, but this would run on the host: {reason}\n"
             "Unset OMP_TARGET_OFFLOAD to allow that."
         )
-    if node.verdicts and not node.warned:
+    if (node.devices or node.troubles) and not node.warned:
         node.warned = True
         try:
             _warn_at(location, f"Running on the host: {reason}")
@@ -142,8 +196,8 @@ def fall_back(reason: str, location: str) -> Device:
 
 def reset() -> None:
     """Forget the devices and the settings, so that a test can change the environment."""
-    global _node, _host_backend
-    node, _node, _host_backend = _node, None, None
+    global _node, _host_backend, _requirements
+    node, _node, _host_backend, _requirements = _node, None, None, frozenset()
     settings.cache_clear()
     if node:
         for device in (*node.devices, node.host):
@@ -166,36 +220,11 @@ def _make_host_backend() -> Backend:
         return _host_backend
 
 
-def _discover() -> list[Verdict]:
-    chosen = settings()
-    if chosen.target_offload == "disabled":
-        return []
-    if chosen.virtual_devices:
-        return virtual.discover(chosen.virtual_devices, chosen.host_threads, chosen.virtual_memory_nbytes)
-    return cuda.discover()
-
-
-def _initial_default(count: int) -> int:
-    chosen = settings()
-    if chosen.default_device is not None:
-        return chosen.default_device
-    if count:
-        return chosen.local_rank % count
-    return INVALID_DEVICE if chosen.target_offload == "mandatory" else 0
-
-
 def _select_missing(node: _Node, number: int, location: str) -> Device:
     count = len(node.devices)
     if number == INVALID_DEVICE and (count or settings().target_offload != "mandatory"):
         raise DeviceError(f"{location}: the device number is omp_invalid_device ({INVALID_DEVICE}).")
-    if count:
-        numbers = "the only device is 0" if count == 1 else f"the devices are 0 to {count - 1}"
-        reason = f"there is no device {number}; {numbers}, and the host is {count}."
-    elif node.troubles:
-        reason = "no GPU is usable."
-    else:
-        reason = "no GPU was found. OFFLOOM_VIRTUAL_DEVICES=1 gives a virtual one."
-    return fall_back("\n".join([reason, *node.troubles]), location)
+    return fall_back(why_missing(number), location)
 
 
 def _warn_at(location: str, message: str) -> None:

@@ -97,7 +97,7 @@ class Held:
 
     def note_written(self, k: int) -> None:
         """Record that a kernel which stores to item k has finished."""
-        if place := self._places[k]:
+        if self._places and (place := self._places[k]):
             place.mapping.filled = True
 
 
@@ -208,6 +208,13 @@ class PresentTable:
                     return view.address
                 place = self._covering(footprint)
             return view.address + place.mapping.offset if place else None
+
+    def translate(self, item: Item, location: str) -> int | None:
+        """Return the device address of element 0, as a construct would find it, or None if it is absent."""
+        with self._lock:
+            if place := self._resolve(item, "use", location):
+                return item.view.address + place.mapping.offset
+            return None if item.view.footprint() else item.view.address
 
     def is_present(self, address: int) -> bool:
         """Tell whether the byte at a host address is mapped."""
@@ -394,6 +401,9 @@ class SharedTable(PresentTable):
 
     def lookup(self, view: View) -> int | None:
         return view.address
+
+    def translate(self, item: Item, location: str) -> int | None:
+        return item.view.address
 
 
 def _plan_absent(items: Sequence[Item], places: list[_Place | None], location: str) -> list[_Mapping]:

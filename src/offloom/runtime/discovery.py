@@ -1,0 +1,104 @@
+"""Asks each plugin what it has, and decides which devices get which numbers."""
+
+import os
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from offloom.errors import DeviceError
+from offloom.plugins import cuda, hsa, virtual
+from offloom.plugins.base import DeviceInfo, Kind, Verdict
+from offloom.runtime.settings import settings
+from offloom.runtime.vendors import VENDORS
+
+# omp_initial_device and omp_invalid_device, with GCC's values.
+INITIAL_DEVICE = -1
+INVALID_DEVICE = -4
+
+REQUIREMENTS = ("unified_address", "unified_shared_memory")
+
+_PLUGINS: dict[Kind, Callable[[], list[Verdict]]] = {"nvidia": cuda.discover, "amd": hsa.discover}
+
+
+def survey(requirements: Collection[str] = ()) -> list[Verdict]:
+    """Judge every device, in its driver's order. A "call-failed" verdict means that the list is not whole."""
+    chosen = settings()
+    if chosen.target_offload == "disabled":
+        return []
+    if chosen.virtual_devices:
+        found = virtual.discover(chosen.virtual_devices, chosen.host_threads, chosen.virtual_memory_nbytes)
+    else:
+        found = [verdict for kind in _PLUGINS for verdict in _ask(kind)]
+    return [apply_requirements(verdict, requirements) for verdict in found]
+
+
+def numbered(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """Return the usable devices in the order of their numbers: NVIDIA, then AMD, discrete before integrated."""
+    usable = [verdict for verdict in verdicts if verdict.status == "usable"]
+    return sorted(usable, key=lambda each: (each.kind != "nvidia", bool(each.info and each.info.integrated)))
+
+
+def initial_default(count: int) -> int:
+    """Return the default device that a thread starts with, among so many."""
+    chosen = settings()
+    if chosen.default_device is not None:
+        return chosen.default_device
+    if count:
+        return chosen.local_rank % count
+    return INVALID_DEVICE if chosen.target_offload == "mandatory" else 0
+
+
+def implied(requirements: Iterable[str]) -> frozenset[str]:
+    """Return the requirements with those that follow from them."""
+    given = frozenset(requirements)
+    return given | {"unified_address"} if "unified_shared_memory" in given else given
+
+
+def apply_requirements(verdict: Verdict, requirements: Collection[str]) -> Verdict:
+    """Pass a usable device over if it cannot comply."""
+    info = verdict.info
+    if verdict.status != "usable" or info is None:
+        return verdict
+    if "unified_shared_memory" in requirements and not info.unified_shared_memory:
+        reason = "the program requires unified_shared_memory, and its kernels cannot use the host's memory."
+        fix, command = _how_to_share_memory(info)
+    elif "unified_address" in implied(requirements) and not info.unified_address:
+        reason = "the program requires unified_address, and it has an address space of its own."
+        fix, command = "Drop the requirement to use it.", ""
+    else:
+        return verdict
+    return replace(
+        verdict, status="passed over", cause="requires", reason=reason, fix=fix, command=command, backend=None
+    )
+
+
+def _how_to_share_memory(info: DeviceInfo) -> tuple[str, str]:
+    if ":xnack-" in info.features:
+        return "Turn XNACK on, or drop the requirement and map the data.", "export HSA_XNACK=1"
+    if info.kind == "nvidia":
+        return (
+            "That takes HMM (the open kernel modules) or ATS. Or drop the requirement and map the data.",
+            "",
+        )
+    return "Drop the requirement and map the data.", ""
+
+
+def _ask(kind: Kind) -> list[Verdict]:
+    vendor = VENDORS[kind]
+    try:
+        verdicts = _PLUGINS[kind]()
+    except DeviceError as error:
+        return [
+            Verdict("failed", kind, f"{vendor.name} driver", "call-failed", str(error), command=vendor.tool)
+        ]
+    visible = os.environ.get(vendor.visible_devices)
+    if visible is None or not verdicts or verdicts[0].cause != "no-device":
+        return verdicts
+    return [
+        replace(
+            verdicts[0],
+            cause="hidden",
+            reason=f"{verdicts[0].reason} {vendor.visible_devices}={visible!r:.80} hides any that it does not name.",
+            fix="If there is one, unset the variable, or ask the scheduler that set it for a GPU.",
+            command=f"unset {vendor.visible_devices}",
+        )
+    ]
