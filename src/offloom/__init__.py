@@ -15,6 +15,7 @@ from offloom.errors import (
 )
 
 if TYPE_CHECKING:
+    from offloom.api.image import Image
     from offloom.api.jit import jit
     from offloom.api.omp import omp
     from offloom.runtime.devices import devices
@@ -25,6 +26,7 @@ __all__ = [
     "DeviceError",
     "DirectiveError",
     "FallbackWarning",
+    "Image",
     "ImageError",
     "LaunchError",
     "MappingError",
@@ -36,7 +38,13 @@ __all__ = [
 ]
 
 # Imported on first use, so that the runtime can be used without NumPy or the compiler.
-_HOMES = {"jit": "api.jit", "omp": "api.omp", "devices": "runtime.devices", "record": "runtime.events"}
+_HOMES = {
+    "Image": "api.image",
+    "jit": "api.jit",
+    "omp": "api.omp",
+    "devices": "runtime.devices",
+    "record": "runtime.events",
+}
 
 
 def __dir__() -> list[str]:

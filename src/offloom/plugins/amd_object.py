@@ -38,8 +38,12 @@ class Kernel(NamedTuple):
     private_nbytes: int
     dynamic_stack: bool
     max_threads: int
-    required_threads: int | None
+    required_shape: tuple[int, ...]  # of a team, if it must have one
     wavefront: int
+
+    @property
+    def required_threads(self) -> int | None:
+        return math.prod(self.required_shape) if self.required_shape else None
 
 
 class CodeObject(NamedTuple):
@@ -112,7 +116,7 @@ def _kernel(entry: object) -> Kernel:
         private_nbytes=_size(entry, ".private_segment_fixed_size"),
         dynamic_stack=_field(entry, ".uses_dynamic_stack", bool, False),
         max_threads=_size(entry, ".max_flat_workgroup_size"),
-        required_threads=math.prod(required) if required else None,
+        required_shape=tuple(required),
         wavefront=_size(entry, ".wavefront_size"),
     )
     end = max((each.offset + each.nbytes for each in arguments), default=0)

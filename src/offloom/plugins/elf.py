@@ -21,6 +21,8 @@ _SECTION = struct.Struct("<IIQQQQII8xQ")
 _SEGMENT = struct.Struct("<I4xQQ8xQQ8x")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _NOTE = struct.Struct("<III")
+# These take no room in the file. The others are a cubin's global, local and shared memory.
+_WITHOUT_CONTENTS = {SHT_NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015}
 _LONGEST_NAME = 1 << 16
 
 
@@ -99,7 +101,7 @@ class Elf:
             if segment.type == PT_LOAD and segment.nbytes > segment.memory_nbytes:
                 raise damaged(f"segment {index} is larger in the file than in memory")
         for index, section in enumerate(self.sections):
-            if section.type != SHT_NOBITS:
+            if section.type not in _WITHOUT_CONTENTS:
                 _check(data, section.offset, section.nbytes, f"section {index}")
             self.name(section)
 
@@ -107,11 +109,7 @@ class Elf:
         return self._string(self._names, section.name_offset)
 
     def contents(self, section: Section) -> bytes:
-        return (
-            b""
-            if section.type == SHT_NOBITS
-            else span(self.data, section.offset, section.nbytes, "a section")
-        )
+        return span(self.data, section.offset, section.nbytes, "a section")
 
     def symbols(self) -> Iterator[Symbol]:
         """Yield the static symbols, and then the dynamic ones."""

@@ -1,0 +1,129 @@
+"""`Image`: device code built elsewhere, launched on mapped arrays."""
+
+import operator
+import os
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from offloom.api import arguments
+from offloom.api.arrays import named_arrays
+from offloom.api.device_array import DeviceArray
+from offloom.directives.model import DataItem
+from offloom.errors import ImageError, LaunchError
+from offloom.location import Location, callers_line, printable
+from offloom.plugins.signatures import Parameter, Signature
+from offloom.runtime import devices, images
+from offloom.runtime.devices import Device
+from offloom.runtime.events import Event, emit, recordings
+from offloom.runtime.present import Item
+
+
+class Image:
+    """PTX, a cubin or an AMD code object. Get one from `Image.load`."""
+
+    def __init__(self, module: images.Module) -> None:
+        self._module = module
+
+    @classmethod
+    def load(cls, path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview) -> "Image":
+        """Reads and checks the image. No driver sees it before its first launch."""
+        if isinstance(path_or_bytes, bytes | bytearray | memoryview):
+            return cls(images.Module(bytes(path_or_bytes), "the image"))
+        path = os.fspath(path_or_bytes)
+        label = f"'{printable(path)}'"
+        try:
+            with open(path, "rb") as file:
+                data = file.read(images.LARGEST_NBYTES + 1)
+        except (OSError, ValueError) as error:
+            hint = " To load the text of PTX, encode it to bytes." if ".version" in path else ""
+            raise ImageError(f"Cannot load {label}: {getattr(error, 'strerror', error)}.{hint}") from error
+        return cls(images.Module(data, label))
+
+    @property
+    def isa(self) -> str:
+        """What it was built for, such as "sm_90a" or "gfx90a:xnack+"."""
+        return self._module.build.isa
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(self._module.kernels)
+
+    def __repr__(self) -> str:
+        return f"<offloom.Image: {self._module.build.format} for {self.isa}>"
+
+    def launch(
+        self,
+        name: str,
+        /,
+        *args: Any,
+        teams: int | None = None,
+        threads: int | None = None,
+        device: int | None = None,
+    ) -> None:
+        """Runs a kernel to its end. Arrays that are not on the device yet are mapped `tofrom`.
+
+        By default it gets one team, of as many threads as it allows up to 256, on the default device.
+        """
+        where, module = callers_line(), self._module
+        teams, threads, device = (None if n is None else operator.index(n) for n in (teams, threads, device))
+        chosen = devices.select(device, where)
+        block, offsets, items = _pack(name, module.signature(name, chosen, where), args, chosen, where)
+        function, shape = module.prepare(name, chosen, teams, threads, where)
+        held = chosen.table.enter(items, where)
+        try:
+            for offset, address in zip(offsets, held.addresses, strict=True):
+                block[offset : offset + 8] = arguments.address(address)
+            began = perf_counter()
+            chosen.backend.launch(function, bytes(block), *shape)
+            chosen.backend.wait()  # so that a fault is laid at the door of this launch
+            if recordings:
+                emit(Event("launch", chosen.number, 0, name, where, perf_counter() - began, *shape))
+        except BaseException:
+            chosen.table.exit(held, where, copy_back=False)
+            raise
+        for k in range(len(items)):
+            held.note_written(k)
+        chosen.table.exit(held, where)
+
+
+def _pack(
+    kernel: str, signature: Signature, args: tuple[Any, ...], device: Device, where: str
+) -> tuple[bytearray, list[int], list[Item]]:
+    """The block of arguments, the offsets in it that wait for an array's address, and those arrays."""
+    parameters = signature.parameters
+    prefix = f"{where}: cannot launch '{printable(kernel)}'"
+    if len(args) != len(parameters):
+        listed = printable("; ".join(map(arguments.describe, parameters)))
+        raise LaunchError(
+            f"{prefix}: it takes {len(parameters)} argument{'s' * (len(parameters) != 1)}"
+            f"{listed and f' ({listed})'}, and is given {len(args)}."
+        )
+    block = bytearray(max((each.offset + each.nbytes for each in parameters), default=0))
+    offsets, items = [], []
+    for position, (parameter, value) in enumerate(zip(parameters, args, strict=True), 1):
+        try:
+            if isinstance(value, DeviceArray) and value.device_num != device.number:
+                raise arguments.Mismatch(f"an array on device {value.device_num}, not {device.number}")
+            block[parameter.offset : parameter.offset + parameter.nbytes] = arguments.encode(value, parameter)
+        except arguments.Mismatch as mismatch:
+            raise LaunchError(
+                f"{prefix}: {_label(parameter, position)} is {arguments.describe(parameter)}, but is given {mismatch}."
+            ) from None
+        if isinstance(value, np.ndarray):
+            offsets.append(parameter.offset)
+            items.append(_item(value, printable(parameter.name) or f"argument {position}", where))
+    return block, offsets, items
+
+
+def _label(parameter: Parameter, position: int) -> str:
+    return (
+        f"argument {position} ('{printable(parameter.name)}')" if parameter.name else f"argument {position}"
+    )
+
+
+def _item(array: Any, name: str, where: str) -> Item:
+    file, _, line = where.rpartition(":")
+    [named] = named_arrays(DataItem(name, name, None, True, True), array, None, Location(file, int(line)))
+    return named.item._replace(implicit=True)

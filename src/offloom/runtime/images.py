@@ -1,0 +1,139 @@
+"""Device code built elsewhere: what it holds, where it fits, and how large its launches may be."""
+
+import difflib
+import math
+import os
+
+from offloom.errors import ImageError, LaunchError
+from offloom.location import printable
+from offloom.plugins import amd_object, cubin, elf, ptx
+from offloom.plugins.base import Function
+from offloom.plugins.signatures import Build, Contents, Parameter, ParameterKind, Signature
+from offloom.runtime import compatibility, devices
+from offloom.runtime.devices import Device
+from offloom.runtime.geometry import Geometry
+from offloom.runtime.vendors import VENDORS
+
+LARGEST_NBYTES = 1 << 30
+_DEFAULT_THREADS = 256
+_NAMES_SHOWN = 8
+
+_BUNDLE = "it is a bundle of images. Rebuild it for one GPU, with --no-gpu-bundle-output."
+_FOREIGN = {
+    b"\x50\xed\x55\xba": "it is a fat binary. Take an image out with 'cuobjdump -xelf all' or '-xptx all'.",
+    b"__CLANG_OFFLOAD_BUNDLE__": _BUNDLE,
+    b"CCOB": _BUNDLE,
+    b"\x10\xff\x10\xad": "it is Clang's offload container. Take an image out with llvm-offload-binary.",
+    b"BC\xc0\xde": "it is LLVM bitcode. Compile it with llc.",
+}
+_AMD_KINDS: dict[str, ParameterKind] = {"global_buffer": "pointer", "by_value": "value"}
+
+
+class Module:
+    """One image. Reading it touches no driver, and a device loads it at its first launch."""
+
+    def __init__(self, data: bytes, label: str) -> None:
+        try:
+            self.build, self.kernels = read(data)
+        except ImageError as error:
+            raise ImageError(f"Cannot load {label}: {error}") from None
+        self.data, self.label = data, label
+        self._functions: dict[tuple[Device, str], Function] = {}
+
+    def signature(self, name: str, device: Device, location: str) -> Signature:
+        """Return the kernel's signature, if the image has it and fits the device."""
+        if (device, name) in self._functions:
+            return self.kernels[name]
+        if compatibility.misfit(self.build, device.info):
+            raise ImageError(f"{location}: cannot run {self.label}: {self._explain(device)}")
+        if name not in self.kernels:
+            # C++ mangles a name by adding to it.
+            near = [each for each in self.kernels if name in each] or difflib.get_close_matches(
+                name, self.kernels
+            )
+            names = near or list(self.kernels)
+            listed = ", ".join(f"'{printable(each)}'" for each in names[:_NAMES_SHOWN])
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            hint = f"Did you mean {listed}{more}?" if near else f"It has {listed}{more}."
+            raise ImageError(f"{location}: {self.label} has no kernel '{printable(name)}'. {hint}")
+        return self.kernels[name]
+
+    def prepare(
+        self, name: str, device: Device, teams: int | None, threads: int | None, location: str
+    ) -> tuple[Function, Geometry]:
+        """Load a kernel and size its launch. It may rely on its sizes, so they are never clamped."""
+        signature = self.signature(name, device, location)
+        function = self._functions.get((device, name))
+        if function is None:
+            function = self._functions[device, name] = device.backend.load(self.data, name)
+        limit = min(function.max_threads, signature.max_threads or function.max_threads)
+        required = math.prod(signature.required_shape) if signature.required_shape else None
+        teams = 1 if teams is None else teams
+        threads = required or min(limit, _DEFAULT_THREADS) if threads is None else threads
+        if any(size != 1 for size in signature.required_shape[1:]):
+            shape = " x ".join(map(str, signature.required_shape))
+            problem = f"it was compiled for teams of {shape} threads, and a launch has one dimension."
+        elif required not in (None, threads):
+            problem = f"it was compiled for exactly {required}. Use threads={required}."
+        elif threads > limit:
+            problem = f"this kernel can have at most {limit} there. Use threads={limit} or fewer."
+        elif min(teams, threads) < 1:
+            problem = "each must be at least 1."
+        else:
+            return function, Geometry(teams, threads)
+        raise LaunchError(
+            f"{location}: cannot launch '{printable(name)}' on device {device.number} "
+            f"with {teams} teams of {threads} threads: {problem}"
+        )
+
+    def _explain(self, device: Device) -> str:
+        if device.kind in VENDORS:
+            numbered = [each.info for each in devices.devices()]
+            return compatibility.explain(self.build, device.number, numbered, os.environ)
+        vendor = VENDORS[compatibility.vendor_of(self.build)].name
+        if device.kind == "virtual":
+            what, advice = "a virtual device", "Unset OFFLOOM_VIRTUAL_DEVICES to use the GPUs."
+        else:
+            what, advice = (
+                "the host",
+                "'offloom devices' lists the GPUs, and 'offloom doctor' says what they lack.",
+            )
+        return (
+            f"it is built for {self.build.isa}, an {vendor} GPU, "
+            f"and device {device.number} is {what} ({device.isa}).\n{advice}"
+        )
+
+
+def read(data: bytes) -> Contents:
+    """Tell the format and read it. An ImageError's text continues "Cannot load ...: "."""
+    if not data or len(data) > LARGEST_NBYTES:
+        raise ImageError(f"it is over the limit of {LARGEST_NBYTES >> 30} GiB." if data else "it is empty.")
+    for magic, refusal in _FOREIGN.items():
+        if data.startswith(magic):
+            raise ImageError(refusal)
+    if not data.startswith(elf.MAGIC):
+        contents = ptx.read(data)
+    elif (file := elf.Elf(data)).machine == elf.EM_CUDA:
+        contents = cubin.read(file)
+    elif file.machine == elf.EM_AMDGPU:
+        contents = _of_code_object(amd_object.read(data))
+    else:
+        raise ImageError(f"it is an ELF file for machine {file.machine}, which is not an NVIDIA or AMD GPU.")
+    if not contents.kernels:
+        raise ImageError("it has no kernel, and may be truncated.")
+    return contents
+
+
+def _of_code_object(code: amd_object.CodeObject) -> Contents:
+    kernels = {
+        name: Signature(
+            tuple(
+                Parameter(each.name, _AMD_KINDS.get(each.kind, "unsupported"), each.offset, each.nbytes)
+                for each in kernel.arguments
+            ),
+            kernel.max_threads,
+            kernel.required_shape,
+        )
+        for name, kernel in code.kernels.items()
+    }
+    return Contents(Build("code object", str(code.target), (code.version, code.generic_version)), kernels)
