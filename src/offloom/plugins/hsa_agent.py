@@ -56,8 +56,6 @@ class Runtime:
 
     def _on_event(self, event: Any, data: object) -> int:
         kind, fault = event[0].event_type, event[0].memory_fault
-        if fault.agent not in self._watched:
-            return hsa.HSA_STATUS_ERROR  # another library's
         if kind == hsa.HSA_AMD_GPU_MEMORY_FAULT_EVENT:
             self.reports_faults = False  # ROCr listens for one memory fault in the life of a process
             reasons = [text for bit, text in _FAULT_REASONS.items() if fault.fault_reason_mask & bit]
@@ -70,7 +68,8 @@ class Runtime:
         else:
             return hsa.HSA_STATUS_ERROR
         self.faults.setdefault(fault.agent, what)
-        return hsa.HSA_STATUS_SUCCESS
+        # A fault on a GPU that only another library uses is left to that library, or to ROCr.
+        return hsa.HSA_STATUS_SUCCESS if fault.agent in self._watched else hsa.HSA_STATUS_ERROR
 
 
 class Pool(NamedTuple):

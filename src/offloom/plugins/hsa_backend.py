@@ -1,5 +1,7 @@
 """An AMD GPU as the runtime sees it."""
 
+import threading
+
 from offloom.errors import DeviceError, ImageError, LaunchError
 from offloom.plugins import hsa_driver as hsa
 from offloom.plugins.base import Backend, DeviceInfo, Function, OutOfMemoryError
@@ -20,12 +22,16 @@ class HsaBackend(Backend):
         self._group_nbytes = group_nbytes
         self._waves_per_unit = waves_per_unit
         self._sizes: dict[int, int] = {}
+        self._unwanted: list[int] = []
+        self._releasing = threading.Lock()
         self._loader = Loader(gpu, group_nbytes)
         self._queue = Queue(gpu)
         self._copier = Copier(gpu)
 
     def allocate(self, nbytes: int) -> int:
         with self._gpu as driver:
+            if self._unwanted:
+                self._release_unwanted()
             if nbytes <= self.info.memory_nbytes:  # which also keeps it within a size_t
                 try:
                     address = driver.get("hsa_amd_memory_pool_allocate", self._pool, nbytes, 0)
@@ -40,10 +46,19 @@ class HsaBackend(Backend):
     def free(self, address: int) -> None:
         # The loss of the GPU is reported by every other call, and its memory goes with the process.
         if not self._gpu.lost:
-            with self._gpu as driver:
-                self._queue.wait()
+            self._unwanted.append(address)
+            if not self._queue.abandoned:  # unwinding from Ctrl-C must not wait for the same kernel again
+                with self._gpu:
+                    self._release_unwanted()
+
+    def _release_unwanted(self) -> None:
+        with self._releasing:
+            count = len(self._unwanted)  # those that come during the wait may have later kernels
+            self._queue.wait()
+            for _ in range(count):
+                address = self._unwanted.pop(0)
                 self._sizes.pop(address, None)
-                driver.call("hsa_amd_memory_pool_free", address)
+                self._gpu.driver.call("hsa_amd_memory_pool_free", address)
 
     def recycle(self, address: int, nbytes: int) -> None:
         self._gpu.check()  # as a new allocation would

@@ -135,12 +135,12 @@ class Copier:
         with self._lock:
             try:
                 (_send if direction is Direction.HostToDevice else _fetch)(device, host, turns)
+                self._settle()
             except BaseException:
                 # The caller may free the device's side next. What is under way ends in milliseconds.
                 with suppress(DeviceError):
                     self._settle()
                 raise
-            self._settle()
 
     def _settle(self) -> None:
         for stage in self._stages:
