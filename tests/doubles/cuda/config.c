@@ -1,6 +1,4 @@
 /* Reads the environment variables that cuda_double.h describes. */
-#include <ctype.h>
-
 #include "driver.h"
 
 Config config;
@@ -10,23 +8,10 @@ static _Noreturn void reject(const char *variable, const char *item) {
     exit(2);
 }
 
-static const char *variable_or(const char *variable, const char *fallback) {
-    const char *value = getenv(variable);
-    return value ? value : fallback;
-}
-
 static uint64_t quantity(const char *variable, const char *text) {
-    char *end;
-    uint64_t value = strtoull(text, &end, 10);
-    int shift = *end == 'K' ? 10 : *end == 'M' ? 20 : *end == 'G' ? 30 : 0;
-    if (!isdigit((unsigned char)*text) || end[shift != 0]) reject(variable, text);
-    return value << shift;
-}
-
-static void for_each_item(const char *list, bool (*take)(char *item)) {
-    char *copy = must(strdup(list)), *rest = *copy ? copy : NULL;
-    while (rest && take(strsep(&rest, ","))) {}
-    free(copy);
+    uint64_t value;
+    if (!parse_quantity(text, &value)) reject(variable, text);
+    return value;
 }
 
 static void apply_setting(Device *device, char *value) {

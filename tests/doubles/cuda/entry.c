@@ -3,15 +3,8 @@
 
 #include "driver.h"
 
-typedef struct {
-    char name[64];
-    int calls;
-    int fault;
-    int failing_call; /* 0 for all */
-} Tally;
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST(Tally) tallies;
+static Tallies tallies;
 static bool configured, initialised, forked;
 
 void lock_driver(void) { pthread_mutex_lock(&lock); }
@@ -31,24 +24,10 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, after_fork_in_child);
 }
 
-static Tally *tally_of(const char *function) {
-    Tally fresh = {0};
-    memcpy(fresh.name, function, MIN(strcspn(function, "_"), sizeof fresh.name - 1));
-    EACH(tally, tallies)
-        if (!strcmp(tally->name, fresh.name)) return tally;
-    return APPEND(tallies, fresh);
-}
-
-void add_fault(const char *function, int code, int nth) {
-    Tally *tally = tally_of(function);
-    tally->fault = code;
-    tally->failing_call = nth ? tally->calls + nth : 0;
-}
+void add_fault(const char *function, int code, int nth) { arm(tally_in(&tallies, function), code, nth); }
 
 CUresult enter(const char *function, Needs needs) {
-    Tally *tally = tally_of(function);
-    tally->calls++;
-    if (tally->fault && (!tally->failing_call || tally->failing_call == tally->calls)) return tally->fault;
+    TRY(count_call(tally_in(&tallies, function)));
     if (needs == NEEDS_NOTHING) return CUDA_SUCCESS;
     if (!initialised || forked) return CUDA_ERROR_NOT_INITIALIZED;
     return needs == NEEDS_CONTEXT ? check_current_context() : CUDA_SUCCESS;
@@ -88,5 +67,5 @@ void cuda_double_clear_faults(void) {
 
 int cuda_double_calls(const char *function) {
     LOCK();
-    return tally_of(function)->calls;
+    return tally_in(&tallies, function)->calls;
 }
