@@ -32,7 +32,7 @@ _COMPUTE_DIRECTIVES = (
     "parallel loop",
     "simd",
 )
-DIRECTIVES = (*_COMPUTE_DIRECTIVES, *_DATA_DIRECTIVES, "requires")
+DIRECTIVES = (*_COMPUTE_DIRECTIVES, *_DATA_DIRECTIVES)
 
 _LOOP_CLAUSES = {"collapse", "private", "lastprivate"}
 _CLAUSES_OF_LEAF = {
