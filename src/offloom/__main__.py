@@ -1,0 +1,5 @@
+"""`python -m offloom`"""
+
+from offloom.cli.main import main
+
+main()

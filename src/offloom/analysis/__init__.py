@@ -1,0 +1,1 @@
+"""Readers of the runtime's facts and events."""

@@ -1,0 +1,102 @@
+"""All that a diagnosis needs to know of a machine, in a form that can be taken to another."""
+
+import os
+import sys
+import warnings
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from offloom.plugins.base import DeviceInfo, Verdict
+from offloom.plugins.host import HostBackend
+from offloom.runtime import discovery
+from offloom.runtime.settings import settings
+
+FORMAT = 1  # rises when a field goes or changes its meaning, and not when one is added
+
+_VARIABLE_PREFIXES = ("OMP_", "ACC_", "GOMP_", "LIBOMPTARGET_", "OFFLOOM_")
+_VARIABLES = {
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_DISABLE_PTX_JIT", "LD_LIBRARY_PATH"),
+    *("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION", "HSA_XNACK"),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    host: DeviceInfo
+    numbered: list[Verdict]  # in the order of their numbers
+    unnumbered: list[Verdict]  # devices
+    drivers: list[Verdict]  # those that listed no device
+    default_device: int
+    requirements: list[str]
+    environment: dict[str, str]
+    complaints: list[str]  # about variables that are ignored
+
+    @property
+    def failures(self) -> list[Verdict]:
+        return [driver for driver in self.drivers if driver.status == "failed"]
+
+
+def examine(requirements: Collection[str] = ()) -> Machine:
+    """Describe this machine as a program with those requirements would find it. No device is opened."""
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        settings()
+    verdicts = discovery.survey(requirements)
+    # Such a program gets an error, and no numbers.
+    numbered = [] if any(each.cause == "call-failed" for each in verdicts) else discovery.numbered(verdicts)
+    return Machine(
+        host=HostBackend(settings().host_threads).info,
+        numbered=numbered,
+        unnumbered=[each for each in verdicts if each.ordinal is not None and each not in numbered],
+        drivers=[each for each in verdicts if each.ordinal is None],
+        default_device=discovery.initial_default(len(numbered)),
+        requirements=sorted(set(requirements)),
+        environment={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if name in _VARIABLES or name.startswith(_VARIABLE_PREFIXES)
+        },
+        complaints=[str(complaint.message) for complaint in complaints],
+    )
+
+
+def to_json(machine: Machine) -> dict[str, Any]:
+    system = os.uname()
+    return {
+        "format": FORMAT,
+        "host": {
+            "number": len(machine.numbered),
+            "name": system.nodename,
+            "isa": machine.host.isa,
+            "threads": machine.host.compute_units,
+            "memory_nbytes": machine.host.memory_nbytes,
+            "system": f"{system.sysname} {system.release}",
+            "python": sys.version.split()[0],
+        },
+        "default_device": machine.default_device,
+        "requires": machine.requirements,
+        "devices": [_device(verdict, number) for number, verdict in enumerate(machine.numbered)],
+        "passed_over": [_device(verdict, None) for verdict in machine.unnumbered],
+        "drivers": [{"kind": each.kind, "name": each.name, **_judgement(each)} for each in machine.drivers],
+        "environment": machine.environment,
+    }
+
+
+def _device(verdict: Verdict, number: int | None) -> dict[str, Any]:
+    known = {
+        "kind": verdict.kind,
+        "name": verdict.name,
+        "isa": verdict.isa or None,
+        "ordinal": verdict.ordinal,
+    }
+    facts = (
+        asdict(verdict.info)
+        if verdict.info
+        else {each.name: known.get(each.name) for each in fields(DeviceInfo)}
+    )
+    return {"number": number, **facts, **_judgement(verdict)}
+
+
+def _judgement(verdict: Verdict) -> dict[str, Any]:
+    return {name: getattr(verdict, name) or None for name in ("status", "cause", "reason", "fix", "command")}

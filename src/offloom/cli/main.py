@@ -1,0 +1,100 @@
+"""The commands and their options. Each imports what it needs when it runs, so that `devices` starts fast."""
+
+import atexit
+import gc
+import json
+from enum import IntEnum
+from typing import Annotated, NoReturn
+
+import typer
+
+from offloom.errors import OffloadError
+
+app = typer.Typer(
+    help="Find this machine's GPUs, and say why code does or does not offload to them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Exit(IntEnum):
+    ALL_WELL = 0
+    PROBLEM = 1
+    USAGE = 2
+
+
+def main() -> None:
+    app(prog_name="offloom")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("offloom", version("offloom"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def devices(
+    as_json: _AsJson = False,
+    requires: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CLAUSE", help="List them as a program with this 'requires' clause finds them."),
+    ] = None,
+) -> None:
+    """List every device, and every one passed over or failed, with the reason."""
+    from offloom.analysis import machine as machines
+    from offloom.runtime.discovery import REQUIREMENTS
+
+    atexit.register(gc.freeze)  # the collections at exit would take a sixth of the command's time
+    if not set(requires or ()) <= set(REQUIREMENTS):
+        _refuse(f"--requires takes {' or '.join(REQUIREMENTS)}.")
+    try:
+        machine = machines.examine(requires or ())
+    except OffloadError as error:
+        _refuse(str(error))
+    if as_json:
+        print(json.dumps(machines.to_json(machine), indent=2))
+    else:
+        from offloom.cli import display
+
+        display.machine(machine)
+    raise typer.Exit(Exit.PROBLEM if machine.failures else Exit.ALL_WELL)
+
+
+@app.command()
+def doctor(
+    program: Annotated[str | None, typer.Argument(hidden=True)] = None, as_json: _AsJson = False
+) -> None:
+    """Check each link from a loop to a GPU, run a kernel on each device, and say what to type."""
+    from offloom.analysis import doctor
+
+    if program is not None:
+        _refuse("doctor cannot examine a program yet. Run 'offloom doctor' alone to check this machine.")
+    if as_json:
+        checks = list(doctor.diagnose())
+        print(json.dumps(doctor.to_json(checks), indent=2))
+    else:
+        from offloom.cli import display
+
+        checks = display.diagnosis(doctor.diagnose())
+    raise typer.Exit(Exit.PROBLEM if any(check.status == "problem" for check in checks) else Exit.ALL_WELL)
+
+
+def _refuse(message: str) -> NoReturn:
+    typer.echo(f"offloom: {message}", err=True)
+    raise typer.Exit(Exit.USAGE)
