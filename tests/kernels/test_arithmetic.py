@@ -101,6 +101,17 @@ def test_python_numbers_keep_pythons_rules(anywhere, tmp_path):
     check(tmp_path, [e.strip() for e in expressions.replace("\n", ";").split(";")], random(101))
 
 
+def test_hashes_on_python_integers(anywhere, tmp_path):
+    h = "((i * 0x9E3779B97F4A7C15 + 7) % 2**64)"
+    expressions = [
+        f"({h} >> 33) - 2**30",
+        f"2 * ({h} & 1) - 1",
+        f"{h} % (i + 1) - 99",
+        f"{h} // 2**40 - 2**23",
+    ]
+    check(tmp_path, [*expressions, "x / 18446744073709551616"], random(40))
+
+
 def test_a_python_float_does_not_widen_float32(anywhere, tmp_path):
     expressions = [
         "x * 0.1",

@@ -100,6 +100,12 @@ def test_two_sections_of_one_array(discrete):
                 a[-1 - i] = a[i]
 
     agrees(mirror, random(10))
+    a = random(10)
+    with omp("target data map(to: a[:4]) map(from: a[6:])"):
+        mirror(a)
+    assert_same(a[6:], a[3::-1])
+    with pytest.raises(IndexError, match=r"a\[5\] is outside every section"):
+        mirror(np.zeros(9))
 
 
 def test_views_share_or_not_by_element(discrete, tmp_path):

@@ -78,6 +78,9 @@ def test_a_failed_reduction_leaves_the_next_one_right(anywhere, tmp_path):
         ("max", "if a[i] < s: s = a[i]", "s = max"),
         ("+", "s += a[i]; a[i] = s", "store depends"),
         ("max", "if a[i] > s: s = a[i]; a[0] = i", "store depends"),
+        ("max", "if abs(a[i]) > abs(s): s = a[i]", "s = max"),
+        ("max", "if a[i]: s = 1.0", "s = max"),
+        ("+", "s += 1; assert s < 3", "test depends"),
         ("|", "s += a[i]", "needs integers"),
     ],
 )

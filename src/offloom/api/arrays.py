@@ -15,6 +15,8 @@ from offloom.runtime.present import Item
 from offloom.runtime.views import View
 
 Section = tuple[tuple[int, int, int], ...]  # (start, stop, step) for each axis, ascending
+# The sections of an array that are on a device, each with its copy's displacement from the first one's.
+Sections = tuple[tuple[int, Section], ...]
 
 # NumPy's ABI puts the data pointer straight after the object header. `a.ctypes.data` takes ten times as long.
 _DATA_OFFSET = object.__basicsize__

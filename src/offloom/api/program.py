@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from offloom.api.arrays import Section, extent
+from offloom.api.arrays import Sections, extent
 from offloom.codegen import abi, proofs
 from offloom.codegen.abi import Facts, Layout, Report
 from offloom.codegen.image import Image
@@ -36,7 +36,7 @@ class Launch(NamedTuple):
     backend: Backend
     device: Device | None  # None for a host construct, which must not start a driver
     views: tuple[View, ...]  # at the device's addresses
-    sections: tuple[Section | None, ...] | None
+    sections: tuple[Sections, ...] | None
     request: Request
     max_lanes: int
 
@@ -116,11 +116,15 @@ class Program:
     def _error(self, sites: list[ir.Site], words: Sequence[int]) -> BaseException:
         site = sites[words[Report.SITE] - 1]
         details = struct.unpack("3q", struct.pack("3Q", *words[Report.DETAILS : Report.TICKET]))
-        return site.error(site.location.describe(site.message.format(*details)))
+        message = site.location.describe(site.message.format(*details))
+        try:
+            return site.error(message)
+        except TypeError:  # a class of the user's, whose constructor takes no message
+            return site.error.__new__(site.error, message)
 
     def _plan(self, launch: Launch, scalars: tuple[Any, ...]) -> _Plan:
         kernel, backend, device = self.kernel, launch.backend, launch.device
-        sections = launch.sections or (None,) * len(launch.views)
+        sections = launch.sections or ((),) * len(launch.views)
         proven, trips = self._prove([view.shape for view in launch.views], scalars)
         if trips is not None and trips >= 1 << 63:
             raise LaunchError(
@@ -128,7 +132,12 @@ class Program:
             )
         on_gpu = device if device and device.kind not in ("host", "virtual") else None
         layouts = tuple(map(_layout, launch.views, sections))
-        facts = Facts(layouts, self._is_disjoint(launch.views), proven, launch.max_lanes)
+        facts = Facts(
+            layouts,
+            self._is_disjoint(launch.views) and all(len(s) < 2 for s in sections),
+            proven,
+            launch.max_lanes,
+        )
         if (backend, facts) not in self._variants and len(self._variants) >= _MAX_VARIANTS:
             facts = facts._replace(proven=(False,) * len(proven))
         function, sites = self._variants.get((backend, facts)) or self._compile(launch, facts, on_gpu)
@@ -139,12 +148,9 @@ class Program:
         number = (device or devices.host()).number if self._asks_device else 0
         words = [number, backend.info.kind == "host", workers, chunks]
         for view, section in zip(launch.views, sections, strict=True):
-            words += [
-                view.address,
-                *view.shape,
-                *view.strides,
-                *(n for bounds in section or () for n in bounds),
-            ]
+            words += [view.address, *view.shape, *view.strides]
+            for displacement, box in section:
+                words += [displacement, *(n for bounds in box for n in bounds)]
         letters = abi.argument_format(kernel, facts)
         fixed = struct.pack(f"={len(words)}Q", *(word % (1 << 64) for word in words))
         pack = struct.Struct(f"=Q{len(fixed)}s{letters[1 + len(words) :]}").pack
@@ -188,10 +194,10 @@ def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
     return native.compile_kernel(kernel, facts)
 
 
-def _layout(view: View, section: Section | None) -> Layout:
+def _layout(view: View, sections: Sections) -> Layout:
     unit_axis, strides_aligned, _ = extent(*view[1:])
     aligned = strides_aligned and view.address % view.itemsize == 0
-    return Layout(unit_axis, aligned, section is not None, any(step != 1 for _, _, step in section or ()))
+    return Layout(unit_axis, aligned, len(sections), any(step != 1 for _, s in sections for _, _, step in s))
 
 
 def _cost(block: ir.Block) -> float:

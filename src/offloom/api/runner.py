@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offloom.api import clauses as values
-from offloom.api.arrays import Named, Section, named_arrays, section_of, view_of
+from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
 from offloom.api.program import Launch, Program
 from offloom.directives.model import Level
 from offloom.errors import CompileError
@@ -96,7 +96,7 @@ class Runner:
         return request, 1 if request.is_serial else _ANY_LANES
 
 
-# For each array that a kernel accesses: its position, its item's position, and the section that the item is.
+# For each item that a kernel accesses: its array's position, its own, and the section that it is.
 _Places = list[tuple[int, int, Section | None]]
 
 
@@ -114,36 +114,26 @@ def _items(
             j for j in own if named[j].variable not in names
         ]
         whole = [j for j in own if named[j].section is None]
-        if whole or len(own) == 1:
-            j = (whole or own)[0]
-            places.append((k, j, named[j].section))
-        elif own:  # the kernel has one address for the array, so its sections must share a copy
-            hull = _hull([section for j in own if (section := named[j].section)])
-            places.append((k, len(items), hull))
-            items.append(Item(section_of(views[k], hull), names[k], False, False, array))
+        if own:
+            places += [(k, j, named[j].section) for j in whole[:1] or own]
         else:
             places.append((k, len(items), None))
             items.append(Item(views[k], names[k], True, True, array, not array.flags.writeable, True))
     return items, places
 
 
-def _hull(sections: list[Section]) -> Section:
-    sections = [
-        section for section in sections if all(start < stop for start, stop, _ in section)
-    ] or sections
-    return tuple(
-        (min(b[0] for b in axis), max(b[1] for b in axis), 1) for axis in zip(*sections, strict=True)
-    )
-
-
 def _on_device(
     views: tuple[View, ...], items: list[Item], places: _Places, held: Held
-) -> tuple[tuple[View, ...], tuple[Section | None, ...]]:
+) -> tuple[tuple[View, ...], tuple[Sections, ...]]:
     moved = list(views)
-    sections: list[Section | None] = [None] * len(views)
+    sections: list[Sections] = [()] * len(views)
     for k, j, section in places:
         address, shape, strides, itemsize = views[k]
-        moved[k] = _new(View, (address + held.addresses[j] - items[j].view.address, shape, strides, itemsize))
-        box = held.boxes[j]
-        sections[k] = tuple((low, high, 1) for low, high in box) if box else section
+        address += held.addresses[j] - items[j].view.address
+        if not sections[k]:
+            moved[k] = _new(View, (address, shape, strides, itemsize))
+        if box := held.boxes[j]:
+            section = tuple((low, high, 1) for low, high in box)
+        if section:
+            sections[k] += ((address - moved[k].address, section),)
     return tuple(moved), tuple(sections)

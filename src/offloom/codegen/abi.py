@@ -1,7 +1,7 @@
 """What a compiled kernel assumes of a launch, and how the two exchange values.
 
 The arguments are 8-byte words: the header; for each array its address, shape and strides, and for
-each axis the start, stop and step of its section if it has one; then the scalars.
+each section a displacement from that address, and each axis's start, stop and step; then the scalars.
 """
 
 from enum import IntEnum
@@ -30,8 +30,8 @@ class Report(IntEnum):
 class Layout(NamedTuple):
     unit_axis: int | None  # along which elements are adjacent
     aligned: bool
-    sectioned: bool  # only a section of it is on the device
-    stepped: bool  # and that section skips elements
+    sections: int  # how many of them are on the device, if the whole is not
+    stepped: bool  # whether one skips elements
 
 
 class Facts(NamedTuple):
@@ -55,7 +55,7 @@ def argument_format(kernel: ir.Kernel, facts: Facts) -> str:
     """A letter for each word: `P` for an array's address, else as the `struct` module has it."""
     letters = "Q" + "q" * (len(Header) - 1)
     for array, layout in zip(kernel.arrays, facts.layouts, strict=True):
-        letters += "P" + "q" * len(array.shape) * (5 if layout.sectioned else 2)
+        letters += "P" + "q" * (2 * len(array.shape) + layout.sections * (1 + 3 * len(array.shape)))
     return letters + "".join({"f": "d", "u": "Q"}.get(scalar.type.kind, "q") for scalar in kernel.scalars)
 
 

@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     layout: Layout
     address: Reg
     strides: list[Reg]
-    box: list[tuple[Reg, Reg, Reg]]  # empty unless it is sectioned
+    sections: list[tuple[Reg, list[tuple[Reg, Reg, Reg]]]]
     align: int
 
 
@@ -57,9 +57,12 @@ class Emitter(ABC):
             strides = [next(words) for _ in array.shape]
             if layout.unit_axis is not None:
                 strides[layout.unit_axis] = i64(array.element.nbytes)
-            box = [(next(words), next(words), next(words)) for _ in array.shape if layout.sectioned]
+            sections = [
+                (next(words), [(next(words), next(words), next(words)) for _ in array.shape])
+                for _ in range(layout.sections)
+            ]
             self.arrays[array] = Memory(
-                layout, address, strides, box, array.element.nbytes if layout.aligned else 1
+                layout, address, strides, sections, array.element.nbytes if layout.aligned else 1
             )
         for scalar, word in zip(self.kernel.scalars, words, strict=False):
             self.values[scalar] = self.f.convert(
@@ -180,23 +183,36 @@ class Emitter(ABC):
         )
 
     def _check_section(self, access: ir.Load | ir.Store) -> None:
-        f, name = self.f, template(access.array.name)
-        memory = self.arrays[access.array]
-        for axis, (low, high, step) in enumerate(memory.box if self.kernel.boundscheck else ()):
-            index = self[access.indices[axis]]
-            message = (
-                f"index {{0}} is outside the section {{1}}:{{2}} that is mapped for axis {axis} of '{name}'"
+        """Also finds which section it is, as each may be somewhere else on the device."""
+        f, name, memory = self.f, template(access.array.name), self.arrays[access.array]
+        self._displacement, nowhere = i64(0), constant(I1, 1)
+        for displacement, box in memory.sections:
+            outside = constant(I1, 0)
+            for axis, (low, high, step) in enumerate(box):
+                index = self[access.indices[axis]]
+                offset = f.binary("sub", index, low)
+                misses = f.compare("uge", offset, f.binary("sub", high, low))
+                if memory.layout.stepped:
+                    misses = f.binary("or", misses, f.compare("ne", f.binary("urem", offset, step), 0))
+                outside = f.binary("or", outside, misses)
+                if len(memory.sections) == 1 and self.kernel.boundscheck:
+                    text = f"index {{0}} is outside the section {{1}}:{{2}} that is mapped for axis {axis}"
+                    site = ir.Site(IndexError, f"{text} of '{name}'. Map a larger section", access.location)
+                    self.fail_if(misses, site, index, low, high)
+            self._displacement = f.select(outside, self._displacement, displacement)
+            nowhere = f.binary("and", nowhere, outside)
+        if len(memory.sections) > 1 and self.kernel.boundscheck:
+            shown = ", ".join(["{0}", "{1}", "{2}", "..."][: len(access.indices)])
+            text = (
+                f"{name}[{shown}] is outside every section of '{name}' that is mapped. Map a larger section"
             )
-            site = ir.Site(IndexError, f"{message}. Map a larger section", access.location)
-            offset = f.binary("sub", index, low)
-            outside = f.compare("uge", offset, f.binary("sub", high, low))
-            if memory.layout.stepped:
-                outside = f.binary("or", outside, f.compare("ne", f.binary("urem", offset, step), 0))
-            self.fail_if(outside, site, index, low, high)
+            self.fail_if(
+                nowhere, ir.Site(IndexError, text, access.location), *(self[i] for i in access.indices[:3])
+            )
 
     def address(self, array: ir.Array, indices: Sequence[Reg]) -> Reg:
         f, memory = self.f, self.arrays[array]
-        address = memory.address
+        address = f.offset(memory.address, self._displacement) if len(memory.sections) > 1 else memory.address
         # What changes least comes first, so that it can leave the loop.
         for axis in sorted(
             range(len(indices)), key=lambda k: (indices[k].width, k == memory.layout.unit_axis)
@@ -274,7 +290,7 @@ class Emitter(ABC):
         with self.f.count(start, stop, step) as counter:
             yield counter
 
-    def back_edge(self) -> None:
+    def back_edge(self) -> None:  # noqa: B027
         """Ends an iteration of a loop whose length is not known."""
 
     def loop(self, loop: ir.Loop) -> None:

@@ -67,6 +67,8 @@ class _Planner:
     def plan(self) -> Plan:
         parallel = self.kernel.parallel
         best = Plan(fastest_last(self.kernel, self.facts))
+        if any(layout.sections > 1 for layout in self.facts.layouts):
+            return best  # neighbouring elements need not be neighbours on the device
         least = self.scalar_cost(parallel.body, best.inner)
         if self.facts.max_lanes == 1 or self.kernel.tells_threads_apart():
             return best
@@ -184,9 +186,10 @@ class _Planner:
         for statement in statements:
             if isinstance(statement, ir.Loop) and statement.range:
                 unsteady.add(statement.range.index)
-            elif isinstance(statement, ir.Value):
-                if isinstance(statement, ir.Load) or not unsteady.isdisjoint(ir.operands(statement)):
-                    unsteady.add(statement)
+            elif isinstance(statement, ir.Value) and (
+                isinstance(statement, ir.Load) or not unsteady.isdisjoint(ir.operands(statement))
+            ):
+                unsteady.add(statement)
 
         def separates(indices: tuple[ir.Value, ...]) -> bool:
             moves = all(abs(strides.stride(index) or 0) >= 1 and index not in unsteady for index in indices)

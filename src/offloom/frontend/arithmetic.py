@@ -10,7 +10,19 @@ from offloom.frontend.builder import Wide, const, exact, python_type
 from offloom.frontend.joins import Flow
 from offloom.frontend.values import Bound
 from offloom.ir import nodes as ir
-from offloom.ir.types import BOOL, FLOAT64, INT64, PY_BOOL, PY_FLOAT, PY_INT, UINT64, Scalar, join, promote
+from offloom.ir.types import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    PY_BOOL,
+    PY_FLOAT,
+    PY_INT,
+    PY_UINT,
+    UINT64,
+    Scalar,
+    join,
+    promote,
+)
 
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _IN_PYTHON = {
@@ -27,6 +39,14 @@ MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "n
 def _fits(value: ir.Value, type_: Scalar) -> bool:
     least, greatest = (value.value, value.value) if isinstance(value, ir.Const) else value.type.limits
     return type_.limits[0] <= least and greatest <= type_.limits[1]
+
+
+def _loses_top_bit(name: str, x: ir.Value, y: ir.Value) -> bool:
+    """Whether the result is an ordinary Python integer again, as after `(h & MASK) >> 11`."""
+    least = {"shr": 1, "floordiv": 2, "and": 0}.get(name)
+    sides = (x, y) if name == "and" else (y,)
+    known = (side.value for side in sides if isinstance(side, ir.Const) and side.type == PY_INT)
+    return y.type == PY_INT if name == "mod" else least is not None and any(value >= least for value in known)
 
 
 def _fold(name: str, x: ir.Value, y: ir.Value) -> ir.Const | None:
@@ -101,6 +121,19 @@ class Arithmetic(Flow, ABC):
             return self.compute("div", PY_FLOAT if type_.weak else FLOAT64, x, y)
         if name in ("floordiv", "mod") and type_.is_float:
             return self.inline_as(type_, prelude.float_mod if name == "mod" else prelude.float_floordiv, x, y)
+        if name in ("floordiv", "mod", "shr") and (isinstance(x, Wide) or isinstance(y, Wide)):
+            if name != "mod" or not isinstance(y, Wide) or y.exact != 1 << 64:
+                self.refuse("this operation needs integers that fit in 64 bits.")
+            return self.cast(x, PY_UINT if type_.weak else UINT64)
+        if type_ == PY_UINT and _loses_top_bit(name, x, y):
+            if name in ("floordiv", "mod"):
+                self.check(self.test("ne", y, 0), ZeroDivisionError, "integer division or modulo by zero")
+                self.check(
+                    self.test("gt", y, 0),
+                    OverflowError,
+                    "an unsigned 64-bit integer needs a positive divisor",
+                )
+            return self.cast(self.compute(name, type_, x, y), PY_INT)
         if name in ("floordiv", "mod"):
             self.check(self.test("ne", y, 0), ZeroDivisionError, "integer division or modulo by zero")
         if name in ("shl", "shr") and type_.weak:

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -32,7 +33,7 @@ class Unreachable(Exception):
 
 @dataclass(eq=False)
 class Wide(ir.Const):
-    """Arithmetic on literals that has wrapped. `x / 2**64` needs the value that Python has."""
+    """An integer constant that has wrapped. `x / 2**64` needs the value that Python has."""
 
     exact: int
 
@@ -93,9 +94,11 @@ class Builder:
 
     def literal(self, value: bool | int | float) -> ir.Value:
         type_ = python_type(value)
-        if type_ is None:
-            self.refuse("this integer does not fit in 64 bits. Write it as a float.")
-        return const(value, type_)
+        if type_ is not None:
+            return const(value, type_)
+        if abs(value) > sys.float_info.max:
+            self.refuse("this integer is too large even for a float.")
+        return Wide(PY_INT, PY_INT.wrap(int(value)), int(value))
 
     def op(self, name: str, type_: Scalar, *args: ir.Value) -> ir.Value:
         known = [arg.value for arg in args if isinstance(arg, ir.Const)]

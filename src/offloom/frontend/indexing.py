@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from offloom.frontend.builder import Builder, const, template
+from offloom.frontend.builder import Builder, Wide, const, template
 from offloom.frontend.values import Bound, Host, Span, View, describe
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
@@ -18,6 +18,10 @@ _WHOLE = Slice(None, None, None)
 
 
 def integer(b: Builder, value: Bound, role: str) -> ir.Value:
+    if isinstance(value, Wide):
+        b.refuse(f"{role} must fit in 64 bits.")
+    if isinstance(value, View) and not value.spans:
+        value = load(b, value)
     if not isinstance(value, ir.Value) or not value.type.is_integer:
         hint = " Convert it with int()." if isinstance(value, ir.Value) else ""
         b.refuse(f"{role} must be an integer, and this is {describe(value)}.{hint}")
@@ -26,9 +30,9 @@ def integer(b: Builder, value: Bound, role: str) -> ir.Value:
 
 def position(b: Builder, index: Bound, length: ir.Value, what: str) -> ir.Value:
     raw = integer(b, index, "an index")
-    assert isinstance(index, ir.Value)
+    wraps = (index.array.element if isinstance(index, View) else getattr(index, "type", PY_INT)).kind == "i"
     site = b.site(IndexError, f"index {{0}} is out of bounds for {template(what)} with size {{1}}")
-    return b.add(ir.Index(PY_INT, raw, length, index.type.kind == "i", site if b.boundscheck else None))
+    return b.add(ir.Index(PY_INT, raw, length, wraps, site if b.boundscheck else None))
 
 
 def subscript(b: Builder, view: View, keys: list[Bound | Slice], name: str) -> View:

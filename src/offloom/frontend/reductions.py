@@ -45,6 +45,9 @@ def verify(parallel: ir.Parallel, reduction: ir.Reduction, declared: str, locati
             raise CompileError(
                 statement.location.describe(f"this store depends on the reduction '{name}'. {hint}")
             )
+        if isinstance(statement, ir.Check) and statement.holds in dependence.varying:
+            message = f"this test depends on the reduction '{name}'. {hint}"
+            raise CompileError(statement.site.location.describe(message))
         if isinstance(statement, ir.Loop) and statement not in dependence.divergent:
             for carried in statement.carried:
                 if carried.phi in chain.members and chain.enters_only_by(carried, statement):
@@ -116,6 +119,8 @@ class _Chain:
         if self.operator not in ("max", "min") or not isinstance(test, ir.Op) or test.name not in _ORDERS:
             return False
         left, right = (arg in self.dependent for arg in test.args)
+        if not all(self.accumulates(arg) for arg in test.args if arg in self.dependent):
+            return True  # it compares something else, such as the absolute value
         finds_smaller = test.name in (("lt", "le") if right else ("gt", "ge"))
         keeping = sides[0] if finds_smaller == (self.operator == "max") else sides[1]
         return left != right and not self.dependent.issuperset(keeping)
@@ -142,6 +147,6 @@ class _Chain:
         """Whether assigning this constant is the same as combining it, as in `if hit: found = True`."""
         if not isinstance(value, ir.Const):
             return False
-        if self.operator in ("or", "any", "max"):
+        if self.operator in ("or", "any"):
             return value.value == 1
-        return self.operator in ("and", "all", "min") and value.value == 0
+        return self.operator in ("and", "all") and value.value == 0
