@@ -11,7 +11,7 @@ import textwrap
 import numpy as np
 
 LOOP = "target teams distribute parallel for"
-HEADER = "import math\nimport numpy as np\nimport offloom\nfrom offloom import jit, omp\n"
+HEADER = "import math\nimport numpy as np\nimport offloom\nfrom offloom import acc, jit, omp\n"
 _modules = itertools.count()
 
 

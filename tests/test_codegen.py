@@ -9,7 +9,7 @@ import pytest
 
 from bench import kernels
 from offloom import ImageError, jit
-from offloom.api import program
+from offloom.api import planner
 from offloom.codegen import backend, cpu, native, nvptx, threads
 from offloom.codegen.processor import Processor
 from offloom.plugins.base import DeviceInfo
@@ -27,9 +27,9 @@ def specialise(on_host, monkeypatch):
     """Runs a function, and gives the kernel and the facts that it was compiled for."""
 
     def specialise(function, *args):
-        seen, generate = [], program._generate
+        seen, generate = [], planner._generate
         with monkeypatch.context() as patch:
-            patch.setattr(program, "_generate", lambda *given: seen.append(given[:2]) or generate(*given))
+            patch.setattr(planner, "_generate", lambda *given: seen.append(given[:2]) or generate(*given))
             jit(function.__wrapped__)(*args)
         return seen[-1]
 

@@ -15,6 +15,7 @@ from offloom.errors import (
 )
 
 if TYPE_CHECKING:
+    from offloom.api.acc import acc
     from offloom.api.image import Image
     from offloom.api.jit import jit
     from offloom.api.omp import omp
@@ -31,6 +32,7 @@ __all__ = [
     "LaunchError",
     "MappingError",
     "OffloadError",
+    "acc",
     "devices",
     "jit",
     "omp",
@@ -40,6 +42,7 @@ __all__ = [
 # Imported on first use, so that the runtime can be used without NumPy or the compiler.
 _HOMES = {
     "Image": "api.image",
+    "acc": "api.acc",
     "jit": "api.jit",
     "omp": "api.omp",
     "devices": "runtime.devices",

@@ -9,9 +9,8 @@ from offloom.directives import openmp
 from offloom.directives.model import Kind
 from tests.oracle import LOOP, agrees, loop_over, module_from, random
 
-LOOPS = [
-    name for name in openmp.DIRECTIVES if name != "target" and "data" not in name and "update" not in name
-]
+LOOPS = [name for name in openmp.DIRECTIVES if name.endswith(("for", "simd", "loop", "distribute"))]
+LOOPS = [name for name in LOOPS if openmp.parse(name).starts_region]
 
 
 def launches(events):
@@ -166,13 +165,13 @@ def test_a_missing_device_falls_back_unless_offload_is_mandatory(on_virtual, con
         (f"{LOOP} map(to: a", "never closed"),
         (f"{LOOP} map(to: b)", "names 'b'"),
         (f"{LOOP} map(to: a +)", "not a Python expression"),
-        (f"{LOOP} nowait", "'nowait' is not supported"),
+        (f"{LOOP} ordered", "'ordered' is not supported"),
         (f"{LOOP} collapse(2)", "needs 2 nested loops"),
         (f"{LOOP} collapse(len(a))", "known by the first call"),
         (f"{LOOP} num_teams(0)", "at least 1"),
         (f"{LOOP} num_teams(1) num_teams(2)", "twice"),
         (f"{LOOP} device(0.5)", "needs an integer"),
-        (f"{LOOP} private(a) map(a)", "both"),
+        (f"{LOOP} private(a) shared(a)", "both"),
         ("target teams parallel for", "Did you mean"),
         ("parallel for map(to: a)", "not a clause of 'parallel for'"),
         ("parallel do", "the loop word is 'for'"),

@@ -11,7 +11,7 @@ from typing import Any
 from offloom.api import clauses, frames
 from offloom.api.arrays import named_arrays
 from offloom.api.device_array import on_device
-from offloom.directives.model import Construct, DataItem, Kind
+from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
 from offloom.errors import DirectiveError
 from offloom.frontend.outline import KEY
 from offloom.frontend.source import mangled
@@ -102,7 +102,9 @@ def locate(frame: FrameType) -> Location:
 
 def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) -> Directive:
     location = locate(frame)
-    if construct.kind is Kind.COMPUTE:
+    if construct.kind in SYNCHRONISING:  # outside a region there is one thread, which needs none of them
+        return Directive()
+    if construct.kind in COMPILED:
         raise DirectiveError(location.describe(_why_not_compiled(construct, frame)))
     if construct.kind is Kind.DATA and _is_discarded(frame.f_code, frame.f_lasti):
         message = f"'{construct.name}' needs a body. Use it in a 'with', or use 'target enter data'."

@@ -2,17 +2,16 @@
 
 import operator
 import os
-import sys
 import time
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Final, TypeVar
 
-from offloom.api import addresses, data
+from offloom.api import addresses
 from offloom.api.addresses import Address
+from offloom.api.standard import Standard
 from offloom.directives import openmp
 from offloom.directives.model import Construct
-from offloom.errors import DirectiveError
-from offloom.frontend.markers import QUERIES, Directives
+from offloom.frontend.markers import QUERIES
 from offloom.location import callers_line
 from offloom.runtime import devices, memory
 from offloom.runtime.settings import settings
@@ -25,20 +24,9 @@ def _in_regions_too(routine: F) -> F:
     return routine
 
 
-class OpenMP(Directives):
+class OpenMP(Standard):
     initial_device: Final = devices.INITIAL_DEVICE
     invalid_device: Final = devices.INVALID_DEVICE
-
-    def __call__(self, text: str, /, **names: Any) -> data.Directive:
-        """A directive. Use it in `with` if it has a body. Keywords add names for its clauses to use."""
-        frame = sys._getframe(1)
-        try:
-            if not isinstance(text, str):
-                raise DirectiveError(f"a directive is a string, and this is a {type(text).__name__}.")
-            construct = self._parse(text)
-        except DirectiveError as error:
-            raise DirectiveError(data.locate(frame).describe(str(error))) from None
-        return data.execute(construct, frame, names)
 
     def _parse(self, text: str) -> Construct:
         return openmp.parse(text)

@@ -5,18 +5,20 @@ from typing import Any
 
 from offloom.api import clauses as values
 from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
-from offloom.api.program import Launch, Program
+from offloom.api.planner import Launch
+from offloom.api.program import Program
 from offloom.directives.model import Level
 from offloom.errors import CompileError
 from offloom.frontend.captures import AnyArray
 from offloom.frontend.kernel import Options, translate
+from offloom.frontend.parallel import ANY_LANES
 from offloom.frontend.region import Region
 from offloom.runtime import devices
 from offloom.runtime.geometry import Request
 from offloom.runtime.present import Held, Item
 from offloom.runtime.views import View
 
-_ANY_LANES = 64
+_SIZES = ("num_teams", "num_threads", "thread_limit", "num_workers", "vector_length")
 _new = tuple.__new__  # a NamedTuple's own constructor is a Python call
 
 
@@ -35,7 +37,17 @@ class Runner:
                 break
         else:
             program, fetched = self._specialise(inputs)
-        arrays, scalars = fetched
+        outputs = self._run(program, *fetched, data, clauses)
+        return program.with_cells(outputs, fetched[0]) if program.cells else outputs
+
+    def _run(
+        self,
+        program: Program,
+        arrays: tuple[AnyArray, ...],
+        scalars: tuple[Any, ...],
+        data: Sequence[tuple[Any, Any]],
+        clauses: dict[str, Any],
+    ) -> Sequence[object]:
         region, views = self.region, tuple(map(view_of, arrays))
         request, lanes = self._request(clauses) if clauses else self._plain
         if not region.construct.offloaded:
@@ -66,7 +78,7 @@ class Runner:
     def _specialise(
         self, inputs: tuple[Any, ...]
     ) -> tuple[Program, tuple[tuple[AnyArray, ...], tuple[Any, ...]]]:
-        program = Program(self.region, *translate(self.region, inputs, self.options))
+        program = Program(self.region, translate(self.region, inputs, self.options))
         fetched = program.fetch(*inputs)
         if fetched is None:
             message = "something that the region reads has another type each time that it is read."
@@ -75,7 +87,7 @@ class Runner:
         return program, fetched
 
     def _named(self, data: Sequence[tuple[Any, Any]]) -> list[Named]:
-        pairs = zip(self.region.construct.data, data, strict=True)
+        pairs = zip(self.region.construct.data, data, strict=False)
         return [
             found
             for clause, (value, key) in pairs
@@ -84,16 +96,18 @@ class Runner:
 
     def _request(self, clauses: dict[str, Any]) -> tuple[Request, int]:
         """The launch's request, and how many of its iterations may run in step."""
-        levels, location = self.region.construct.levels, self.region.location
-        sizes = [
-            values.integer(clauses, name, location) for name in ("num_teams", "num_threads", "thread_limit")
-        ]
+        construct, location = self.region.construct, self.region.location
+        sizes = [values.integer(clauses, name, location) for name in _SIZES]
         if not clauses.get("if_parallel", True):
             sizes[1] = 1
-        request = Request(Level.TEAM in levels, Level.THREAD in levels, *sizes)
-        if Level.LANE in levels and clauses.get("if_simd", True):
-            return request, min(_ANY_LANES, values.integer(clauses, "safelen", location) or _ANY_LANES)
-        return request, 1 if request.is_serial else _ANY_LANES
+        has_teams = Level.TEAM in construct.opens and construct.form != "seq"
+        has_threads = Level.THREAD in construct.opens or construct.automatic
+        request = Request._make([has_teams, has_threads, *sizes, construct.is_openacc])
+        if (Level.LANE in construct.shares or construct.automatic or construct.is_openacc) and clauses.get(
+            "if_simd", True
+        ):
+            return request, min(ANY_LANES, values.integer(clauses, "safelen", location) or ANY_LANES)
+        return request, 1 if request.is_serial else ANY_LANES
 
 
 # For each item that a kernel accesses: its array's position, its own, and the section that it is.
@@ -117,8 +131,24 @@ def _items(
         if own:
             places += [(k, j, named[j].section) for j in whole[:1] or own]
         else:
+            how = (
+                "tofrom"
+                if k in program.hidden
+                else program.region.construct.default_map.get("aggregate", "tofrom")
+            )
+            moves = how in ("to", "tofrom", "none"), how in ("from", "tofrom", "none")
             places.append((k, len(items), None))
-            items.append(Item(views[k], names[k], True, True, array, not array.flags.writeable, True))
+            items.append(
+                Item(
+                    views[k],
+                    names[k],
+                    *moves,
+                    array,
+                    not array.flags.writeable,
+                    True,
+                    present=how == "present",
+                )
+            )
     return items, places
 
 

@@ -1,13 +1,16 @@
 """What a compiled kernel assumes of a launch, and how the two exchange values.
 
 The arguments are 8-byte words: the header; for each array its address, shape and strides, and for
-each section a displacement from that address, and each axis's start, stop and step; then the scalars.
+each section a displacement from that address, and each axis's start, stop and step; then the scalars;
+and last the address of each array that has a copy for every team or thread.
 """
 
 from enum import IntEnum
 from typing import NamedTuple
 
 from offloom.ir import nodes as ir
+
+MAX_WARPS = 32
 
 
 class Header(IntEnum):
@@ -41,6 +44,7 @@ class Facts(NamedTuple):
     disjoint: bool  # no element of a written array can be reached in a second way
     proven: tuple[bool, ...]  # for each of `provable(kernel)`: it is in range without wrapping
     max_lanes: int  # how many iterations of the parallel loop may run in step
+    lone_threads: bool = False  # on the CPU: each team is one thread
 
 
 def provable(kernel: ir.Kernel) -> list[ir.Index]:
@@ -56,7 +60,50 @@ def argument_format(kernel: ir.Kernel, facts: Facts) -> str:
     letters = "Q" + "q" * (len(Header) - 1)
     for array, layout in zip(kernel.arrays, facts.layouts, strict=True):
         letters += "P" + "q" * (2 * len(array.shape) + layout.sections * (1 + 3 * len(array.shape)))
-    return letters + "".join({"f": "d", "u": "Q"}.get(scalar.type.kind, "q") for scalar in kernel.scalars)
+    return (
+        letters
+        + "".join({"f": "d", "u": "Q"}.get(scalar.type.kind, "q") for scalar in kernel.scalars)
+        + "P" * len(copies(kernel))
+    )
+
+
+def copies(kernel: ir.Kernel) -> list[ir.Array]:
+    return kernel.scratch(ir.Space.THREAD_COPIES, ir.Space.TEAM_COPIES)
+
+
+def layouts(kernel: ir.Kernel, facts: Facts) -> dict[ir.Array, Layout]:
+    """Of the kernel's own arrays too, which are in C order."""
+    own = {array: len(array.shape) for array in copies(kernel)}
+    own |= {array: len(array.shape) - 1 for array in kernel.scratch(ir.Space.PRIVATE, ir.Space.TEAM)}
+    given = dict(zip(kernel.arrays, facts.layouts, strict=True))
+    return given | {array: Layout(last if last >= 0 else None, True, 0, False) for array, last in own.items()}
+
+
+def meets(kernel: ir.Kernel) -> bool:
+    """Whether a team's threads wait for each other, other than to hand in the kernel's results."""
+    return any(map(ir.synchronises, ir.walk(kernel.parallel.body)))
+
+
+def exchange_words(kernel: ir.Kernel) -> int:
+    """The most values that a team's threads combine or pass to each other at once."""
+    meetings = [s for s in ir.walk(kernel.parallel.body) if ir.synchronises(s)]
+    counts = [len(s.values) for s in meetings if isinstance(s, ir.Guarded)]
+    return max(
+        [0, *counts, *(len(s.carried) - len(s.private) for s in meetings if isinstance(s, ir.Parallel))]
+    )
+
+
+def shared_words(kernel: ir.Kernel) -> tuple[int, int]:
+    """Of a GPU's shared memory: those for reductions, with a row for each warp; and those for broadcasts."""
+    nested = (s for s in ir.walk(kernel.parallel.body) if isinstance(s, ir.Parallel) and s.threads)
+    widest = max(len(s.carried) - len(s.private) for s in (kernel.parallel, *nested))
+    return MAX_WARPS * widest, exchange_words(kernel) + (1 if widest or meets(kernel) else 0)
+
+
+def shared_nbytes(kernel: ir.Kernel) -> int:
+    return 8 * sum(shared_words(kernel)) + sum(
+        a.nbytes + -a.nbytes % 8 for a in kernel.scratch(ir.Space.TEAM)
+    )
 
 
 def result_words(kernel: ir.Kernel) -> int:

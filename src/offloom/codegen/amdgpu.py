@@ -32,6 +32,8 @@ class Amd(simt.Vendor):
     convention = "amdgpu_kernel"
     stack_space = 5
 
+    scope_of_atomics = 'syncscope("agent")'
+
     def __init__(self, processor: str, max_threads: int) -> None:
         # Not 64 from gfx10 on, where a shuffle would stay within each half of the wavefront.
         self.warp_size = amd_isa.PROCESSORS[processor].wavefront

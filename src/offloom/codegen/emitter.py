@@ -30,7 +30,10 @@ class Landing(NamedTuple):
 
 
 def parameter_types(kernel: ir.Kernel, facts: Facts, pointer: str) -> list[str]:
-    types = {"P": pointer + ("|noalias" if facts.disjoint else ""), "d": "double"}
+    # LLVM would move accesses through a `noalias` pointer across barriers and fences.
+    is_alone = facts.disjoint and not kernel.has(ir.Atomic) and (facts.lone_threads or not abi.meets(kernel))
+    is_alone &= not any(isinstance(s, ir.Guarded) and s.lock for s in ir.walk(kernel.body))
+    types = {"P": pointer + ("|noalias" if is_alone else ""), "d": "double"}
     return [pointer, *(types.get(letter, I64) for letter in abi.argument_format(kernel, facts)[1:])]
 
 
@@ -45,6 +48,7 @@ class Emitter(ABC):
         self.landings: dict[ir.Scope, Landing] = {}
         self.arrays: dict[ir.Array, Memory] = {}
         self._failure = f.label(), [f.slot(I64) for _ in range(Report.TICKET)]
+        self.abandoned = f.label()  # where a thread ends whose error has been reported
         self._receive(facts)
 
     def _receive(self, facts: Facts) -> None:
@@ -68,6 +72,38 @@ class Emitter(ABC):
             self.values[scalar] = self.f.convert(
                 "fptrunc" if scalar.type.is_float else "trunc", word, register_type(scalar.type)
             )
+        layouts = abi.layouts(self.kernel, facts)
+        addresses = {array: next(words) for array in abi.copies(self.kernel)}
+        addresses |= {
+            a: self.scratch_address(a) for a in self.kernel.scratch(ir.Space.PRIVATE, ir.Space.TEAM)
+        }
+        for array, address in addresses.items():
+            strides = [i64(array.element.nbytes)]
+            for length in reversed(array.shape):
+                strides.insert(0, self.f.binary("mul", strides[0], self[length]))
+            has_lead = array.space in (ir.Space.THREAD_COPIES, ir.Space.TEAM_COPIES)
+            self.arrays[array] = Memory(
+                layouts[array], address, strides[not has_lead :], [], array.element.nbytes
+            )
+
+    def scratch_address(self, array: ir.Array) -> Reg:
+        """It starts as zeros, because LLVM may take an undefined value to be another at each use."""
+        address = self.f.stack_bytes(array.nbytes)
+        name = f"llvm.memset.p{self.f.module.stack_space}.i64"
+        self.f.call(name, "void", address, constant(I8, 0), i64(array.nbytes), constant(I1, 0))
+        return address
+
+    @abstractmethod
+    def atomic(self, node: ir.Atomic) -> Reg: ...
+
+    @abstractmethod
+    def barrier(self) -> None: ...
+
+    @abstractmethod
+    def guarded(self, node: ir.Guarded) -> None: ...
+
+    @abstractmethod
+    def parallel(self, parallel: ir.Parallel) -> None: ...
 
     @abstractmethod
     def library_call(self, name: str, args: list[Reg]) -> Reg:
@@ -99,6 +135,14 @@ class Emitter(ABC):
     def fail_if(self, bad: Reg, site: ir.Site, *details: Reg) -> None:
         with self.f.when(bad, likely=False):
             self.fail(site, *details)
+
+    @contextlib.contextmanager
+    def own_failure(self) -> Iterator[None]:
+        """Threads that fail inside reach the `begin_failure` that is called inside."""
+        outer = self._failure
+        self._failure = self.f.label(), outer[1]
+        yield
+        self._failure = outer
 
     def begin_failure(self) -> None:
         """Starts the block that failed threads reach. It reports the first error, and never traps."""
@@ -133,6 +177,15 @@ class Emitter(ABC):
                     self._check_section(statement)
                     value = self[statement.value]
                     self.store(statement, self.f.convert("zext", value, I8) if value.element == I1 else value)
+                case ir.Atomic():
+                    self._check_section(statement)
+                    self.values[statement] = self.atomic(statement)
+                case ir.Barrier():
+                    self.barrier()
+                case ir.Guarded():
+                    self.guarded(statement)
+                case ir.Parallel():
+                    self.parallel(statement)
                 case ir.Check():
                     self.fail_if(self.f.invert(self[statement.holds]), statement.site)
                 case ir.Raise():
@@ -182,7 +235,7 @@ class Emitter(ABC):
             else raw
         )
 
-    def _check_section(self, access: ir.Load | ir.Store) -> None:
+    def _check_section(self, access: ir.Access) -> None:
         """Also finds which section it is, as each may be somewhere else on the device."""
         f, name, memory = self.f, template(access.array.name), self.arrays[access.array]
         self._displacement, nowhere = i64(0), constant(I1, 1)
@@ -311,9 +364,9 @@ class Emitter(ABC):
 
     # The parallel nest
 
-    def total_trips(self) -> Reg:
+    def total_trips(self, parallel: ir.Parallel) -> Reg:
         total = i64(1)
-        for range_ in self.kernel.parallel.ranges:
+        for range_ in parallel.ranges:
             total = self.f.binary("mul", total, self[range_.trips])
         return total
 
@@ -336,13 +389,12 @@ class Emitter(ABC):
                 carry = f.convert("zext", overflows, I64)
             f.set(counters[k], counter)
 
-    def identities(self) -> list[Reg]:
-        return [value for r in self.kernel.parallel.reductions for value in operations.identity(r)]
+    def identities(self, parallel: ir.Parallel) -> list[Reg]:
+        return [value for r in parallel.reductions for value in operations.identity(r)]
 
-    def partial_results(self, is_first: Reg) -> list[Reg]:
+    def partial_results(self, parallel: ir.Parallel, is_first: Reg) -> list[Reg]:
         """Where a thread's reductions start. The first thread takes in the variables' own values."""
-        parts = self.kernel.parallel.carried
         return [
             self.f.select(is_first, self[c.initial], v)
-            for c, v in zip(parts, self.identities(), strict=False)
+            for c, v in zip(parallel.carried, self.identities(parallel), strict=False)
         ]

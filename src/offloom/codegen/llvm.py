@@ -172,6 +172,9 @@ class Function:
         self._head.append(f"  {address.text} = alloca {vector(element, width)}, addrspace({space})")
         return Slot(address, element, width)
 
+    def stack_bytes(self, nbytes: int) -> Reg:
+        return self.slot(f"[{-(-nbytes // 8)} x i64]").address
+
     def variable(self, initial: Reg) -> Slot:
         slot = self.slot(initial.element, initial.width)
         self.set(slot, initial)

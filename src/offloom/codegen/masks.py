@@ -8,14 +8,15 @@ from abc import ABC
 from collections.abc import Sequence
 
 from offloom.codegen import operations
-from offloom.codegen.emitter import Emitter, Landing
+from offloom.codegen.emitter import Landing
 from offloom.codegen.llvm import I1, I32, I64, Reg, Slot, constant, i64, register_type, sequence
 from offloom.codegen.strides import Strides
+from offloom.codegen.teams import TeamEmitter
 from offloom.frontend.joins import is_cheap
 from offloom.ir import nodes as ir
 
 
-class MaskedEmitter(Emitter, ABC):
+class MaskedEmitter(TeamEmitter, ABC):
     """Outside a loop in lanes, `strides` is None and everything is scalar."""
 
     strides: Strides | None = None

@@ -3,10 +3,9 @@
 No result is ever poison, because masked lanes compute on whatever they happen to hold.
 """
 
-import math
 from collections.abc import Sequence
 
-from offloom.codegen.llvm import I1, I32, I64, Function, Reg, constant, i64, register_type
+from offloom.codegen.llvm import I32, I64, Function, Reg, constant, i64, register_type
 from offloom.ir import nodes as ir
 from offloom.ir.types import Scalar
 
@@ -116,16 +115,7 @@ def identity(reduction: ir.Reduction) -> list[Reg]:
     element = register_type(type_)
     if reduction.operator == "latest":
         return [i64(-1), constant(element, 0)]
-    least, greatest = (-math.inf, math.inf) if type_.is_float else type_.limits
-    values = {
-        "add": -0.0,
-        "mul": 1,
-        "all": 1,
-        "max": least,
-        "min": greatest,
-        "and": 1 if element == I1 else -1,
-    }
-    return [constant(element, values.get(reduction.operator, 0))]
+    return [constant(element, ir.identity(reduction.operator, type_))]
 
 
 def combine(

@@ -1,11 +1,12 @@
 """Chooses which loops run in vector lanes, and how wide."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from offloom.codegen import abi
 from offloom.codegen.abi import Facts
-from offloom.codegen.numbering import Numbering
+from offloom.codegen.dependence import Dependence
 from offloom.codegen.processor import Processor
 from offloom.codegen.strides import Access, Strides
 from offloom.ir import nodes as ir
@@ -28,7 +29,7 @@ class Lanes(NamedTuple):
 class Plan:
     nest: list[ir.Range]  # the parallel ranges, with the one that changes fastest last
     lanes: Lanes | None = None  # across that last range
-    inner: dict[ir.Loop, Lanes] = field(default_factory=dict)  # or else across these loops
+    inner: dict[ir.Loop | ir.Parallel, Lanes] = field(default_factory=dict)  # or else across these loops
 
 
 def fastest_last(kernel: ir.Kernel, facts: Facts) -> list[ir.Range]:
@@ -36,7 +37,7 @@ def fastest_last(kernel: ir.Kernel, facts: Facts) -> list[ir.Range]:
     nest = kernel.parallel.ranges
     if len(nest) < 2 or not kernel.reorderable or facts.max_lanes == 1 or kernel.tells_threads_apart():
         return nest
-    layouts = dict(zip(kernel.arrays, facts.layouts, strict=True))
+    layouts = abi.layouts(kernel, facts)
     accesses = [s for s in ir.walk(kernel.parallel.body) if isinstance(s, ir.Load | ir.Store)]
 
     def scatter(range_: ir.Range) -> int:
@@ -53,16 +54,31 @@ def choose(kernel: ir.Kernel, facts: Facts, processor: Processor) -> Plan:
     return _Planner(kernel, facts, processor).plan()
 
 
+def _is_one(value: ir.Value) -> bool:
+    return isinstance(value, ir.Const) and value.value == 1
+
+
 def _trips(range_: ir.Range | None) -> float:
     return range_.trips.value if range_ and isinstance(range_.trips, ir.Const) else _ASSUMED_TRIPS
+
+
+def _suits_lanes(loop: ir.Loop | ir.Parallel) -> bool:
+    """Whether the lanes could share all that their thread has, given that the iterations are independent."""
+    has_threads = isinstance(loop, ir.Loop) or loop.threads
+    shared = (ir.Space.ARGUMENT, ir.Space.TEAM, ir.Space.TEAM_COPIES) if has_threads else (ir.Space.ARGUMENT,)
+    return not any(
+        isinstance(s, ir.Atomic | ir.Guarded | ir.Barrier | ir.Parallel)
+        or (isinstance(s, ir.Store) and s.array.space not in shared)
+        for s in ir.walk(loop.body)
+    )
 
 
 class _Planner:
     def __init__(self, kernel: ir.Kernel, facts: Facts, processor: Processor) -> None:
         self.kernel, self.facts, self.processor = kernel, facts, processor
-        self.layouts = dict(zip(kernel.arrays, facts.layouts, strict=True))
+        self.layouts = abi.layouts(kernel, facts)
         self.proven = abi.proven(kernel, facts)
-        self.number = Numbering(kernel.body, self.proven)
+        self.dependence = Dependence(kernel, facts)
 
     def plan(self) -> Plan:
         parallel = self.kernel.parallel
@@ -70,7 +86,7 @@ class _Planner:
         if any(layout.sections > 1 for layout in self.facts.layouts):
             return best  # neighbouring elements need not be neighbours on the device
         least = self.scalar_cost(parallel.body, best.inner)
-        if self.facts.max_lanes == 1 or self.kernel.tells_threads_apart():
+        if self.facts.max_lanes == 1 or self.kernel.tells_threads_apart() or not _suits_lanes(parallel):
             return best
         for range_ in best.nest[::-1][: None if self.kernel.reorderable else 1]:
             strides = Strides(range_, parallel.body, parallel.carried, self.proven)
@@ -110,21 +126,21 @@ class _Planner:
         limit = 1 << limit.bit_length() - 1
         return Lanes(strides, min(native, limit), min(native * vectors, limit))
 
-    def scalar_cost(self, block: ir.Block, chosen: dict[ir.Loop, Lanes]) -> float:
+    def scalar_cost(self, block: ir.Block, chosen: dict[ir.Loop | ir.Parallel, Lanes]) -> float:
         """The cost of running the block for one iteration, with lanes on those inner loops that gain."""
         total = 0.0
         for statement in block:
-            if isinstance(statement, ir.Loop):
-                deeper: dict[ir.Loop, Lanes] = {}
+            if isinstance(statement, ir.Loop | ir.Parallel):
+                deeper: dict[ir.Loop | ir.Parallel, Lanes] = {}
                 cost = 1 + self.scalar_cost(statement.body, deeper)
                 lanes = self.independent(statement)
                 if lanes and (in_lanes := self.cost_per_iteration(statement.body, lanes)) < cost:
                     cost, deeper = in_lanes, {statement: lanes}
                 chosen |= deeper
-                total += cost * _trips(statement.range)
+                total += cost * math.prod([_trips(r) for r in ir.ranges(statement)] or [_ASSUMED_TRIPS])
             elif isinstance(statement, ir.If):
                 total += _BRANCH + sum(self.scalar_cost(side, chosen) for side in ir.blocks(statement)) / 2
-            elif isinstance(statement, ir.Scope):
+            elif isinstance(statement, ir.Scope | ir.Guarded):
                 total += self.scalar_cost(statement.body, chosen)
             else:
                 total += self.unit_cost(statement)
@@ -171,31 +187,22 @@ class _Planner:
             return op.name not in self.processor.vector_math
         return op.name in ("floordiv", "mod") and not isinstance(op.args[1], ir.Const)
 
-    def independent(self, loop: ir.Loop) -> Lanes | None:
-        """Lanes for a sequential loop, if no iteration can depend on another."""
-        if not loop.range or ir.exits(loop) or not all(carried.operator for carried in loop.carried):
+    def independent(self, loop: ir.Loop | ir.Parallel) -> Lanes | None:
+        """Lanes for an inner loop, if a directive allows them or no iteration can depend on another."""
+        own = loop.carried if isinstance(loop, ir.Loop) else loop.private
+        if not ir.ranges(loop) or ir.exits(loop) or not all(carried.operator for carried in own):
             return None
-        strides = Strides(loop.range, loop.body, loop.carried, self.proven)
-        statements = list(ir.walk(loop.body))
-        accesses = [s for s in statements if isinstance(s, ir.Load | ir.Store)]
-        written = {access.array for access in accesses if isinstance(access, ir.Store)}
-        if written and not self.facts.disjoint:
-            return None
-        # Values that one iteration can see change, or that come from memory.
-        unsteady: set[ir.Value] = {*ir.phi_inputs(loop.body), *(c.phi for c in loop.carried)}
-        for statement in statements:
-            if isinstance(statement, ir.Loop) and statement.range:
-                unsteady.add(statement.range.index)
-            elif isinstance(statement, ir.Value) and (
-                isinstance(statement, ir.Load) or not unsteady.isdisjoint(ir.operands(statement))
-            ):
-                unsteady.add(statement)
-
-        def separates(indices: tuple[ir.Value, ...]) -> bool:
-            moves = all(abs(strides.stride(index) or 0) >= 1 and index not in unsteady for index in indices)
-            return moves and len(set(map(self.number, indices))) == 1
-
-        for array in written:
-            if not any(map(separates, zip(*(a.indices for a in accesses if a.array is array), strict=True))):
+        range_, limit = ir.ranges(loop)[-1], loop.max_lanes
+        if isinstance(loop, ir.Parallel):
+            in_turn = loop.thread_chunk and not self.facts.lone_threads and _is_one(loop.thread_chunk)
+            limit = 1 if in_turn or ir.asks_identity(loop.body) else min(limit, self.facts.max_lanes)
+        if limit < 2 or not _suits_lanes(loop):
+            is_plain = not any(
+                isinstance(s, ir.Atomic | ir.Guarded | ir.Barrier | ir.Parallel) for s in ir.walk(loop.body)
+            )
+            if not (is_plain and self.dependence.is_free(range_, loop.body, loop.carried)):
                 return None
-        return self.lanes(strides, loop.body, loop.carried)
+            limit = 64
+        return self.lanes(
+            Strides(range_, loop.body, loop.carried, self.proven), loop.body, loop.carried, limit
+        )

@@ -13,8 +13,9 @@ from offloom.codegen.numbering import Numbering
 from offloom.frontend.arithmetic import MIRRORED
 from offloom.ir import nodes as ir
 
-# From the arrays' shapes and the scalars to `Facts.proven` and the trip count, if the host can know it.
-Prover: TypeAlias = Callable[..., tuple[tuple[bool, ...], int | None]]
+# From the arrays' shapes and the scalars to: `Facts.proven`; the trip count of the loop that teams
+# share, if the host can know it; a bound on those that only threads share; and bounds on each fork's size.
+Prover: TypeAlias = Callable[..., tuple[tuple[bool, ...], int | None, int, list[tuple[int, int] | None]]]
 Interval: TypeAlias = tuple[str, str]  # Python expressions for the least and the greatest value
 Known: TypeAlias = dict[int, Interval]
 
@@ -72,7 +73,9 @@ def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
     """Also gives the positions of the scalars that matter to it."""
     analysis = _Intervals(kernel)
     analysis.block(kernel.body, analysis.parameters)
-    result = f"return ({''.join(f'{proof}, ' for proof in analysis.proofs)}), {analysis.trips}"
+    result = f"return ({''.join(f'{proof}, ' for proof in analysis.proofs)}), {analysis.trips}, "
+    sizes = (analysis.sizes.get(size, ("1", "1")) if size else None for size, _ in kernel.forks)
+    result += f"max([0, {', '.join(analysis.thread_trips)}]), [{', '.join(f'({s[0]}, {s[1]})' if s else 'None' for s in sizes)}]"
     needed, lines = set(_TEMPORARY.findall(result)), [result]
     for names, text in reversed(analysis.lines):
         if needed.intersection(names):
@@ -102,6 +105,9 @@ class _Intervals:
         self.lines: list[tuple[Interval, str]] = []
         self.proofs: list[str] = []
         self.trips = "None"
+        self.thread_trips: list[str] = []
+        self.sizes: dict[ir.Value, Interval] = {}
+        self._kernel = kernel
         self._defined: dict[str, Interval] = {}
         self._arriving: dict[ir.Value, list[Interval]] = {}
 
@@ -126,8 +132,8 @@ class _Intervals:
         lows, highs = (", ".join(bounds) for bounds in zip(*intervals, strict=True))
         return intervals[0] if len(set(intervals)) == 1 else self.define(f"min({lows}), max({highs})")
 
-    def block(self, block: ir.Block, outer: Known) -> None:
-        known = dict(outer)
+    def block(self, block: ir.Block, outer: Known, in_place: bool = False) -> None:
+        known = outer if in_place else dict(outer)
         for statement in block:
             match statement:
                 case ir.Op() if statement.type.is_integer and self.number(statement) not in known:
@@ -147,6 +153,8 @@ class _Intervals:
                     for result, value in zip(statement.scope.results, statement.values, strict=True):
                         if result.type.is_integer:
                             self._arriving.setdefault(result, []).append(self.of(value, known))
+                case ir.Guarded():
+                    self.block(statement.body, known, in_place=True)
                 case ir.Scope():
                     self.block(statement.body, known)
                     for result in filter(self._arriving.__contains__, statement.results):
@@ -164,13 +172,19 @@ class _Intervals:
                 else f"_index({', '.join(start + stop + step)})"
             )
             inner[self.number(range_.index)] = self.define(pair)
-        if isinstance(loop, ir.Parallel):
+        for size, _ in self._kernel.forks if isinstance(loop, ir.Parallel) else ():
+            if size and (isinstance(size, ir.Const) or self.number(size) in known):
+                self.sizes[size] = self.of(size, known)
+        if isinstance(loop, ir.Parallel) and loop.ranges:
             counts = []
             for range_ in loop.ranges:
                 bounds = (self.of(value, known) for value in (range_.start, range_.stop, range_.step))
                 counts.append(self.define(f"_trips({', '.join(text for pair in bounds for text in pair)})"))
-            exact = " and ".join(f"{low} == {high}" for low, high in counts) or "True"
-            self.trips = f"({' * '.join(low for low, _ in counts) or 1} if {exact} else None)"
+            exact = " and ".join(f"{low} == {high}" for low, high in counts)
+            if loop.teams or loop is self._kernel.parallel:
+                self.trips = f"({' * '.join(low for low, _ in counts)} if {exact} else None)"
+            else:
+                self.thread_trips.append(" * ".join(high for _, high in counts))
         self.block(loop.body, inner)
 
     def index(self, index: ir.Index, known: Known) -> None:

@@ -1,18 +1,19 @@
 """A kernel for a GPU, where each iteration has a hardware thread."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from offloom.codegen import operations
+from offloom.codegen import abi, operations
 from offloom.codegen.abi import Facts, Report
-from offloom.codegen.emitter import Emitter, parameter_types
+from offloom.codegen.emitter import parameter_types
 from offloom.codegen.llvm import I1, I32, I64, Function, Module, Reg, Slot, i64
 from offloom.codegen.plan import fastest_last
+from offloom.codegen.teams import TeamEmitter
 from offloom.ir import nodes as ir
 
 ENTRY = "offloom_kernel"
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
-_MAX_WARPS = 32
 
 
 class Vendor(ABC):
@@ -21,6 +22,7 @@ class Vendor(ABC):
     convention: str
     warp_size: int
     stack_space = 0
+    scope_of_atomics = ""
     attributes = ""  # of the kernel's function
 
     @abstractmethod
@@ -53,13 +55,34 @@ def lower(kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> tuple[Module, list
     return module, list(emitter.sites)
 
 
-class _ThreadEmitter(Emitter):
+class _ThreadEmitter(TeamEmitter):
     def __init__(self, f: Function, kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> None:
         super().__init__(f, kernel, facts)
-        self.vendor = vendor
+        self.vendor, self.scope_of_atomics = vendor, vendor.scope_of_atomics
         self.place = {
             name: f.convert("zext", vendor.query(f, name), I64) for name in sorted(ir.THREAD_QUERIES)
         }
+        warp_words, other_words = abi.shared_words(kernel)
+        self._warp_rows = self._shared("rows", 8 * warp_words)
+        # First a flag: whether a thread has failed, and at the end whether this team is the last.
+        self._flag = self._shared("flag", 8 * other_words)
+        has_sections = any(layout.sections or not layout.aligned for layout in facts.layouts)
+        self._watches = abi.meets(kernel) and (has_sections or any(map(self._can_fail, ir.walk(kernel.body))))
+
+    def _can_fail(self, statement: ir.Statement) -> bool:
+        is_checked = isinstance(statement, ir.Index) and statement.site and statement not in self.proven
+        return bool(is_checked) or isinstance(statement, ir.Check | ir.Raise)
+
+    def _shared(self, name: str, nbytes: int) -> Reg:
+        self.f.module.declarations[name] = (
+            f"@{name} = internal addrspace(3) global [{-(-nbytes // 8)} x i64] undef, align 8"
+        )
+        return Reg(_SHARED, f"@{name}")
+
+    def scratch_address(self, array: ir.Array) -> Reg:
+        if array.space is ir.Space.TEAM:
+            return self._shared(f"scratch{len(self.f.module.declarations)}", array.nbytes)
+        return super().scratch_address(array)
 
     def thread_query(self, name: str) -> Reg:
         return self.place[name]
@@ -68,54 +91,125 @@ class _ThreadEmitter(Emitter):
         element = args[0].element
         return self.f.call(self.vendor.math_symbol(name, 32 if element == "float" else 64), element, *args)
 
+    def fence(self) -> None:
+        self.vendor.fence(self.f)
+
+    def barrier(self) -> None:
+        self.vendor.barrier(self.f)
+        if self._watches:
+            self.f.jump_unless(
+                self.f.compare("eq", self.f.load(I64, self._flag, how="volatile"), 0), self.abandoned, True
+            )
+
+    def note_failure(self) -> None:
+        if self._watches:
+            self.f.store(i64(1), self._flag, how="volatile")
+
+    def broadcast_row(self) -> Reg | None:
+        return self.f.offset(self._flag, 1, I64) if self.kernel.forks else None
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        f, warp_size = self.f, self.vendor.warp_size
+        with f.count(i64(0), i64(warp_size)) as lane:
+            f.statement('call void asm sideeffect "", ""() convergent')  # keeps LLVM from undoing the loop
+            with f.when(f.compare("eq", f.binary("urem", self.place["thread_num"], warp_size), lane)):
+                yield
+
     def thread(self, nest: list[ir.Range]) -> None:
-        f, finished = self.f, self.f.label()
-        results = [f.variable(value) for value in self.identities()]
+        f, parallel, finished = self.f, self.kernel.parallel, self.f.label()
+        results = [f.variable(value) for value in self.identities(parallel)]
+        if self._watches:
+            with f.when(self.is_first_thread()):
+                f.store(i64(0), self._flag)
+            self.vendor.barrier(f)
         self.block(self.kernel.prologue)
         if f.is_open:
-            self._grid_stride(nest, results)
+            first, stride = self._in_grid()
+            for slot, value in zip(
+                results, self.partial_results(parallel, f.compare("eq", first, 0)), strict=True
+            ):
+                f.set(slot, value)
+            slots = results + self.begin_carrying(parallel.private)
+            if nest:
+                self._strided(parallel, nest, first, None, stride, slots)
+            else:
+                self.iteration(parallel.body, parallel.carried, slots)
         f.jump(finished)
         self.begin_failure()
-        f.start(finished)  # a thread that failed still meets its team at the barriers
+        self.note_failure()
+        f.start(self.abandoned)
+        if abi.meets(
+            self.kernel
+        ):  # its team is at some other barrier, which does not wait for threads that end
+            f.end("ret void")
+        f.start(finished)
         if results:
+            if self._watches:
+                self.barrier()  # no thread may still be about to look at the flag
             self._reduce([f.get(slot) for slot in results])
         f.end("ret void")
 
-    def _grid_stride(self, nest: list[ir.Range], results: list[Slot]) -> None:
-        """Neighbouring threads take neighbouring iterations, so that their accesses coalesce."""
-        f, parallel, place = self.f, self.kernel.parallel, self.place
+    def _in_grid(self) -> tuple[Reg, Reg]:
+        f, place = self.f, self.place
         first = f.binary("add", f.binary("mul", place["team_num"], place["num_threads"]), place["thread_num"])
-        stride, total = f.binary("mul", place["num_teams"], place["num_threads"]), self.total_trips()
-        for slot, value in zip(results, self.partial_results(f.compare("eq", first, 0)), strict=True):
-            f.set(slot, value)
-        slots = results + self.begin_carrying(parallel.private)
-        with f.when(f.compare("ult", first, total)):
+        return first, f.binary("mul", place["num_teams"], place["num_threads"])
+
+    def _strided(
+        self,
+        parallel: ir.Parallel,
+        nest: list[ir.Range],
+        first: Reg,
+        stop: Reg | None,
+        stride: Reg,
+        slots: list[Slot],
+    ) -> None:
+        """Neighbouring threads take neighbouring iterations, so that their accesses coalesce."""
+        f = self.f
+        with f.when(f.compare("ult", first, stop or self.total_trips(parallel))):
             counters = [f.variable(counter) for counter in self.counters_at(first, nest)]
-            steps = self.counters_at(stride, nest)
+            steps, flat = self.counters_at(stride, nest), f.variable(first)
             f.start(top := f.label())
             for range_, counter in zip(nest, counters, strict=True):
                 self.enter_iteration(range_, f.get(counter))
             self.iteration(parallel.body, parallel.carried, slots)
-            if nest and f.is_open:
+            if f.is_open:
                 self.advance(counters, steps, nest)
-                with f.when(f.compare("ult", f.get(counters[0]), self[nest[0].trips])):
+                f.set(flat, f.binary("add", f.get(flat), stride))
+                with f.when(
+                    f.compare("ult", f.get(flat if stop else counters[0]), stop or self[nest[0].trips])
+                ):
                     f.jump(top)
+
+    def run_block(self, parallel: ir.Parallel, start: Reg, stop: Reg, slots: list[Slot]) -> None:
+        self._strided(parallel, parallel.ranges, start, stop, i64(1), slots)
+
+    def share(self, parallel: ir.Parallel, slots: list[Slot]) -> None:
+        if parallel.team_chunk or parallel.thread_chunk or not parallel.teams or parallel.size:
+            return super().share(parallel, slots)
+        first, stride = (
+            self._in_grid() if parallel.threads else (self.place["team_num"], self.place["num_teams"])
+        )
+        self._strided(parallel, parallel.ranges, first, None, stride, slots)
+
+    def share_in_team(self, parallel: ir.Parallel, start: Reg, stop: Reg, slots: list[Slot]) -> None:
+        if parallel.thread_chunk or not parallel.threads:
+            return super().share_in_team(parallel, start, stop, slots)
+        first = self.f.binary("add", start, self.place["thread_num"])
+        self._strided(parallel, parallel.ranges, first, stop, self.participants(parallel), slots)
 
     def _reduce(self, values: list[Reg]) -> None:
         """Each team stores its total. The last to finish combines them, in an order that never changes."""
         f, place, count = self.f, self.place, len(values)
-        size = _MAX_WARPS * count + 1
-        f.module.declarations["shared"] = (
-            f"@shared = internal addrspace(3) global [{size} x i64] undef, align 8"
-        )
-        is_leader, is_last = f.compare("eq", place["thread_num"], 0), self._shared(i64(size - 1))
+        reductions, elements = self.kernel.parallel.reductions, [value.element for value in values]
+        is_leader, is_last = self.is_first_thread(), self._flag
 
         def row(team: Reg) -> Reg:
             return self.report_word(f.binary("add", f.binary("mul", team, count), Report.RESULTS + count))
 
-        values = self._across_team(values)
+        values = self.team_total(reductions, values)
         with f.when(is_leader):
-            self._write(values, row(place["team_num"]))
+            self.write_row(values, row(place["team_num"]))
             self.vendor.fence(f)
             ticket = f.value(I64, f"atomicrmw add {self.report_word(Report.TICKET)}, i64 1 monotonic")
             f.store(
@@ -125,52 +219,39 @@ class _ThreadEmitter(Emitter):
         self.vendor.barrier(f)
         with f.when(f.convert("trunc", f.load(I64, is_last), I1)):
             self.vendor.fence(f)
-            totals = [f.variable(value) for value in self.identities()]
+            totals = [f.variable(value) for value in self.identities(self.kernel.parallel)]
             with f.count(place["thread_num"], place["num_teams"], place["num_threads"]) as team:
-                combined = self._combine(
-                    [f.get(slot) for slot in totals], self._read(values, row(team), "volatile")
-                )
+                theirs = self.read_row(elements, row(team), "volatile")
+                combined = operations.combine(f, reductions, [f.get(slot) for slot in totals], theirs)
                 for slot, value in zip(totals, combined, strict=True):
                     f.set(slot, value)
-            values = self._across_team([f.get(slot) for slot in totals])
+            values = self.team_total(reductions, [f.get(slot) for slot in totals])
             with f.when(is_leader):
-                self._write(values, self.report_word(Report.RESULTS))
+                self.write_row(values, self.report_word(Report.RESULTS))
                 f.store(i64(0), self.report_word(Report.TICKET))
 
-    def _combine(self, first: Sequence[Reg], second: Sequence[Reg]) -> list[Reg]:
-        return operations.combine(self.f, self.kernel.parallel.reductions, first, second)
-
-    def _shared(self, word: Reg) -> Reg:
-        return self.f.offset(Reg(_SHARED, "@shared"), word, I64)
-
-    def _write(self, values: Sequence[Reg], row: Reg) -> None:
-        for k, value in enumerate(values):
-            self.f.store(operations.to_word(self.f, value), self.f.offset(row, k, I64))
-
-    def _read(self, like: Sequence[Reg], row: Reg, how: str = "") -> list[Reg]:
-        f = self.f
-        return [
-            operations.from_word(f, f.load(I64, f.offset(row, k, I64), how=how), v.element)
-            for k, v in enumerate(like)
-        ]
-
-    def _across_team(self, values: list[Reg]) -> list[Reg]:
+    def team_total(self, reductions: Sequence[ir.Reduction], values: list[Reg]) -> list[Reg]:
         """The team's total, in its thread 0. A team need not be a whole number of warps."""
         f, warp_size, size = self.f, self.vendor.warp_size, self.place["num_threads"]
         warp, lane = (f.binary(opcode, self.place["thread_num"], warp_size) for opcode in ("udiv", "urem"))
         lanes = f.least(f.binary("sub", size, f.binary("mul", warp, warp_size)), warp_size)
-        values = self._across_warp(values, lane, lanes, lanes)
+        values = self._across_warp(reductions, values, lane, lanes, lanes)
         with f.when(f.compare("eq", lane, 0)):
-            self._write(values, self._shared(f.binary("mul", warp, len(values))))
+            self.write_row(values, f.offset(self._warp_rows, f.binary("mul", warp, len(values)), I64))
         self.vendor.barrier(f)
         warps = f.binary("udiv", f.binary("add", size, warp_size - 1), warp_size)
         own_row = f.binary("mul", f.least(lane, f.binary("sub", warps, 1)), len(values))
-        return self._across_warp(self._read(values, self._shared(own_row)), lane, lanes, warps)
+        values = self.read_row([value.element for value in values], f.offset(self._warp_rows, own_row, I64))
+        return self._across_warp(reductions, values, lane, lanes, warps)
 
-    def _across_warp(self, values: list[Reg], lane: Reg, lanes: Reg, holders: Reg) -> list[Reg]:
+    def _across_warp(
+        self, reductions: Sequence[ir.Reduction], values: list[Reg], lane: Reg, lanes: Reg, holders: Reg
+    ) -> list[Reg]:
         f, distance = self.f, self.vendor.warp_size // 2
         while distance:
-            combined = self._combine(values, [self._shuffle(value, distance, lanes) for value in values])
+            combined = operations.combine(
+                f, reductions, values, [self._shuffle(value, distance, lanes) for value in values]
+            )
             has_partner = f.compare("ult", f.binary("add", lane, distance), holders)
             values = [f.select(has_partner, new, old) for new, old in zip(combined, values, strict=True)]
             distance //= 2

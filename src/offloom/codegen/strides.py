@@ -42,7 +42,9 @@ class Strides(Divergence):
             return any(self.stride(v) == 1 or v in self.nearly for v in self._inputs.get(value, ()))
         return self.stride(value) == 1 or value in self.nearly
 
-    def _varies(self, value: ir.Op | ir.Index | ir.Load) -> bool:
+    def _varies(self, value: ir.Op | ir.Index | ir.Load | ir.Atomic) -> bool:
+        if isinstance(value, ir.Atomic):
+            return True
         stride = self._derive(value) if super()._varies(value) else 0
         self._record(value, stride)
         if isinstance(value, ir.Index) or (isinstance(value, ir.Op) and value.type.is_integer):

@@ -27,10 +27,12 @@ class Job(IntEnum):
     TEAMS = 3
     THREADS = 4
     PARTIALS = 5
-    STOP = 6
-    CALLER = 7
-    THREAD_STATE = 8  # Python's, while the caller is without the GIL
-    LAST_LOOK = 9  # when the caller last ran Python's signal handlers
+    AREAS = 6  # the teams' memory, if they go through the pool in rounds
+    AGAIN = 7  # set by a chunk that needs another round
+    STOP = 8
+    CALLER = 9
+    THREAD_STATE = 10  # Python's, while the caller is without the GIL
+    LAST_LOOK = 11  # when the caller last ran Python's signal handlers
 
 
 class _Seat(IntEnum):
@@ -118,7 +120,7 @@ def lower(processor: Processor) -> Module:
     _work(_PoolFunction(module, processor, "work", [PTR, I64], "internal void"))
     _worker(_PoolFunction(module, processor, WORKER, [I64], "void"))
     _share(_PoolFunction(module, processor, "share", [PTR, I64], "internal void"))
-    _run(_PoolFunction(module, processor, RUN, [PTR, PTR, I64, I64, I64, I64, PTR], I1))
+    _run(_PoolFunction(module, processor, RUN, [PTR, PTR, I64, I64, I64, I64, PTR, PTR], I1))
     _poll(_PoolFunction(module, processor, POLL, [PTR], "void"))
     return module
 
@@ -185,11 +187,24 @@ def _share(f: _PoolFunction) -> None:
 
 def _run(f: _PoolFunction) -> None:
     """Called with the GIL. Says whether every chunk ran to its end."""
-    task, arguments, workers, chunks, teams, threads, partials = f.parameters
+    task, arguments, workers, chunks, teams, threads, partials, areas = f.parameters
     job, lock, done = f.slot(I64, 16).address, f.seat(i64(0)), f.label()
-    fields = (task, arguments, workers, teams, threads, partials, i64(0), f.call("pthread_self", I64))
+    fields = (
+        task,
+        arguments,
+        workers,
+        teams,
+        threads,
+        partials,
+        areas,
+        i64(0),
+        i64(0),
+        f.call("pthread_self", I64),
+    )
     for field, value in zip(Job, (*fields, f.call("PyEval_SaveThread", PTR), i64(0)), strict=True):
         f.store(value, f.word(job, field))
+    f.start(next_round := f.label())
+    f.store(i64(0), f.word(job, Job.AGAIN))
     with f.when(f.compare("ugt", workers, 1)), f.when(f.change(lock, _IDLE, _RUNNING)):
         f.call("share", "void", job, chunks)
         f.publish(i32(_IDLE), lock)
@@ -198,6 +213,10 @@ def _run(f: _PoolFunction) -> None:
         f.jump_unless(f.invert(f.is_stopped(job)), done)
         f.run_chunk(job, chunk)
     f.start(done)
+    is_over = f.binary("or", f.compare("eq", f.observe(I64, f.word(job, Job.AGAIN)), 0), f.is_stopped(job))
+    with f.when(f.invert(is_over)):
+        f.call(POLL, "void", job)
+        f.jump(next_round)
     f.call("PyEval_RestoreThread", "void", f.load(PTR, f.word(job, Job.THREAD_STATE)))
     f.end(f"ret {f.invert(f.is_stopped(job))}")
 

@@ -5,26 +5,27 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from offloom.errors import CompileError
-from offloom.frontend import library, liveness, source
+from offloom.frontend import indexing, library, liveness, source
 from offloom.frontend.builder import const
-from offloom.frontend.captures import Captures, scalar_type
+from offloom.frontend.captures import Captures, numpy_type, scalar_type
+from offloom.frontend.constructs import Constructs
 from offloom.frontend.expressions import SCALAR_METHODS, Frame, is_tuple
 from offloom.frontend.joins import RESULT
-from offloom.frontend.liveness import Liveness
 from offloom.frontend.markers import QUERIES, Compiled
+from offloom.frontend.places import Place
 from offloom.frontend.region import Region
-from offloom.frontend.source import Source
-from offloom.frontend.statements import Statements
+from offloom.frontend.scope import FunctionScope
+from offloom.frontend.survey import Survey
 from offloom.frontend.values import NONE, Bound, Environment, Host, Method, View, describe
 from offloom.ir import nodes as ir
-from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT
+from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, Scalar
 
 MAX_CALL_DEPTH = 24
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS
@@ -32,13 +33,18 @@ _FLOAT_WORDS = ("inf", "+inf", "-inf", "infinity", "-infinity", "nan", "Inf", "-
 _FOREIGN = {*sys.stdlib_module_names, "numpy", "scipy", "offloom"}
 
 
-class Translator(Statements):
-    def __init__(self, region: Region, frame: Frame, boundscheck: bool) -> None:
+class Translator(Constructs):
+    def __init__(
+        self, region: Region, frame: Frame, boundscheck: bool, cell_types: dict[Hashable, Scalar]
+    ) -> None:
         super().__init__(region.location, boundscheck)
         self.region, self.frame = region, frame
         self.captures = Captures(self, region.inputs)
         self._active: list[CodeType] = []
-        self._bodies: dict[CodeType, tuple[Source, list[ast.stmt], Liveness]] = {}
+        self._surveys: dict[CodeType, Survey] = {}
+        self.place, self.would_fork, self.cell_types = Place(), False, cell_types
+        self.claims, self.forks, self.cell_keys, self.reduced, self.own_accesses = [], {}, {}, {}, set()
+        self._in_order = {}
 
     def free_variable(self, name: str) -> Bound:
         function = self.frame.function
@@ -115,9 +121,10 @@ class Translator(Statements):
     def _special(self, function: Any) -> Callable[..., Bound] | None:
         """Functions whose arguments are not all numbers."""
         if isinstance(function, FunctionType) and function in QUERIES:
-            name = QUERIES[function]
-            return lambda: self.op(name, PY_BOOL if name == "is_initial_device" else PY_INT)
+            return functools.partial(self._ask, QUERIES[function])
         rules: list[tuple[object, Callable[..., Bound]]] = [
+            *((np.empty, functools.partial(self._filled, None)), (np.full, self._full)),
+            *((f, functools.partial(self._filled, const(k))) for k, f in enumerate((np.zeros, np.ones))),
             *((len, self._len), (math.dist, self._distance)),
             (sum, functools.partial(self._fold, "add", 0)),
             (math.prod, functools.partial(self._fold, "mul", 1)),
@@ -125,6 +132,29 @@ class Translator(Statements):
             *((getattr(np.generic, name), getattr(self, f"_{name}")) for name in SCALAR_METHODS),
         ]
         return next((rule for known, rule in rules if known is function), None)
+
+    def _ask(self, name: str) -> Bound:
+        if name not in ("thread_num", "num_threads"):
+            return self.query(name)
+        if not self.place.in_threads:
+            return const(int(name == "num_threads"))
+        return self.query(name) if name == "thread_num" else self.team_size()
+
+    def _filled(self, fill: ir.Value | None, /, shape: Bound, dtype: Bound | None = None) -> Bound:
+        element = scalar_type(self._dtype(dtype or Host(float, "float")))
+        lengths = [
+            indexing.integer(self, n, "a length") for n in (self.items(shape) if is_tuple(shape) else [shape])
+        ]
+        known = [length for n in lengths if (length := self.captures.known(n)) is not None and length >= 0]
+        if element is None or len(known) != len(lengths):
+            self.refuse(
+                "scratch needs a type of real numbers, and a shape that is the same throughout the region."
+            )
+        return self.scratch("", element, known, fill)
+
+    def _full(self, shape: Bound, fill_value: Bound, dtype: Bound | None = None) -> Bound:
+        fill = self.number(fill_value)
+        return self._filled(fill, shape, dtype or Host(numpy_type(fill.type), "dtype"))
 
     def _len(self, value: Bound, /) -> Bound:
         if isinstance(value, View) and value.spans:
@@ -172,9 +202,9 @@ class Translator(Statements):
         number = self.number(value)
         return self.cast(number, {"b": PY_BOOL, "f": PY_FLOAT}.get(number.type.kind, PY_INT))
 
-    def _body(self, function: FunctionType) -> tuple[Source, list[ast.stmt], Liveness]:
+    def _survey(self, function: FunctionType) -> Survey:
         code = function.__code__
-        if code not in self._bodies:
+        if code not in self._surveys:
             if code.co_flags & _NOT_PLAIN:
                 self.refuse(
                     f"cannot call '{code.co_name}': it is a generator or coroutine, or takes **keywords."
@@ -183,12 +213,8 @@ class Translator(Statements):
                 found = source.find(function, source.read_lines(function))
             except CompileError as error:
                 self.refuse(str(error))
-            found.mangle_tree(found.definition)
-            body = found.definition.body
-            if isinstance(body, ast.expr):
-                body = [ast.copy_location(ast.Return(body), body)]
-            self._bodies[code] = found, body, Liveness(body)
-        return self._bodies[code]
+            self._surveys[code] = Survey(FunctionScope(function, found), is_called_in_region=True)
+        return self._surveys[code]
 
     def _bind(
         self, function: Host, signature: ast.arguments, args: list[Bound], keywords: Environment
@@ -225,10 +251,12 @@ class Translator(Statements):
             self.refuse(f"'{function.text}' calls itself, and a region cannot recurse. Write it as a loop.")
         if len(self._active) >= MAX_CALL_DEPTH:
             self.refuse(f"calls are nested more than {MAX_CALL_DEPTH} deep.")
-        found, body, live = self._body(function.value)
+        survey = self._survey(function.value)
+        found, body = survey.scope.source, survey.body
         variables = self._bind(function, found.definition.args, args, keywords)
         local_names = liveness.assigned(body).union(variables)
-        frame = Frame(found, function, local_names, live, variables, hidden=function.path is None)
+        frame = Frame(found, function, local_names, survey.liveness, variables, function.path is None)
+        frame.regions = survey.regions
 
         def run(scope: ir.Scope) -> Environment:
             frame.returns, caller, location = scope, self.frame, self.location

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
@@ -20,6 +21,17 @@ Fetch: TypeAlias = Callable[..., tuple[tuple[AnyArray, ...], tuple[Any, ...]] | 
 _FIXED_MODULES = (math, np)
 _BY_IDENTITY = (type, ModuleType, BuiltinFunctionType, np.ufunc, enum.Enum, type(None), type(np.clip))
 _BY_VALUE = (str, np.dtype)
+
+_INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
+    "cast": int,
+    "min": min,
+    "max": max,
+}
+
+
+def _snapshot(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def scalar_type(dtype: np.dtype[Any]) -> Scalar | None:
@@ -54,6 +66,8 @@ class Captures:
         self._lines: list[str] = []
         self._constants: dict[str, object] = {}
         self._seen: dict[str, Bound] = {}
+        self.made: dict[str, ir.Array] = {}
+        self._now: dict[ir.Value, tuple[str, int]] = {}  # each integer parameter's path and present value
 
     def _name(self, value: object) -> str:
         name = f"c{len(self._constants)}"
@@ -109,6 +123,8 @@ class Captures:
             least = type_.limits[0] if type_ == PY_INT else PY_INT.limits[1] + 1
             self._guard(f"not {least} <= {path} <= {type_.limits[1]}")
         param = ir.Param(type_)
+        if type_.is_integer:
+            self._now[param] = path, int(value)
         self.scalars[param] = path if type_.weak or type_.is_float else f"int({path})"
         return param
 
@@ -120,7 +136,36 @@ class Captures:
         self._guard(f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}")
         array = ir.Array(text, element, tuple(ir.Param(PY_INT) for _ in value.shape), value.flags.writeable)
         self.arrays[array] = path
+        self._now |= {n: (f"{path}.shape[{k}]", value.shape[k]) for k, n in enumerate(array.shape)}
         return View(array, (), tuple(Span(axis, length) for axis, length in enumerate(array.shape)))
+
+    def hidden(self, name: str, element: Scalar, initial: str = "0") -> ir.Array:
+        """One element of memory that each launch makes afresh, from a Python expression."""
+        if name not in self.made:
+            array = self.made[name] = ir.Array(name, element, (), True)
+            self.arrays[array] = (
+                f"{self._name(np.array)}({initial}).astype({self._name(numpy_type(element))})"
+            )
+        return self.made[name]
+
+    def snapshot(self, value: Any, expression: str) -> tuple[Any, str]:
+        """An array as the host has it now, whatever the device holds. Other values stay as they are."""
+        return _snapshot(value), f"{self._name(_snapshot)}({expression})"
+
+    def known(self, value: ir.Value) -> int | None:
+        """An integer's value in this launch, if the host can tell. The kernel is then for that value only."""
+        if isinstance(value, ir.Const):
+            return int(value.value)
+        if value in self._now:
+            path, now = self._now[value]
+            self._guard(f"{path} != {now}")
+            return now
+        if not isinstance(value, ir.Op) or value.name not in _INTEGER_OPERATIONS or not value.type.is_integer:
+            return None
+        args = [self.known(arg) if arg.type.is_integer else None for arg in value.args]
+        if None in args or (value.name in ("floordiv", "mod") and not args[1]):
+            return None
+        return value.type.wrap(_INTEGER_OPERATIONS[value.name](*args))
 
     def assume_writeable_as_now(self, array: ir.Array) -> None:
         line = f"if {self.arrays[array]}.flags.writeable is not {array.writeable}: return None"

@@ -16,6 +16,7 @@ from offloom.frontend.builder import const
 from offloom.frontend.captures import Captures, numpy_type
 from offloom.frontend.joins import RESULT
 from offloom.frontend.liveness import Liveness, Names
+from offloom.frontend.region import Region
 from offloom.frontend.source import Source
 from offloom.frontend.values import NONE, Bound, Environment, Host, Maybe, Method, View, describe
 from offloom.ir import nodes as ir
@@ -71,6 +72,8 @@ class Frame:
     hidden: bool = False  # the prelude's lines are not shown to users
     loops: list[tuple[ast.stmt | None, ir.Scope | None, ir.Scope]] = field(default_factory=list)
     returns: ir.Scope | None = None
+    regions: dict[ast.stmt, Region] = field(default_factory=dict)  # the constructs among its statements
+    cells: dict[str, ir.Array] = field(default_factory=dict)  # variables that threads share through memory
 
 
 class Expressions(Arithmetic):
@@ -121,7 +124,7 @@ class Expressions(Arithmetic):
                 return self.sequence(elements)
             case ast.NamedExpr(target=target, value=inner):
                 result = self.expression(inner)
-                self.frame.variables[target.id] = result
+                self.set_variable(target.id, result)
                 return result
             case ast.Attribute(value=inner, attr=name):
                 return self.attribute(self.expression(inner), name)
@@ -160,7 +163,12 @@ class Expressions(Arithmetic):
             self.refuse("'@' is not supported in a region. Write the sum as a loop.")
         return self.binary(OPERATORS[type(op)], self.number(x), self.number(y))
 
+    def set_variable(self, name: str, value: Bound) -> None:
+        self.frame.variables[name] = value
+
     def variable(self, name: str) -> Bound:
+        if name in self.frame.cells:
+            return indexing.load(self, View(self.frame.cells[name], (), ()))
         value = self.frame.variables.get(name)
         if value is None and name not in self.frame.local_names:
             return self.free_variable(name)

@@ -54,6 +54,12 @@ def subscript(b: Builder, view: View, keys: list[Bound | Slice], name: str) -> V
     return View(view.array, tuple(sorted(fixed, key=lambda pair: pair[0])), tuple(spans))
 
 
+def unchecked(b: Builder, view: View, indices: list[ir.Value]) -> View:
+    """An element, by indices that are certainly in range."""
+    picked = ((span.axis, _in_array(b, span, index)) for span, index in zip(view.spans, indices, strict=True))
+    return View(view.array, tuple(sorted((*view.fixed, *picked), key=lambda pair: pair[0])), ())
+
+
 def _in_array(b: Builder, span: Span, index: ir.Value) -> ir.Value:
     if span.start is None or span.step is None:
         return index

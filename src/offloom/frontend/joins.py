@@ -68,28 +68,28 @@ def _unify(a: Form, b: Form) -> Form:
     raise _Mismatch
 
 
-def _leaves(value: Bound) -> Iterator[ir.Value]:
+def leaves(value: Bound) -> Iterator[ir.Value]:
     match value:
         case ir.Value():
             yield value
         case tuple():
             for item in value:
-                yield from _leaves(item)
+                yield from leaves(item)
         case View():
             yield from (index for _, index in value.fixed)
             for span in value.spans:
                 if span.start and span.step:
                     yield from (span.length, span.start, span.step)
         case Maybe():
-            yield from (*_leaves(value.value), value.defined)
+            yield from (*leaves(value.value), value.defined)
 
 
 def _constants(value: Bound) -> Iterator[str | None]:
-    return (repr(leaf.value) if isinstance(leaf, ir.Const) else None for leaf in _leaves(value))
+    return (repr(leaf.value) if isinstance(leaf, ir.Const) else None for leaf in leaves(value))
 
 
 def _build(form: Form, leaf: Callable[[Scalar], ir.Value]) -> Bound:
-    """A value of the form, whose IR values come from `leaf` in the order of `_leaves`."""
+    """A value of the form, whose IR values come from `leaf` in the order of `leaves`."""
     assert form is not None
     match form:
         case Scalar():
@@ -110,8 +110,8 @@ def _build(form: Form, leaf: Callable[[Scalar], ir.Value]) -> Bound:
     return form
 
 
-def _rebuild(forms: dict[str, Form], leaves: list[ir.Value]) -> Environment:
-    stream = iter(leaves)
+def _rebuild(forms: dict[str, Form], values: list[ir.Value]) -> Environment:
+    stream = iter(values)
     return {name: _build(form, lambda _: next(stream)) for name, form in forms.items()}
 
 
@@ -146,15 +146,15 @@ class Flow(Builder):
 
     def _conform(self, forms: dict[str, Form], environment: Environment) -> list[ir.Value]:
         """The environment's IR values, converted to the forms."""
-        leaves: list[ir.Value] = []
+        flat: list[ir.Value] = []
         for name, form in forms.items():
-            blank = list(_leaves(_build(form, lambda type_: const(0, type_))))
+            blank = list(leaves(_build(form, lambda type_: const(0, type_))))
             value = environment.get(name)
             if value is not None and isinstance(form, _Maybe) and not isinstance(value, Maybe):
                 value = Maybe(value, const(True, PY_BOOL))
-            found = blank if value is None else _leaves(value)
-            leaves += [self.cast(leaf, model.type) for leaf, model in zip(found, blank, strict=True)]
-        return leaves
+            found = blank if value is None else leaves(value)
+            flat += [self.cast(leaf, model.type) for leaf, model in zip(found, blank, strict=True)]
+        return flat
 
     def leave(self, scope: ir.Scope, values: Environment) -> NoReturn:
         self._arrivals.append(_Arrival(scope, self.block, values))
@@ -175,11 +175,11 @@ class Flow(Builder):
             raise Unreachable
         self.location = location
         forms = self._forms([arrival.values for arrival in arrivals])
-        rows, leaves = [], []
+        rows, jumps = [], []
         for arrival in arrivals:
             with self.into(arrival.block):
                 rows.append(self._conform(forms, arrival.values))
-                leaves.append(self.add(ir.Leave(scope, [])))
+                jumps.append(self.add(ir.Leave(scope, [])))
         joined = []
         for column in zip(*rows, strict=True):
             if all(_same(value, column[0], serial) for value in column):
@@ -187,7 +187,7 @@ class Flow(Builder):
                 continue
             scope.results.append(ir.Phi(column[0].type))
             joined.append(scope.results[-1])
-            for leave, value in zip(leaves, column, strict=True):
+            for leave, value in zip(jumps, column, strict=True):
                 leave.values.append(value)
         return _rebuild(forms, joined)
 

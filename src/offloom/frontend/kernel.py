@@ -1,21 +1,28 @@
 """Translates a region, for the types of one launch, into a kernel."""
 
-from collections.abc import Sequence
+import ast
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from offloom.directives.model import Level, Sharing
-from offloom.errors import CompileError
-from offloom.frontend import reductions
+from offloom.errors import CompileError, DirectiveError
+from offloom.frontend import liveness, reductions, sharing
 from offloom.frontend.builder import Unreachable, const
 from offloom.frontend.calls import Translator
 from offloom.frontend.captures import Fetch
+from offloom.frontend.constructs import holds_parallel_loop
 from offloom.frontend.expressions import Frame
-from offloom.frontend.liveness import Liveness, assigned
+from offloom.frontend.joins import leaves
+from offloom.frontend.places import NeedsTeams, Place, Widened
 from offloom.frontend.region import Region
-from offloom.frontend.values import Bound, Environment, Maybe, View, describe
+from offloom.frontend.values import Environment, View
 from offloom.ir import nodes as ir
+from offloom.ir import teams
 from offloom.ir.prune import prune
-from offloom.ir.types import PY_BOOL, PY_INT
+from offloom.ir.types import Scalar
+
+MAX_PRIVATE_NBYTES = 128 * 1024  # what AMD's GPUs allow a thread
 
 
 class Options(NamedTuple):
@@ -23,116 +30,204 @@ class Options(NamedTuple):
     boundscheck: bool
 
 
-def translate(region: Region, inputs: Sequence[object], options: Options) -> tuple[ir.Kernel, Fetch]:
-    try:
-        return _Region(region, options).translate(inputs)
-    except RecursionError:
-        raise CompileError(
-            region.location.describe("the region is nested too deeply. Simplify it.")
-        ) from None
+class Translation(NamedTuple):
+    kernel: ir.Kernel
+    fetch: Fetch
+    cells: dict[str, ir.Array]  # the arrays that hold the shared scalars
+    hidden: set[ir.Array]  # those, and the others that each launch makes for itself
+    has_threads: bool
+
+
+def translate(region: Region, inputs: Sequence[object], options: Options) -> Translation:
+    is_flat, cell_types = _may_be_flat(region), dict[Hashable, Scalar]()
+    while True:
+        try:
+            return _Outermost(region, options, cell_types).translate(inputs, is_flat)
+        except NeedsTeams:
+            is_flat = False
+        except Widened:
+            pass
+        except RecursionError:
+            message = "the region is nested too deeply. Simplify it."
+            raise CompileError(region.location.describe(message)) from None
+
+
+def _may_be_flat(region: Region) -> bool:
+    """Whether it is one loop that takes every level, so that no thread needs to know of any other."""
+    construct = region.construct
+    if not construct.is_loop or construct.serial or construct.form == "seq":
+        return False
+    takes_threads = Level.THREAD in construct.opens or construct.unproven or not construct.opens
+    shares_teams = Level.TEAM not in construct.opens or construct.automatic or Level.TEAM in construct.shares
+    return shares_teams and (takes_threads or not holds_parallel_loop(region))
+
+
+def _flat_has_threads(region: Region) -> bool:
+    construct = region.construct
+    chooses = construct.automatic and construct.shares != Level.LANE
+    return bool(construct.opens) and (Level.THREAD in construct.opens | construct.shares or chooses)
+
+
+class _Outermost:
+    def __init__(self, region: Region, options: Options, cell_types: dict[Hashable, Scalar]) -> None:
+        self.region, self.options = region, options
+        self.hidden: set[ir.Array] = set()
+        assert isinstance(region.node, ast.With)
+        frame = Frame(region.source, None, liveness.assigned(region.node.body), region.liveness([]), {})
+        self.b = Translator(region, frame, options.boundscheck, cell_types)
+
+    def translate(self, inputs: Sequence[object], is_flat: bool) -> Translation:
+        b, region, construct = self.b, self.region, self.region.construct
+        self._receive(inputs)
+        cells = dict(b.frame.cells)
+        try:
+            parallel = self._flat() if is_flat else self._teams()
+        except Unreachable:  # a range always raises
+            parallel = ir.Parallel([], [], [], [])
+        kernel = ir.Kernel(
+            arrays=list(b.captures.arrays),
+            scalars=list(b.captures.scalars),
+            prologue=b.block,
+            parallel=parallel,
+            reorderable=bool(construct.opens),
+            fastmath=self.options.fastmath,
+            boundscheck=self.options.boundscheck,
+            unproven=construct.unproven,
+        )
+        present = set(ir.walk(parallel.body))
+        kernel.forks = [(asked, _meets(fork)) for fork, asked in b.forks.items() if fork in present]
+        prune(kernel)
+        _check_ranges(kernel)
+        for node, reduction, owner in b.claims:
+            is_plain = not any(reduction.name in inner.cells for inner in owner.descendants())
+            if is_plain and (node is parallel or node in present):
+                reductions.verify(node, reduction, owner.construct.reductions[reduction.name], owner.location)
+        for array, operator in b.reduced.items():
+            reductions.verify_array(kernel, array, operator, b.own_accesses)
+        teams.lower(kernel)
+        if (nbytes := sum(array.nbytes for array in kernel.scratch(ir.Space.PRIVATE))) > MAX_PRIVATE_NBYTES:
+            message = f"each thread has {nbytes} bytes of scratch, and the limit is {MAX_PRIVATE_NBYTES}."
+            raise CompileError(
+                region.location.describe(f"{message} Make the array outside, and name it in 'private'.")
+            )
+        return Translation(
+            kernel,
+            b.captures.fetch(kernel.arrays),
+            cells,
+            self.hidden | set(b.captures.made.values()),
+            _flat_has_threads(region) if is_flat else bool(kernel.forks),
+        )
+
+    def _receive(self, inputs: Sequence[object]) -> None:
+        b, region, construct = self.b, self.region, self.region.construct
+        named = construct.named().union(item.variable for item in construct.items())
+        for name, value, argument in zip(region.inputs, inputs, b.captures.arguments, strict=True):
+            if name in construct.sharing[Sharing.FIRSTPRIVATE] and construct.offloaded:
+                value, argument = b.captures.snapshot(value, argument)
+            b.frame.variables[name] = bound = b.captures.capture(value, name, argument)
+            if isinstance(bound, View) and argument not in b.captures.arguments:
+                self.hidden.add(bound.array)
+            category = (
+                "aggregate" if isinstance(bound, View) else "scalar" if isinstance(bound, ir.Value) else ""
+            )
+            if construct.default_map.get(category) == "none" and name not in named:
+                raise DirectiveError(
+                    region.location.describe(f"the default is 'none', so '{name}' needs a data clause.")
+                )
+            if name in construct.sharing[Sharing.PRIVATE] and category != "aggregate":
+                b.refuse(f"'{name}' is private, so it has no value here. Use firstprivate({name}).")
+        for name in region.cells:
+            if name in region.inputs or name in region.assigned_outputs:
+                initial, key = b.frame.variables.get(name), (region.location, name)
+                b.scalar(region, name, initial or const(0))
+                source = b.captures.arguments[region.inputs.index(name)] if initial else "0"
+                b.frame.cells[name] = b.captures.hidden(name, b.cell_type(key, initial), source)
+                b.cell_keys[b.frame.cells[name]] = key
+
+    def _flat(self) -> ir.Parallel:
+        b, region = self.b, self.region
+        if b.arrays_in_clauses(region):
+            raise NeedsTeams
+        has_threads = _flat_has_threads(region)
+        b.would_fork = bool(region.construct.opens) and not has_threads and not region.construct.unproven
+        b.place = Place(in_threads=has_threads, within=region.construct.name)
+        parallel, _ = b.side_by_side(region, [b.loop_range(loop) for loop in region.loops])
+        if region.construct.schedules and (ir.asks_identity(parallel.body) or parallel.private):
+            raise NeedsTeams  # the schedule can be seen
+        if any(key.endswith("chunk") for key in region.construct.arguments):
+            for key in "chunk", "team_chunk":
+                b.integer_clause(region, key)
+        return parallel
+
+    def _teams(self) -> ir.Parallel:
+        """Every team runs the region. What is combined across teams is the kernel's own reductions."""
+        b, region, construct = self.b, self.region, self.region.construct
+        has_teams = Level.TEAM in construct.opens and not sharing.runs_in_order(region)
+        b.place = Place(has_teams=has_teams, can_fork=not construct.serial)
+        declared, outer = b.scalar_reductions(region), b.frame.variables
+        outputs = [name for name in region.assigned_outputs if name not in b.frame.cells]
+        latest: list[ir.Reduction] = []
+
+        def team(top: Environment) -> Environment:
+            latest.clear()
+            b.frame.variables = outer | top
+            self._team_body(has_teams, frozenset([*declared, *outputs]))
+            end = b.frame.variables
+            latest.extend(b.latest(region, name, end[name], []) for name in outputs if name in end)
+            # All of a team's threads hold its value, and one hands it in.
+            is_first = b.test("eq", b.query("thread_num"), 0)
+            ends = {name: b.scalar(region, name, end.get(name)) for name in declared}
+            return b.branch(is_first, dict[str, object](ends).copy, top.copy) if b.forks else dict(ends)  # type: ignore[arg-type]
+
+        entry: Environment = {name: b.scalar(region, name, outer.get(name)) for name in declared}
+        parts, body, results = b.iterate(region, outer, entry, team)
+        parallel = ir.Parallel([], latest, [], body, region.location)
+        for name, value in results.items():
+            for part in (part for leaf in leaves(value) for part in parts if part.result is leaf):
+                part.operator = reductions.operator_for(declared[name], part.phi.type)
+                parallel.reductions.append(ir.Reduction(name, part.operator, (part,)))
+                b.claims += [(parallel, parallel.reductions[-1], region)] if has_teams else []
+        return parallel
+
+    def _team_body(self, has_teams: bool, at_end: frozenset[str]) -> None:
+        b, region, construct = self.b, self.region, self.region.construct
+        has_inner_part = construct.is_loop or Level.THREAD in construct.opens
+        # The inner part makes its own private copies, but reductions need one for each level.
+        sharing_ = {kind: [] for kind in Sharing} if has_inner_part else construct.sharing
+        outer_part = dataclasses.replace(region, construct=dataclasses.replace(construct, sharing=sharing_))
+        before = b.frame.variables
+        copies = b.make_copies(outer_part, per_team=True, with_reductions=has_teams)
+        b.frame.variables = before | copies
+        if has_inner_part:
+            region.live_after |= at_end
+            b.construct(region)
+            end = b.frame.variables
+        else:
+            with b.inside(region, region.body, at_end, b.visible_inside(region)):
+                end = b.iteration(None, None, region.body)
+        b.frame.variables = before
+        if copies.keys() & construct.reductions.keys():
+
+            def combine() -> Environment:
+                b.combine_copies(region, copies, per_team=True)
+                return {}
+
+            b.if_last_team(lambda: b.fork(None, lambda: b.at(Place(in_threads=True, together=True), combine)))
+        b.frame.variables = end
+
+
+def _meets(fork: ir.Fork) -> bool:
+    """Whether its threads wait for each other in a part that only those that it asked for would run."""
+    bodies = (s.body for s in fork.body if isinstance(s, ir.Parallel))
+    return any(ir.synchronises(statement) for body in bodies for statement in ir.walk(body))
 
 
 def _check_ranges(kernel: ir.Kernel) -> None:
     """Every thread computes the ranges for itself, so nothing may change them meanwhile."""
     written = kernel.written_arrays()
     for access in ir.walk(kernel.prologue):
-        if isinstance(access, ir.Load | ir.Store) and access.array in written:
+        if isinstance(access, ir.Access) and access.array in written:
             message = (
                 f"the range of the parallel loop uses '{access.array.name}', which the region writes to."
             )
             raise CompileError(access.location.describe(f"{message} Put the bound in a variable first."))
-
-
-class _Region:
-    def __init__(self, region: Region, options: Options) -> None:
-        self.region, self.options = region, options
-        at_end = frozenset([*region.carried, *region.assigned_outputs])
-        self.frame = Frame(region.source, None, region.written, Liveness(region.body, at_end), {})
-        self.b = Translator(region, self.frame, options.boundscheck)
-        self.ranges: list[ir.Range] = []
-        self.latest: list[ir.Reduction] = []
-
-    def translate(self, inputs: Sequence[object]) -> tuple[ir.Kernel, Fetch]:
-        b, region, captures = self.b, self.region, self.b.captures
-        for name, value, argument in zip(region.inputs, inputs, captures.arguments, strict=True):
-            self.frame.variables[name] = bound = captures.capture(value, name, argument)
-            for kind in Sharing.FIRSTPRIVATE, Sharing.LASTPRIVATE:
-                if isinstance(bound, View) and name in region.construct.sharing[kind]:
-                    b.refuse(f"'{name}' is an array, and '{kind.value}' takes numbers. Use 'map' for it.")
-        try:
-            self.ranges = [b.loop_range(loop) for loop in region.loops]
-            parallel = self._parallel()
-        except Unreachable:  # a range always raises
-            parallel = ir.Parallel([], [], [], [])
-        kernel = ir.Kernel(
-            arrays=list(captures.arrays),
-            scalars=list(captures.scalars),
-            prologue=b.block,
-            parallel=parallel,
-            reorderable=bool(region.construct.levels & (Level.TEAM | Level.THREAD)),
-            fastmath=self.options.fastmath,
-            boundscheck=self.options.boundscheck,
-        )
-        prune(kernel)
-        _check_ranges(kernel)
-        for reduction in parallel.reductions:
-            if declared := region.construct.reductions.get(reduction.name):
-                reductions.verify(parallel, reduction, declared, region.location)
-        return kernel, captures.fetch(kernel.arrays)
-
-    def _number(self, name: str, value: Bound) -> ir.Value:
-        if not isinstance(value, ir.Value):
-            self.b.location = self.region.location
-            self.b.refuse(
-                f"'{name}' passes between iterations or out of the region, so it must be a number. "
-                f"It is {describe(value)}."
-            )
-        return value
-
-    def _parallel(self) -> ir.Parallel:
-        b, region = self.b, self.region
-        outer = self.frame.variables
-        names = sorted(region.carried)
-
-        def iteration(top: Environment) -> Environment:
-            self.frame.variables = {name: outer[name] for name in outer.keys() - self._fresh()} | top
-            for loop, range_ in zip(region.loops, self.ranges, strict=True):
-                self.frame.variables |= dict.fromkeys(assigned([loop.target]), range_.index)
-            self.latest = []
-            end = b.iteration(None, None, region.body)
-            self.latest = [self._latest(name, end[name]) for name in region.assigned_outputs if name in end]
-            return {name: self._number(name, end[name]) for name in names}
-
-        entry: Environment = {name: self._number(name, outer[name]) for name in names}
-        b.location = region.location
-        carried, body, _ = b.iterate(region.location, outer, entry, iteration)
-        parallel = ir.Parallel(self.ranges, self.latest, [], body)
-        for name, part in zip(names, carried, strict=True):
-            if declared := region.construct.reductions.get(name):
-                part.operator = reductions.operator_for(declared, part.phi.type)
-                parallel.reductions.append(ir.Reduction(name, part.operator, (part,)))
-            else:
-                parallel.private.append(part)
-        return parallel
-
-    def _fresh(self) -> frozenset[str]:
-        """Variables that have no value when an iteration starts, even if a range reads the name."""
-        return self.region.written if self.region.loops else frozenset()
-
-    def _latest(self, name: str, value: Bound) -> ir.Reduction:
-        """Keeps the value from the last iteration, in Python's order, that assigned the variable."""
-        b = self.b
-        value, assigned_now = (
-            (value.value, value.defined) if isinstance(value, Maybe) else (value, const(1, PY_BOOL))
-        )
-        number = self._number(name, value)
-        now: ir.Value = const(0)
-        for range_ in self.ranges:
-            now = b.op("add", PY_INT, b.op("mul", PY_INT, now, range_.trips), range_.counter)
-        when, kept = ir.Phi(PY_INT), ir.Phi(number.type)
-        replaces = b.op("and", PY_BOOL, assigned_now, b.test("gt", now, when))
-        parts = (
-            ir.Carried(phi, const(initial, phi.type), b.select(replaces, new, phi), ir.Phi(phi.type))
-            for phi, initial, new in ((when, -1, now), (kept, 0, number))
-        )
-        return ir.Reduction(name, "latest", tuple(parts))

@@ -1,7 +1,7 @@
 """Which variables may still be read at each point of a Python function."""
 
 import ast
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 Names = frozenset[str]
@@ -11,16 +11,18 @@ _LAZY = (*_FUNCTIONS, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-def _in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+def _in_scope(nodes: Iterable[ast.AST], skip: Container[ast.AST] = ()) -> Iterator[ast.AST]:
     """The nodes and their descendants, as far as the edge of any nested scope."""
     for node in nodes:
         yield node
-        if not isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
-            yield from _in_scope(ast.iter_child_nodes(node))
+        if node not in skip and not isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
+            yield from _in_scope(ast.iter_child_nodes(node), skip)
 
 
-def assigned(nodes: Iterable[ast.AST]) -> Names:
-    return frozenset(n.id for n in _in_scope(nodes) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
+def assigned(nodes: Iterable[ast.AST], skip: Container[ast.AST] = ()) -> Names:
+    return frozenset(
+        n.id for n in _in_scope(nodes, skip) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store
+    )
 
 
 def parameters(arguments: ast.arguments) -> list[str]:

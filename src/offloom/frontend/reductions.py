@@ -41,16 +41,20 @@ def verify(parallel: ir.Parallel, reduction: ir.Reduction, declared: str, locati
     hint = "Each thread holds only a part of it. Compute it in one loop, and use it in another."
     for statement in ir.walk(parallel.body):
         uses_it = statement in dependence.masked or not dependence.varying.isdisjoint(ir.operands(statement))
-        if isinstance(statement, ir.Store) and uses_it:
+        if isinstance(statement, ir.Store | ir.Atomic) and uses_it:
             raise CompileError(
                 statement.location.describe(f"this store depends on the reduction '{name}'. {hint}")
             )
         if isinstance(statement, ir.Check) and statement.holds in dependence.varying:
             message = f"this test depends on the reduction '{name}'. {hint}"
             raise CompileError(statement.site.location.describe(message))
-        if isinstance(statement, ir.Loop) and statement not in dependence.divergent:
+        if isinstance(statement, ir.Loop | ir.Parallel) and statement not in dependence.divergent:
             for carried in statement.carried:
-                if carried.phi in chain.members and chain.enters_only_by(carried, statement):
+                if (
+                    not carried.operator
+                    and carried.phi in chain.members
+                    and chain.enters_only_by(carried, statement)
+                ):
                     carried.operator = reduction.operator
     for other in parallel.reductions:
         if other is not reduction and any(p.next in dependence.varying for p in other.parts):
@@ -59,6 +63,47 @@ def verify(parallel: ir.Parallel, reduction: ir.Reduction, declared: str, locati
         raise CompileError(
             location.describe(f"a firstprivate variable depends on the reduction '{name}'. {hint}")
         )
+
+
+def operator_if_only_accumulated(loop: ir.Loop, part: ir.Carried, declared: str) -> str | None:
+    """For a loop that runs in order anyway, a reduction that is not one only rules out lanes."""
+    reduction = ir.Reduction("", operator_for(declared, part.phi.type), (part,))
+    others = [carried for carried in loop.carried if carried is not part]
+    try:
+        verify(ir.Parallel([], [reduction], others, loop.body), reduction, declared, Location("", 0))
+    except CompileError:
+        return None
+    return reduction.operator
+
+
+def verify_array(kernel: ir.Kernel, copy: ir.Array, operator: str, generated: set[ir.Statement]) -> None:
+    """The same for a thread's copy of an array. `generated` are the statements that fill and combine copies."""
+    statements = [statement for statement in ir.walk(kernel.body) if statement not in generated]
+    loads = {s for s in statements if isinstance(s, ir.Load) and s.array is copy}
+    dependence = Divergence(kernel.parallel.body, loads)
+    picks = operator in ("max", "min", "all", "any") or copy.element.is_bool
+
+    def accumulates(value: ir.Value) -> bool:
+        if not isinstance(value, ir.Op):
+            return value in loads
+        own = [arg for arg in value.args if arg in dependence.varying]
+        is_inverse = value.name == _INVERSES.get(operator) and own[:1] == [value.args[0]]
+        return (value.name in (operator, "cast") or is_inverse) and len(own) == 1 and accumulates(own[0])
+
+    for store in statements:
+        if not isinstance(store, ir.Store):
+            continue
+        if store.array is copy and not (picks or accumulates(store.value)):
+            update = _UPDATES[operator].format(f"{copy.name}[k]")
+            raise CompileError(
+                store.location.describe(f"'{copy.name}' is a reduction, so update it only as in: {update}")
+            )
+        uses_it = store in dependence.masked or not dependence.varying.isdisjoint(ir.operands(store))
+        if store.array is not copy and uses_it:
+            message = (
+                f"this store depends on the reduction '{copy.name}', of which each thread holds only a part."
+            )
+            raise CompileError(store.location.describe(message))
 
 
 class _Chain:
@@ -102,7 +147,7 @@ class _Chain:
             matches = name == ("or" if self.operator == "any" else "mul")
         return (matches or is_inverse) and len(own) == 1 and self.accumulates(own[0])
 
-    def enters_only_by(self, carried: ir.Carried, loop: ir.Loop) -> bool:
+    def enters_only_by(self, carried: ir.Carried, loop: ir.Loop | ir.Parallel) -> bool:
         """Whether the loop sees no other copy of the running value, to which it could go back."""
         statements, inputs = list(ir.walk(loop.body)), ir.phi_inputs(loop.body)
         used = {carried.next}.union(*map(ir.operands, statements), *inputs.values())

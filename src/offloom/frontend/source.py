@@ -21,6 +21,7 @@ _IMPORTED_AT = time.time()
 
 @dataclass(frozen=True)
 class Source:
+    name: str
     file: str
     lines: list[str]
     definition: Definition  # the caller's own copy
@@ -108,7 +109,7 @@ def find(function: FunctionType, lines: list[str]) -> Source:
     around = (
         outer for outer, _ in _definitions(text) if outer.lineno < node.lineno <= (outer.end_lineno or 0)
     )
-    return Source(code.co_filename, lines, copy.deepcopy(node), class_name, tuple(around))
+    return Source(code.co_name, code.co_filename, lines, copy.deepcopy(node), class_name, tuple(around))
 
 
 @functools.lru_cache(maxsize=16)

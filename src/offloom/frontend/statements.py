@@ -1,6 +1,7 @@
 """Translates statements."""
 
 import ast
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from offloom.frontend.expressions import Expressions
 from offloom.frontend.joins import RESULT
 from offloom.frontend.liveness import Names
 from offloom.frontend.markers import Directives
+from offloom.frontend.region import Region
 from offloom.frontend.values import NONE, Bound, Environment, Host, View, describe
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
@@ -31,6 +33,12 @@ _KEYWORDS: dict[type[ast.AST], str] = {
 
 
 class Statements(Expressions):
+    @abstractmethod
+    def construct(self, region: Region) -> None: ...
+
+    @abstractmethod
+    def loop_built(self, node: ast.stmt, loop: ir.Loop, results: Environment) -> None: ...
+
     def statements(self, body: list[ast.stmt]) -> None:
         for node in body:
             self.locate(node)
@@ -42,12 +50,18 @@ class Statements(Expressions):
     def _statement(self, node: ast.stmt) -> None:
         frame = self.frame
         match node:
+            case _ if node in frame.regions:
+                self.construct(frame.regions[node])
             case ast.Pass() | ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None):
                 pass
             case ast.Expr(value=value):
                 self.expression(value)
             case ast.Assign(targets=targets, value=value):
                 result = self.expression(value)
+                if (
+                    isinstance(result, View) and not result.array.name
+                ):  # new scratch takes its variable's name
+                    result.array.name = ast.unparse(targets[0])
                 for target in targets:
                     self._assign(target, result)
             case ast.AnnAssign(target=target, value=ast.expr() as value):
@@ -85,7 +99,7 @@ class Statements(Expressions):
 
     def refuse_directive(self, callee: Bound) -> None:
         if isinstance(callee, Host) and isinstance(callee.value, Directives):
-            message = "a directive inside a compute region is not supported. Use one combined directive."
+            message = "build this directive's text only from literals, globals and closure variables."
             raise DirectiveError(self.location.describe(message))
 
     def _message(self, node: ast.expr | None, default: str) -> str:
@@ -107,12 +121,12 @@ class Statements(Expressions):
 
     def _assign(self, target: ast.expr, value: Bound) -> None:
         if isinstance(target, ast.Name):
-            self.frame.variables[target.id] = value
+            self.set_variable(target.id, value)
         elif isinstance(target, ast.Tuple | ast.List):
             for part, item in zip(target.elts, self._unpack(value, len(target.elts)), strict=True):
                 self._assign(part, item)
         else:
-            indexing.store(self, self._destination(target), self.number(value))
+            indexing.store(self, self.destination(target), self.number(value))
 
     def _unpack(self, value: Bound, count: int) -> tuple[Bound, ...]:
         if isinstance(value, View) and value.spans:
@@ -126,7 +140,7 @@ class Statements(Expressions):
             self.refuse(f"cannot unpack {len(items)} values into {count}.")
         return items
 
-    def _destination(self, target: ast.expr) -> View:
+    def destination(self, target: ast.expr) -> View:
         if not isinstance(target, ast.Subscript):
             hint = "Assign a local variable, and store it after the region."
             self.refuse(f"cannot assign to '{ast.unparse(target)}' in a region. {hint}")
@@ -136,7 +150,8 @@ class Statements(Expressions):
         view = self.element(base, target)
         if view.spans:
             self.refuse("assigning to a row or slice is not supported in a region. Loop over its elements.")
-        self.captures.assume_writeable_as_now(view.array)
+        if view.array.space is ir.Space.ARGUMENT:
+            self.captures.assume_writeable_as_now(view.array)
         return view
 
     def _update(self, node: ast.AugAssign) -> None:
@@ -146,7 +161,7 @@ class Statements(Expressions):
                 self.refuse(f"cannot update the whole array '{node.target.id}' in a region. Index it.")
             self._assign(node.target, self.operate(node.op, old, self.expression(node.value)))
         else:
-            view = self._destination(node.target)
+            view = self.destination(node.target)
             indexing.store(
                 self, view, self.operate(node.op, indexing.load(self, view), self.expression(node.value))
             )
@@ -224,7 +239,7 @@ class Statements(Expressions):
             # Values older than a scope are taken to exist outside it, so these must be younger.
             range_ = bounds and replace(bounds, counter=ir.Phi(PY_INT), index=ir.Phi(PY_INT))
             carried, body, results = self.iterate(node, before, self.live(changing), one_pass(scope, range_))
-            self.add(ir.Loop(range_, carried, body))
+            self.loop_built(node, self.add(ir.Loop(range_, carried, body)), results)
             if range_ is None:
                 raise Unreachable
             frame.variables = fixed | results

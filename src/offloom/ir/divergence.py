@@ -22,7 +22,7 @@ class Divergence:
         while size != (size := len(self.varying) + len(self.divergent)):
             self._visit(body, [])
 
-    def _varies(self, value: ir.Op | ir.Index | ir.Load) -> bool:
+    def _varies(self, value: ir.Op | ir.Index | ir.Load | ir.Atomic) -> bool:
         return not self.varying.isdisjoint(ir.operands(value))
 
     def _visit(self, block: ir.Block, path: list[Construct]) -> None:
@@ -31,7 +31,7 @@ class Divergence:
             if masked:
                 self.masked.add(statement)
             match statement:
-                case ir.Op() | ir.Index() | ir.Load() if self._varies(statement):
+                case ir.Op() | ir.Index() | ir.Load() | ir.Atomic() if self._varies(statement):
                     self.varying.add(statement)
                 case ir.If() if statement.condition in self.varying:
                     self.divergent.add(statement)
@@ -39,9 +39,18 @@ class Divergence:
                     self._leave(statement, path)
                 case ir.Loop():
                     self._loop(statement)
-            if isinstance(statement, Construct):
-                for inner in ir.blocks(statement):
-                    self._visit(inner, [*path, statement])
+                case ir.Parallel():
+                    self._parallel(statement)
+            for inner in ir.blocks(statement):
+                self._visit(inner, [*path, statement] if isinstance(statement, Construct) else path)
+
+    def _parallel(self, parallel: ir.Parallel) -> None:
+        for range_ in parallel.ranges:
+            if not self.varying.isdisjoint((range_.start, range_.stop, range_.step)):
+                self.varying.add(range_.index)
+        for carried in parallel.carried:
+            if not self.varying.isdisjoint((carried.initial, carried.next)):
+                self.varying.update((carried.phi, carried.result))
 
     def _leave(self, leave: ir.Leave, path: list[Construct]) -> None:
         scope = leave.scope

@@ -7,8 +7,10 @@ defines it, so it can pass outwards only as a result; that is what lets lanes le
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from offloom.ir.types import Scalar
@@ -50,12 +52,26 @@ class Phi(Value):
     """A value that its scope or loop defines."""
 
 
+class Space(Enum):
+    ARGUMENT = auto()  # the launch passes its address, shape and strides
+    PRIVATE = auto()  # of constant shape; each thread has one
+    TEAM = auto()  # of constant shape; each team has one
+    THREAD_COPIES = auto()  # the launch allocates one for each thread; an extra first index says whose
+    TEAM_COPIES = auto()  # likewise, for each team
+
+
 @dataclass(eq=False)
 class Array:
     name: str
     element: Scalar
-    shape: tuple[Param, ...]
+    shape: tuple[Value, ...]  # Params or Consts
     writeable: bool
+    space: Space = Space.ARGUMENT
+
+    @property
+    def nbytes(self) -> int:
+        """Of an array whose shape is constant."""
+        return self.element.nbytes * math.prod(int(n.value) for n in self.shape if isinstance(n, Const))
 
 
 # Correctly rounded, so the same on every device.
@@ -112,6 +128,50 @@ class Store:
     indices: tuple[Value, ...]
     value: Value
     location: Location
+
+
+@dataclass(eq=False)
+class Atomic(Value):
+    """An element's value before an indivisible change to it.
+
+    The operator is `load`; `xchg add and or xor min max` with one operand; or `cas` with the
+    expected value and the new one. If `ordered`, no other access of the thread moves across it.
+    """
+
+    array: Array
+    indices: tuple[Value, ...]
+    location: Location
+    operator: str = "load"
+    args: tuple[Value, ...] = ()
+    ordered: bool = False
+
+
+@dataclass(eq=False)
+class Barrier:
+    location: Location
+
+
+@dataclass(eq=False)
+class Fork:
+    """Each thread of the team runs the body for itself. Values pass out of it, if all threads agree on them.
+
+    Outside forks a team acts as one thread. `ir/teams.py` replaces that rule by barriers and guards.
+    """
+
+    body: "Block"
+    location: Location
+
+
+@dataclass(eq=False)
+class Guarded:
+    """With a lock, one thread at a time runs the body. With none, thread 0 runs it for its whole team.
+
+    Values pass out of the body. `values` lists them, once the kernel is complete.
+    """
+
+    body: "Block"
+    lock: Array | None = None
+    values: list[Value] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -172,6 +232,7 @@ class Loop:
     range: Range | None  # None: until a Leave
     carried: list[Carried]
     body: "Block"
+    max_lanes: int = 0  # how many iterations a directive has allowed to run in step
 
 
 class Reduction(NamedTuple):
@@ -188,19 +249,33 @@ class Reduction(NamedTuple):
 
 @dataclass(eq=False)
 class Parallel:
-    """A nest of ranges whose iterations are shared out. With no range, its body runs once."""
+    """A nest of ranges whose iterations are shared out. With no range, each thread runs the body once.
+
+    A kernel has one that all teams and threads share. In one nested inside that, the `result` of a
+    reduction is the team's total, and that of a private value is the thread's own.
+    """
 
     ranges: list[Range]
     reductions: list[Reduction]
     private: list[Carried]  # passed between the iterations of one thread
     body: "Block"
+    # The rest is for nested ones.
+    location: Location | None = None
+    teams: bool = False  # whether it is shared among teams
+    threads: bool = False  # and among a team's threads
+    size: Value | None = None  # how many threads take part, if not all
+    team_chunk: Value | None = None  # iterations that go together; 0 for one block each
+    thread_chunk: Value | None = None
+    max_lanes: int = 1
 
     @property
     def carried(self) -> list[Carried]:
         return [*(part for reduction in self.reductions for part in reduction.parts), *self.private]
 
 
-Statement: TypeAlias = Op | Index | Load | Store | Check | Raise | If | Scope | Leave | Loop | Parallel
+Access: TypeAlias = Load | Store | Atomic
+Compound: TypeAlias = Scope | Loop | Parallel | Fork | Guarded
+Statement: TypeAlias = Op | Index | Access | Check | Raise | Barrier | If | Leave | Compound
 Block: TypeAlias = list[Statement]
 
 
@@ -213,24 +288,73 @@ class Kernel:
     reorderable: bool  # whether the ranges of the nest may change places
     fastmath: bool
     boundscheck: bool
+    # For each fork: the threads that it asks for, if it does, and whether a larger team would be wrong.
+    forks: list[tuple[Value | None, bool]] = field(default_factory=list)
+    unproven: bool = False  # its loop must run in order unless its iterations prove independent
 
     @property
     def body(self) -> Block:
         return [*self.prologue, self.parallel]
 
     def written_arrays(self) -> set[Array]:
-        return {s.array for s in walk(self.body) if isinstance(s, Store)}
+        return {s.array for s in walk(self.body) if isinstance(s, Store | Atomic) and writes(s)}
+
+    def scratch(self, *spaces: Space) -> list[Array]:
+        accessed = (s.array for s in walk(self.body) if isinstance(s, Access))
+        return list(dict.fromkeys(array for array in accessed if array.space in spaces))
+
+    def has(self, *kinds: type) -> bool:
+        return any(isinstance(statement, kinds) for statement in walk(self.parallel.body))
 
     def tells_threads_apart(self) -> bool:
         """Whether it can matter which thread runs an iteration."""
-        asks = any(isinstance(s, Op) and s.name in THREAD_QUERIES for s in walk(self.body))
-        return asks or bool(self.parallel.private)
+        return asks_identity(self.body) or bool(self.parallel.private) or not self.parallel.ranges
+
+
+def identity(operator: str, type_: Scalar) -> float:
+    """The value that changes nothing when a reduction combines it."""
+    least, greatest = (-math.inf, math.inf) if type_.is_float else type_.limits
+    values = {
+        "add": -0.0,
+        "mul": 1,
+        "all": 1,
+        "max": least,
+        "min": greatest,
+        "and": 1 if type_.is_bool else -1,
+    }
+    return values.get(operator, 0)
+
+
+def asks_identity(block: Block) -> bool:
+    return any(isinstance(s, Op) and s.name in THREAD_QUERIES for s in walk(block))
+
+
+def writes(access: Access) -> bool:
+    return isinstance(access, Store) or (isinstance(access, Atomic) and access.operator != "load")
+
+
+def synchronises(statement: Statement) -> bool:
+    """Whether all of a team's threads must reach it."""
+    if isinstance(statement, Parallel):
+        return statement.threads and bool(statement.reductions)
+    return isinstance(statement, Barrier) or (isinstance(statement, Guarded) and statement.lock is None)
+
+
+def defined(statement: Statement) -> list[Value]:
+    """The values that the statements after it can use."""
+    if isinstance(statement, Fork | Guarded):
+        return [value for inner in statement.body for value in defined(inner)]
+    if isinstance(statement, Loop | Parallel):
+        return [carried.result for carried in statement.carried]
+    if isinstance(statement, Scope):
+        return list(statement.results)
+    return [statement] if isinstance(statement, Value) else []
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
     if isinstance(statement, If):
         return statement.then, statement.orelse
-    return (statement.body,) if isinstance(statement, Scope | Loop | Parallel) else ()
+    return (statement.body,) if isinstance(statement, Compound) else ()
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -259,12 +383,17 @@ def operands(statement: Statement) -> tuple[Value, ...]:
             return statement.indices
         case Store():
             return *statement.indices, statement.value
+        case Atomic():
+            return *statement.indices, *statement.args
         case Check():
             return (statement.holds,)
         case If():
             return (statement.condition,)
         case Loop() | Parallel():
-            return tuple(v for r in ranges(statement) for v in (r.start, r.stop, r.step, r.trips))
+            bounds = (v for r in ranges(statement) for v in (r.start, r.stop, r.step, r.trips))
+            if isinstance(statement, Loop):
+                return tuple(bounds)
+            return *bounds, *filter(None, (statement.size, statement.team_chunk, statement.thread_chunk))
     return ()
 
 
@@ -289,6 +418,8 @@ def falls_through(block: Block) -> bool:
             return False
         case If() as last:
             return falls_through(last.then) or falls_through(last.orelse)
+        case Fork() | Guarded() as last:
+            return falls_through(last.body)
         case Scope() as last:
             return any(isinstance(s, Leave) and s.scope is last for s in walk(last.body))
     return True

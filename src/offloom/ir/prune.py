@@ -6,7 +6,10 @@ from offloom.ir import nodes as ir
 def prune(kernel: ir.Kernel) -> None:
     inputs = ir.phi_inputs(kernel.body)
     pending: list[ir.Value] = [part.phi for r in kernel.parallel.reductions for part in r.parts]
+    pending += [size for size, _ in kernel.forks if size]
     for statement in ir.walk(kernel.body):
+        if isinstance(statement, ir.Parallel):  # the parts of one reduction go together
+            pending += [part.phi for r in statement.reductions for part in r.parts]
         if not isinstance(statement, ir.Op | ir.Load):
             pending += ir.operands(statement)
     used: set[ir.Value] = set()
@@ -30,5 +33,7 @@ def _sweep(block: ir.Block, used: set[ir.Value]) -> None:
             statement.values = [value for result, value in pairs if result in used]
         elif isinstance(statement, ir.Scope):
             statement.results = [result for result in statement.results if result in used]
+        elif isinstance(statement, ir.Parallel):
+            statement.private = [carried for carried in statement.private if carried.phi in used]
         elif isinstance(statement, ir.Loop):
             statement.carried = [carried for carried in statement.carried if carried.phi in used]

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+from offloom.errors import LaunchError
 from offloom.plugins.base import Backend, Function
 from offloom.runtime.settings import settings
 
 MAX_TEAMS = 1 << 20
 _DEFAULT_THREADS = 256
+_DEFAULT_VECTOR_LENGTH = 32
+_COPIES_NBYTES = 256 << 20  # default geometries keep private copies of arrays within this
+_SHARED_NBYTES = {"nvidia": 48 << 10, "virtual": 48 << 10, "amd": 64 << 10, "host": 2 << 20}
 _WAVES = 8  # teams for each that fits at once, so that the hardware can even out uneven iterations
 _SMALL_WORK = 30_000  # simple instructions; less is done before a second thread could help
 _CHUNKS_PER_WORKER = 32
@@ -20,6 +24,9 @@ class Request(NamedTuple):
     num_teams: int | None = None
     num_threads: int | None = None
     thread_limit: int | None = None
+    num_workers: int | None = None
+    vector_length: int | None = None
+    is_openacc: bool = False
 
     @property
     def is_serial(self) -> bool:
@@ -33,32 +40,102 @@ class Geometry(NamedTuple):
     threads: int
 
 
-def decide(
-    backend: Backend, function: Function, request: Request, trips: int | None, reduces: bool
-) -> Geometry:
-    """Clauses come before the environment, and both are clamped to what the kernel can have."""
-    chosen, info = settings(), backend.info
-    teams = (request.num_teams or chosen.num_teams) if request.has_teams else 1
-    limit = request.thread_limit or (chosen.teams_thread_limit if request.has_teams else None)
+class Work(NamedTuple):
+    """What the kernel's own shape says of the geometry that suits it."""
+
+    trips: int | None  # of the loop that teams share, if that is known
+    reduces: bool = False
+    is_nested: bool = False  # its teams run code of their own between the parallel parts
+    has_team_loop: bool = True
+    thread_trips: int = 0  # at most, in the loops that only threads share; 0 if they share the teams' loop
+    counts_threads: bool = False  # it has a `parallel` that is not a loop, and may rely on the team's size
+    thread_nbytes: int = 0  # of private copies of arrays
+    team_nbytes: int = 0
+    shared_nbytes: int = 0
+
+
+def check_shared_memory(backend: Backend, work: Work, scratch_nbytes: int) -> None:
+    limit = _SHARED_NBYTES[backend.info.kind]
+    if work.shared_nbytes > limit:
+        fits = scratch_nbytes - (work.shared_nbytes - limit)
+        raise LaunchError(
+            f"a team needs {work.shared_nbytes} bytes of shared memory, and {backend.info.name} gives it {limit}. "
+            f"Keep the team's scratch arrays to {fits} bytes, or make them outside and name them in 'private'."
+        )
+
+
+def threads_asked(backend: Backend, request: Request, most: int) -> int | None:
+    """OpenMP's numbers are clamped later. OpenACC's must fit, except on the host, where they mean nothing."""
+    workers, length = request.num_workers, request.vector_length
+    if not (workers or length) or backend.info.kind == "host":
+        return request.num_threads
+    workers, length = workers or 1, length or _DEFAULT_VECTOR_LENGTH
+    if workers * length <= most:
+        return workers * length
+    fix = (
+        f"num_workers({most // length})"
+        if length <= most
+        else "num_workers(1) " * (workers > 1) + f"vector_length({most})"
+    )
+    raise LaunchError(
+        f"num_workers({workers}) x vector_length({length}) is {workers * length} threads, and this kernel "
+        f"can have at most {most} on {backend.info.name}. Use {fix}."
+    )
+
+
+def team_size(backend: Backend, request: Request, work: Work, most: int) -> int:
+    """Clauses come before the environment, and both are clamped to `most`, the kernel's own limit."""
+    info, teams, asked = backend.info, _teams_asked(request, work), threads_asked(backend, request, most)
+    limit = request.thread_limit or (
+        settings().teams_thread_limit if request.has_teams and not request.is_openacc else None
+    )
+    follows_limit = info.kind != "host" or work.counts_threads
     if not request.has_threads:
         threads = 1
-    elif info.kind == "host":
-        threads = request.num_threads or max(1, info.compute_units // (teams or 1))
+    elif asked or (limit and follows_limit):
+        threads = asked or limit or 1
+    elif info.kind == "host" or (info.kind == "virtual" and work.is_nested and not work.counts_threads):
+        # Threads that wait for each other are slow on a CPU, so the cores go to teams where they can.
+        threads = 1 if work.is_nested and teams != 1 else max(1, info.compute_units // (teams or 1))
     else:
-        threads = request.num_threads or limit or _default_threads(backend, teams, trips)
-    threads = min(threads, limit or threads, function.max_threads)
-    if teams is None and info.kind == "host":
-        teams = max(1, info.compute_units // threads)
-    elif teams is None:
-        teams = backend.resident_teams(function, threads) * (1 if reduces else _WAVES)
-        teams = teams if trips is None else min(teams, -(-trips // threads))
-    return Geometry(max(1, min(teams, MAX_TEAMS)), threads)
+        threads = _default_threads(backend, teams, work)
+    if work.thread_nbytes and not asked:
+        threads = min(threads, max(1, _COPIES_NBYTES // work.thread_nbytes))
+    return min(threads, limit or threads, most)
 
 
-def _default_threads(backend: Backend, teams: int | None, trips: int | None) -> int:
+def team_count(backend: Backend, function: Function, request: Request, work: Work, threads: int) -> int:
+    if teams := _teams_asked(request, work):
+        return min(teams, MAX_TEAMS)
+    units = backend.info.compute_units
+    if backend.info.kind == "host" and not (work.is_nested and work.has_team_loop):
+        teams = units // threads
+    else:
+        spread = work.has_team_loop and (not work.reduces or backend.info.kind in ("host", "virtual"))
+        teams = backend.resident_teams(function, threads) * (_WAVES if spread else 1)
+    if work.trips is not None and (work.is_nested or backend.info.kind != "host"):
+        teams = min(
+            teams, work.trips if work.thread_trips or work.counts_threads else -(-work.trips // threads)
+        )
+    if copies := work.team_nbytes + threads * work.thread_nbytes:
+        teams = min(teams, units * 2, _COPIES_NBYTES // copies)
+    return max(1, min(teams, MAX_TEAMS))
+
+
+def _teams_asked(request: Request, work: Work) -> int | None:
+    if not request.has_teams:
+        return 1
+    if request.is_openacc:  # with no loop to share, more gangs would only repeat each other
+        return request.num_teams or (None if work.has_team_loop else 1)
+    return request.num_teams or settings().num_teams
+
+
+def _default_threads(backend: Backend, teams: int | None, work: Work) -> int:
     """A short loop gets small teams, so that it still spreads over the whole device."""
-    threads = backend.info.max_threads if teams == 1 else _DEFAULT_THREADS
-    while trips is not None and threads > 64 and threads * (teams or backend.info.compute_units) >= 2 * trips:
+    threads = backend.info.max_threads if teams == 1 and not work.counts_threads else _DEFAULT_THREADS
+    trips = work.thread_trips or (None if work.counts_threads else work.trips)
+    among = 1 if work.thread_trips else teams or backend.info.compute_units
+    while trips is not None and threads > 64 and threads * among >= 2 * trips:
         threads //= 2
     return threads
 

@@ -1,0 +1,16 @@
+"""`acc`: OpenACC's directives as calls, and its routines as attributes."""
+
+from offloom.api.standard import Standard
+from offloom.directives import openacc
+from offloom.directives.model import Construct
+
+
+class OpenACC(Standard):
+    def _parse(self, text: str) -> Construct:
+        return openacc.parse(text)
+
+    def __repr__(self) -> str:
+        return "offloom.acc"
+
+
+acc = OpenACC()

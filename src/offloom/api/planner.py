@@ -1,0 +1,218 @@
+"""Works out how a kernel is launched on given arrays, and compiles the code that this needs."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from offloom.api.arrays import Sections, extent
+from offloom.codegen import abi, dependence, proofs
+from offloom.codegen.abi import Facts, Layout, Report
+from offloom.codegen.image import Image
+from offloom.codegen.workers import MAX_WORKERS
+from offloom.errors import CompileError, LaunchError
+from offloom.frontend.kernel import Translation
+from offloom.frontend.parallel import ANY_LANES
+from offloom.frontend.region import Region
+from offloom.ir import nodes as ir
+from offloom.plugins.base import Backend, Function
+from offloom.runtime import devices, geometry, mailbox
+from offloom.runtime.devices import Device
+from offloom.runtime.events import Event, EventKind, emit, recordings
+from offloom.runtime.geometry import Geometry, Request, Work
+from offloom.runtime.views import View
+
+_MAX_VARIANTS = 16  # past this, new launches get fully checked code and not a variant of their own
+
+
+class Launch(NamedTuple):
+    """All that decides how a kernel is launched, apart from its scalars."""
+
+    backend: Backend
+    device: Device | None  # None for a host construct, which must not start a driver
+    views: tuple[View, ...]  # at the device's addresses
+    sections: tuple[Sections, ...] | None
+    request: Request
+    max_lanes: int
+
+
+class Plan(NamedTuple):
+    function: Function
+    sites: list[ir.Site]
+    pack: Callable[..., bytes]  # the mailbox's address, `fixed`, the scalars, and the copies' addresses
+    fixed: bytes
+    teams: int
+    threads: int
+    workers: int
+    shelf: mailbox.Shelf
+    words_to_read: int
+    is_empty: bool
+    copies: tuple[int, ...]  # the size of each array's private copies together
+
+
+def record(kind: EventKind, region: Region, launch: Launch, began: float, **more: int) -> None:
+    seconds, number = perf_counter() - began, (launch.device or devices.host()).number
+    emit(
+        Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more)
+    )
+
+
+class Planner:
+    def __init__(self, region: Region, translation: Translation) -> None:
+        self.region, self.kernel, self._has_threads = region, translation.kernel, translation.has_threads
+        kernel = self.kernel
+        self._prove, self.deciding = proofs.prover(kernel)
+        self._variants: dict[tuple[Backend, Facts], tuple[Function, list[ir.Site]]] = {}
+        self._is_parallel: dict[Facts, bool] = {}
+        statements = list(ir.walk(kernel.body))
+        used = {s.array for s in statements if isinstance(s, ir.Access)}
+        used.update(s.lock for s in statements if isinstance(s, ir.Guarded) and s.lock)
+        self.accessed = [k for k, array in enumerate(kernel.arrays) if array in used]
+        self.written = [k for k, array in enumerate(kernel.arrays) if array in kernel.written_arrays()]
+        self._asks_device = any(isinstance(s, ir.Op) and s.name == "device_num" for s in statements)
+        self._cost, self._copies = _cost(kernel.parallel.body), abi.copies(kernel)
+        self._letters: dict[Facts, str] = {}
+        nested = [s for s in ir.walk(kernel.parallel.body) if isinstance(s, ir.Parallel)]
+        self._work = Work(
+            trips=None,
+            reduces=abi.result_words(kernel) > 0,
+            is_nested=not kernel.parallel.ranges,
+            has_team_loop=bool(kernel.parallel.ranges) or any(s.teams for s in nested),
+            counts_threads=any(s.threads and not s.ranges for s in nested),
+            shared_nbytes=abi.shared_nbytes(kernel),
+        )
+        self._scratch_nbytes = sum(array.nbytes for array in kernel.scratch(ir.Space.TEAM))
+
+    def plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
+        try:
+            return self._plan(launch, scalars)
+        except (CompileError, LaunchError) as error:
+            raise type(error)(self.region.location.describe(str(error))) from None
+
+    def _plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
+        kernel, backend, device = self.kernel, launch.backend, launch.device
+        sections = launch.sections or ((),) * len(launch.views)
+        proven, trips, thread_trips, sizes = self._prove([view.shape for view in launch.views], scalars)
+        if trips is not None and trips >= 1 << 63:
+            raise LaunchError(f"the loop has {trips} iterations, and the limit is 2**63 - 1.")
+        gpu = device if device and device.kind not in ("host", "virtual") else None
+        is_disjoint = self._is_disjoint(launch.views) and all(len(s) < 2 for s in sections)
+        facts = Facts(tuple(map(_layout, launch.views, sections)), is_disjoint, proven, launch.max_lanes)
+        if len(self._variants) >= _MAX_VARIANTS and not any(f.proven == proven for _, f in self._variants):
+            facts = facts._replace(proven=(False,) * len(proven))
+        request, facts = self._request(launch.request, facts, sizes)
+        each = self._copy_nbytes(launch.views)
+        work = self._work._replace(
+            trips=trips,
+            thread_trips=min(thread_trips, 1 << 30),
+            thread_nbytes=sum(n for array, n in each.items() if array.space is ir.Space.THREAD_COPIES),
+            team_nbytes=sum(n for array, n in each.items() if array.space is ir.Space.TEAM_COPIES),
+        )
+        geometry.check_shared_memory(backend, work, self._scratch_nbytes)
+        if work.is_nested and not gpu:
+            facts = facts._replace(
+                lone_threads=geometry.team_size(backend, request, work, backend.info.max_threads) == 1
+            )
+        function, sites = self._variants.get((backend, facts)) or self._compile(launch, facts, gpu)
+
+        threads = geometry.team_size(backend, request, work, function.max_threads)
+        shape = Geometry(geometry.team_count(backend, function, request, work, threads), threads)
+        pieces = (shape.teams * threads, math.inf) if work.is_nested else (trips, self._cost)
+        workers, chunks = (1, 1) if gpu else geometry.share(backend, shape, *pieces, MAX_WORKERS)
+        number = (device or devices.host()).number if self._asks_device else 0
+        words = [number, backend.info.kind == "host", workers, chunks]
+        for view, section in zip(launch.views, sections, strict=True):
+            words += [view.address, *view.shape, *view.strides]
+            for displacement, box in section:
+                words += [displacement, *(n for bounds in box for n in bounds)]
+        if facts not in self._letters:
+            self._letters[facts] = abi.argument_format(kernel, facts)[1 + len(words) :].replace("P", "Q")
+        fixed = struct.pack(f"={len(words)}Q", *(word % (1 << 64) for word in words))
+        pack = struct.Struct(f"=Q{len(fixed)}s{self._letters[facts]}").pack
+        results = abi.result_words(kernel)
+        shelf = mailbox.shelf(Report.RESULTS + results, results * shape.teams if gpu else 0, gpu)
+        to_read = Report.RESULTS + results if sites or results else 0
+        counts = {ir.Space.TEAM_COPIES: shape.teams, ir.Space.THREAD_COPIES: shape.teams * threads}
+        copies = tuple(max(1, nbytes * counts[array.space]) for array, nbytes in each.items())
+        is_empty = trips == 0 and not work.is_nested
+        return Plan(function, sites, pack, fixed, *shape, workers, shelf, to_read, is_empty, copies)
+
+    def _request(
+        self, request: Request, facts: Facts, sizes: list[tuple[int, int] | None]
+    ) -> tuple[Request, Facts]:
+        """What the clauses ask for, together with what the kernel needs."""
+        kernel, request = self.kernel, request._replace(has_threads=self._has_threads)
+        if kernel.unproven and facts not in self._is_parallel:
+            self._is_parallel[facts] = dependence.is_parallel(kernel, facts)
+        if kernel.unproven and not self._is_parallel[facts]:
+            return Request(has_teams=False, has_threads=False), facts._replace(max_lanes=1)
+        if kernel.parallel.ranges:
+            return request, facts
+        # A team has room for its largest `parallel`. But one whose threads meet must be the whole team.
+        limits = [
+            max(1, size[0]) for size, (_, meets) in zip(sizes, kernel.forks, strict=True) if size and meets
+        ]
+        wanted = [size[1] for size in sizes if size and size[1] < 1 << 30]
+        threads = min([*limits, *filter(None, [request.num_threads])], default=None)
+        if threads is None or threads >= 1 << 30:
+            threads = max(1, *wanted) if wanted else None
+        lanes = 1 if 1 in (request.num_threads, request.thread_limit) else ANY_LANES
+        return request._replace(num_threads=threads), facts._replace(max_lanes=lanes)
+
+    def _copy_nbytes(self, views: Sequence[View]) -> dict[ir.Array, int]:
+        """The size of one copy of each array that has them."""
+        pairs = zip(self.kernel.arrays, views, strict=True) if self._copies else ()
+        lengths = {
+            length: n for array, view in pairs for length, n in zip(array.shape, view.shape, strict=True)
+        }
+        return {
+            array: array.nbytes * math.prod(lengths.get(n, 1) for n in array.shape) for array in self._copies
+        }
+
+    def _is_disjoint(self, views: Sequence[View]) -> bool:
+        return not any(
+            extent(*views[k][1:]).repeats or any(views[k].overlaps(views[j]) for j in self.accessed if j != k)
+            for k in self.written
+        )
+
+    def _compile(self, launch: Launch, facts: Facts, gpu: Device | None) -> tuple[Function, list[ir.Site]]:
+        began, image = perf_counter(), _generate(self.kernel, facts, gpu)
+        variant = launch.backend.load(image.code, image.entry), image.sites
+        self._variants[launch.backend, facts] = variant
+        if image.built and recordings:
+            record("compile", self.region, launch, began)
+        return variant
+
+
+def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
+    # LLVM is loaded only when the first region runs.
+    if gpu and gpu.kind == "amd":
+        from offloom.codegen import amdgpu
+
+        return amdgpu.compile_kernel(kernel, facts, gpu.info)
+    if gpu:
+        from offloom.codegen import nvptx
+
+        return nvptx.compile_kernel(kernel, facts, gpu.info)
+    from offloom.codegen import native
+
+    return native.compile_kernel(kernel, facts)
+
+
+def _layout(view: View, sections: Sections) -> Layout:
+    unit_axis, strides_aligned, _ = extent(*view[1:])
+    aligned = strides_aligned and view.address % view.itemsize == 0
+    return Layout(unit_axis, aligned, len(sections), any(step != 1 for _, s in sections for _, _, step in s))
+
+
+def _cost(block: ir.Block) -> float:
+    """Roughly how many simple instructions one iteration takes, at most."""
+    total = 1.0
+    for statement in block:
+        inside = sum(map(_cost, ir.blocks(statement)))
+        if isinstance(statement, ir.Loop):
+            trips = statement.range and statement.range.trips
+            inside *= max(1, trips.value) if isinstance(trips, ir.Const) else math.inf
+        total += inside + (20 if isinstance(statement, ir.Op) and statement.name in ir.LIBRARY_MATH else 1)
+    return total

@@ -1,0 +1,138 @@
+"""Translates the body of a construct whose iterations or threads run side by side."""
+
+import ast
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from offloom.directives.model import Sharing
+from offloom.frontend import liveness, reductions
+from offloom.frontend.builder import const
+from offloom.frontend.joins import leaves
+from offloom.frontend.liveness import Names
+from offloom.frontend.region import Region
+from offloom.frontend.statements import Statements
+from offloom.frontend.values import Bound, Environment, Maybe, View, describe
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_BOOL, PY_INT
+
+ANY_LANES = 64
+
+
+class Parallels(Statements):
+    # Reductions to verify once the kernel is complete, each with its region.
+    claims: list[tuple[ir.Parallel, ir.Reduction, Region]]
+
+    @contextlib.contextmanager
+    def inside(
+        self, region: Region, body: list[ast.stmt], at_end: Names, variables: Environment
+    ) -> Iterator[None]:
+        """Translates statements of the region, on variables that are the frame's own again afterwards."""
+        outer = self.frame
+        hidden = region.privatised | region.loop_variables | set(region.construct.reductions)
+        self.frame = dataclasses.replace(
+            outer,
+            liveness=region.liveness(body, at_end),
+            variables=variables,
+            regions=region.nested,
+            loops=[],
+            cells={name: cell for name, cell in outer.cells.items() if name not in hidden},
+        )
+        try:
+            yield
+        finally:
+            self.frame = outer
+
+    def scalar(self, region: Region, name: str, value: Bound | None) -> ir.Value:
+        self.location = region.location
+        if value is None or isinstance(value, Maybe):
+            self.refuse(f"'{name}' must have a value before this construct, and at the end of its body.")
+        if not isinstance(value, ir.Value):
+            self.refuse(f"'{name}' passes between threads, so it must be a number. It is {describe(value)}.")
+        return value
+
+    def scalar_reductions(self, region: Region) -> dict[str, str]:
+        pairs = region.construct.reductions.items()
+        return {
+            name: operator for name, operator in pairs if not isinstance(self.frame.variables.get(name), View)
+        }
+
+    def visible_inside(self, region: Region) -> Environment:
+        """The variables at the start of the body. Those that it assigns have no value, unless it reads them first."""
+        own = region.written.intersection(region.construct.sharing[Sharing.PRIVATE])
+        fresh = own | region.written - region.exposed - set(region.construct.reductions)
+        return {name: value for name, value in self.frame.variables.items() if name not in fresh}
+
+    def side_by_side(self, region: Region, ranges: list[ir.Range]) -> tuple[ir.Parallel, Environment]:
+        """Gives the node, not yet added, and the variables that it carries as they are after it."""
+        outer, declared = self.visible_inside(region), self.scalar_reductions(region)
+        carried = [
+            name for name in region.carried if name not in self.frame.cells or name in region.privatised
+        ]
+        outputs = [name for name in region.assigned_outputs if name not in self.frame.cells]
+        names = frozenset([*declared, *carried])
+        latest: list[ir.Reduction] = []
+
+        def iteration(top: Environment) -> Environment:
+            variables = {name: value for name, value in outer.items() if name not in names} | top
+            for loop, range_ in zip(region.loops, ranges, strict=False):
+                variables |= dict.fromkeys(liveness.assigned([loop.target]), range_.index)
+            latest.clear()
+            with self.inside(region, region.body, names.union(outputs), variables):
+                end = self.iteration(None, None, region.body)
+            latest.extend(self.latest(region, name, end[name], ranges) for name in outputs if name in end)
+            for name in declared:
+                self.scalar(region, name, end.get(name))
+            return {name: value for name, value in end.items() if name in names}
+
+        entry = {name: outer[name] for name in carried if name in outer}
+        entry |= {name: self.scalar(region, name, outer.get(name)) for name in declared}
+        self.location = region.location
+        parts, body, results = self.iterate(region.node, outer, entry, iteration)
+        parallel = ir.Parallel(ranges, latest, [], body, region.location)
+        by_result: dict[ir.Value, ir.Carried] = {part.result: part for part in parts}
+        for name, value in results.items():
+            for part in map(by_result.__getitem__, leaves(value)):
+                if name in declared:
+                    part.operator = reductions.operator_for(declared[name], part.phi.type)
+                    parallel.reductions.append(ir.Reduction(name, part.operator, (part,)))
+                    self.claims.append((parallel, parallel.reductions[-1], region))
+                else:
+                    parallel.private.append(part)
+        return parallel, results
+
+    def latest(self, region: Region, name: str, value: Bound, ranges: list[ir.Range]) -> ir.Reduction:
+        """Keeps the value from the last iteration, in Python's order, that assigned the variable."""
+        assigned_now: ir.Value = const(True, PY_BOOL)
+        if isinstance(value, Maybe):
+            assigned_now, value = value.defined, value.value
+        number = self.scalar(region, name, value)
+        now: ir.Value = const(0)
+        for range_ in ranges:
+            now = self.op("add", PY_INT, self.op("mul", PY_INT, now, range_.trips), range_.counter)
+        when, kept = ir.Phi(PY_INT), ir.Phi(number.type)
+        replaces = self.op("and", PY_BOOL, assigned_now, self.test("gt", now, when))
+        parts = (
+            ir.Carried(phi, const(initial, phi.type), self.select(replaces, new, phi), ir.Phi(phi.type))
+            for phi, initial, new in ((when, -1, now), (kept, 0, number))
+        )
+        return ir.Reduction(name, "latest", tuple(parts))
+
+    def last_values(self, region: Region, parallel: ir.Parallel, before: Environment) -> Environment:
+        """The variables that a nested construct rebinds to the last value assigned."""
+        values: Environment = {}
+        for name, operator, parts in parallel.reductions:
+            if operator != "latest":
+                continue
+            when, kept = (part.result for part in parts)
+            assigned = self.test("ge", when, 0)
+            if parallel.teams and name in region.always_assigned:
+                total: ir.Value = const(1)
+                for range_ in parallel.ranges:
+                    total = self.op("mul", PY_INT, total, range_.trips)
+                is_last = self.test("eq", when, self.op("sub", PY_INT, total, const(1)))
+                assigned = self.op("and", PY_BOOL, assigned, is_last)
+            # Only one team has the value, and the others must not offer an old one in its place.
+            old = {name: before[name]} if name in before and not parallel.teams else {}
+            values |= self.branch(assigned, dict[str, Bound]({name: kept}).copy, old.copy)
+        return values
