@@ -65,8 +65,9 @@ class Function:
 class Backend(ABC):
     """One device. Making a backend opens nothing; its first use does.
 
-    Every method is thread-safe, and work takes effect in the order of the calls, across
-    threads too. A copy is complete when it returns. Sizes are never zero.
+    Every method is thread-safe. Work goes to the caller's `streams.current`, where it takes effect in the
+    order of the calls, across threads too. Streams do not wait for each other.
+    A copy is complete when it returns. Sizes are never zero.
     """
 
     info: DeviceInfo
@@ -108,7 +109,7 @@ class Backend(ABC):
         """Start a kernel on its packed arguments. It may still be running on return."""
 
     def wait(self) -> None:  # noqa: B027
-        """Return when every kernel launched so far has ended."""
+        """Return when every kernel launched so far on this stream has ended."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from offloom.plugins import cuda_driver as cu
 from offloom.plugins.base import Backend, Cause, DeviceInfo, Function, OutOfMemoryError, Verdict
 from offloom.plugins.cuda_driver import Attribute, Driver, DriverError, Status
 from offloom.plugins.locks import fork_safe_lock
+from offloom.plugins.streams import current
 
 _OLDEST_CAPABILITY = (5, 0)
 _JIT_LOG_NBYTES = 8192
@@ -180,7 +181,7 @@ def _isa(capability: tuple[int, int]) -> str:
 
 
 class _Context:
-    """A device's primary context, current for this thread inside `with`, and the stream that orders its work.
+    """A device's primary context, current for this thread inside `with`, and the streams that order its work.
 
     It is pushed and popped every time: PyTorch and CuPy take their device from whatever is current.
     It is never released, as that at exit would race with the driver's own shutdown.
@@ -188,7 +189,7 @@ class _Context:
 
     def __init__(self, driver: Driver, device: int, info: DeviceInfo) -> None:
         self.label = f"{info.name} (CUDA device {info.ordinal}, {info.isa})"
-        self.stream = 0
+        self._streams: dict[int, int] = {}
         self._driver = driver
         self._device = device
         self._handle = 0
@@ -200,12 +201,16 @@ class _Context:
     def lost(self) -> bool:
         return bool(self._fault) or os.getpid() != self._pid
 
+    @property
+    def stream(self) -> int:
+        return self._streams[current.number]
+
     def __enter__(self) -> Driver:
         if self.lost:
             reason = self._fault or f"this process was forked after its parent opened the GPU.\n{_AFTER_FORK}"
             raise DeviceError(f"{self.label} cannot be used: {reason}")
         try:
-            if not self.stream:
+            if current.number not in self._streams:
                 self._open()
             self._driver.call("cuCtxPushCurrent_v2", self._handle)
         except DriverError as error:
@@ -225,7 +230,9 @@ class _Context:
             self._handle = self._handle or self._driver.get("cuDevicePrimaryCtxRetain", self._device)
             self._driver.call("cuCtxPushCurrent_v2", self._handle)
             try:
-                self.stream = self.stream or self._driver.get("cuStreamCreate", cu.CU_STREAM_NON_BLOCKING)
+                if current.number not in self._streams:
+                    stream = self._driver.get("cuStreamCreate", cu.CU_STREAM_NON_BLOCKING)
+                    self._streams[current.number] = stream
             finally:
                 self._driver.call("cuCtxPopCurrent_v2", cu.Handle())
 

@@ -10,6 +10,7 @@ from offloom.plugins.hsa_copy import Copier
 from offloom.plugins.hsa_driver import Direction, DriverError, Status
 from offloom.plugins.hsa_loader import LoadedKernel, Loader
 from offloom.plugins.hsa_queue import Queue
+from offloom.plugins.streams import current
 
 _LARGEST_GRID = 2**32 - 1  # in threads
 
@@ -25,8 +26,14 @@ class HsaBackend(Backend):
         self._unwanted: list[int] = []
         self._releasing = threading.Lock()
         self._loader = Loader(gpu, group_nbytes)
-        self._queue = Queue(gpu)
-        self._copier = Copier(gpu)
+        self._queue = Queue(gpu)  # of stream 0, the only one whose kernels can outlast their memory
+        self._streams = {0: (self._queue, Copier(gpu))}
+
+    def _stream(self) -> tuple[Queue, Copier]:
+        number = current.number
+        if number not in self._streams:
+            self._streams.setdefault(number, (Queue(self._gpu), Copier(self._gpu)))
+        return self._streams[number]
 
     def allocate(self, nbytes: int) -> int:
         with self._gpu as driver:
@@ -72,13 +79,15 @@ class HsaBackend(Backend):
 
     def copy_to_device(self, target: int, source: int, nbytes: int, rows: int = 1, pitch: int = 0) -> None:
         with self._gpu:
-            self._queue.wait()
-            self._copier.copy(Direction.HostToDevice, target, source, nbytes, rows, pitch)
+            queue, copier = self._stream()
+            queue.wait()
+            copier.copy(Direction.HostToDevice, target, source, nbytes, rows, pitch)
 
     def copy_to_host(self, target: int, source: int, nbytes: int, rows: int = 1, pitch: int = 0) -> None:
         with self._gpu:
-            self._queue.wait()
-            self._copier.copy(Direction.DeviceToHost, source, target, nbytes, rows, pitch)
+            queue, copier = self._stream()
+            queue.wait()
+            copier.copy(Direction.DeviceToHost, source, target, nbytes, rows, pitch)
 
     def load(self, image: bytes | int, name: str) -> Function:
         if not isinstance(image, bytes):
@@ -112,11 +121,11 @@ class HsaBackend(Backend):
                     "memory fault, and ROCr would not report a second, but hang.\n"
                     "Copy your data back, and restart the process."
                 )
-            self._queue.launch(kernel, arguments, teams, threads)
+            self._stream()[0].launch(kernel, arguments, teams, threads)
 
     def wait(self) -> None:
         with self._gpu:
-            self._queue.wait()
+            self._stream()[0].wait()
 
 
 def _misfit(function: Function, nbytes: int, teams: int, threads: int) -> str:

@@ -13,6 +13,7 @@ from offloom.plugins import hsa_driver as hsa
 from offloom.plugins.hsa_agent import Gpu, immortal
 from offloom.plugins.hsa_driver import Status
 from offloom.plugins.hsa_loader import LoadedKernel
+from offloom.plugins.streams import current
 
 _PACKETS = 256
 _KERNARG_NBYTES = 1024  # for each packet at first; a power of two, so that every block is aligned
@@ -140,7 +141,8 @@ class Queue:
             queue,
         )
         self._queue = queue.contents
-        atexit.register(self._drain)
+        if not current.number:  # the runtime waits for its workers, and so for their queues
+            atexit.register(self._drain)
         return self._queue
 
     def _on_error(self, status: int, queue: object, data: object) -> None:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 _locks: list[weakref.ref[threading.RLock]] = []
 _forking = threading.local()
+
+# Called before any lock is taken, so they can wait for threads that need the locks.
+before_fork: list[Callable[[], None]] = []
 
 
 def fork_safe_lock() -> threading.RLock:
@@ -19,6 +23,8 @@ def fork_safe_lock() -> threading.RLock:
 
 def _take_all() -> None:
     _forking.held = []
+    for prepare in before_fork:
+        prepare()
     for reference in _locks[::-1]:
         if lock := reference():
             lock.acquire()

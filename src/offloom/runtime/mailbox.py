@@ -2,6 +2,7 @@
 
 import ctypes
 
+from offloom.runtime import tasks
 from offloom.runtime.devices import Device
 
 
@@ -20,7 +21,7 @@ class Mailbox:
         ctypes.memset(self._host, 0, len(self.words) * 8)
 
     def close(self) -> None:
-        """Gives the memory back."""
+        """Gives the memory back after a failure, when its kernel may not have ended."""
 
 
 class DeviceMailbox(Mailbox):
@@ -48,6 +49,7 @@ class DeviceMailbox(Mailbox):
         self._backend.copy_to_device(self.address, ctypes.addressof(self._host), len(self.words) * 8)
 
     def close(self) -> None:
+        tasks.unsettled.add(self._backend)
         self._device.free(self.address)
 
 

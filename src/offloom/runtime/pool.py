@@ -13,7 +13,8 @@ _IDLE_CPU_NBYTES = 128 << 20  # the CPU's memory is the program's own, and cheap
 class Pool:
     """Blocks of one device, by size class.
 
-    A block can be handed out again while a kernel still uses it, because a backend keeps work in order.
+    A block comes back once the work that uses it has ended, and so can go to any stream next. The exception
+    is a kernel that Ctrl-C left running, for which see `tasks.unsettled`.
     """
 
     def __init__(self, backend: Backend) -> None:

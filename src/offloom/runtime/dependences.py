@@ -1,0 +1,68 @@
+"""Who must wait for whom. Queues, `depend` clauses and the lifetimes of mappings are all accesses."""
+
+from collections.abc import Hashable, Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from offloom.runtime.views import Footprint
+
+T = TypeVar("T")
+
+
+def span(start: int, stop: int) -> Footprint:
+    return Footprint(start, stop, ((1, stop - start),))
+
+
+EVERYTHING = span(0, 1 << 64)
+
+
+class Access(NamedTuple):
+    """Two accesses conflict if they overlap in one space, and either writes."""
+
+    space: Hashable
+    writes: bool
+    place: Footprint = EVERYTHING
+
+
+class _Users(Generic[T]):
+    __slots__ = ("readers", "writers")
+
+    def __init__(self) -> None:
+        self.readers: dict[T, None] = {}
+        self.writers: dict[T, None] = {}
+
+
+class Ledger(Generic[T]):
+    """The accesses of some things, until those are removed. The caller locks."""
+
+    def __init__(self) -> None:
+        self._spaces: dict[Hashable, dict[Footprint, _Users[T]]] = {}
+
+    def conflicts(self, accesses: Iterable[Access]) -> dict[T, None]:
+        found: dict[T, None] = {}
+        for space, writes, wanted in accesses:
+            for place, users in self._spaces.get(space, {}).items():
+                if (writes or users.writers) and (place == wanted or place.overlaps(wanted)):
+                    found |= users.writers
+                    if writes:
+                        found |= users.readers
+        return found
+
+    def add(self, thing: T, accesses: Iterable[Access], *, supersede: bool = False) -> None:
+        """With `supersede`, a writer stands for the earlier users of its place, because it follows them."""
+        for space, writes, place in accesses:
+            places = self._spaces.setdefault(space, {})
+            users = places.get(place)
+            if users is None or (writes and supersede):
+                users = places[place] = _Users()
+            (users.writers if writes else users.readers)[thing] = None
+
+    def remove(self, thing: T, accesses: Iterable[Access]) -> None:
+        for space, _, place in accesses:
+            places = self._spaces.get(space, {})
+            if users := places.get(place):
+                users.readers.pop(thing, None)
+                users.writers.pop(thing, None)
+                if not (users.readers or users.writers):
+                    del places[place]
+                    if not places:
+                        del self._spaces[space]

@@ -1,0 +1,140 @@
+"""When the steps of a directive happen: now, or as tasks.
+
+A deferred directive does its bookkeeping at once, so counts change in program order and mapping errors are
+raised on its own line. Only its copies, its launch and its frees become tasks. Besides what its clauses ask:
+
+- Whatever uses a mapping follows the copy that fills it, and precedes its last copy back and its release.
+- Copies to and from the same host bytes keep their order, unless both only read them.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import TracebackType
+
+from offloom.plugins.base import Backend
+from offloom.runtime import tasks
+from offloom.runtime.dependences import EVERYTHING, Access, span
+from offloom.runtime.tasks import AfterFailure, Task, pending, unreported
+from offloom.runtime.views import Footprint
+
+ASYNC_NOVAL, ASYNC_SYNC = -1, -2  # OpenACC's, with GCC's values
+
+
+class Order:
+    """The place of one directive among deferred work. Inside `with`, this thread's steps are deferred."""
+
+    def __init__(
+        self, backend: Backend, where: str, owner: Access, accesses: Sequence[Access], after: Sequence[Access]
+    ) -> None:
+        self._backend, self.where, self._owner = backend, where, (owner.space, owner.place)
+        # A queue keeps a directive's own steps in order. Without one, that takes a token.
+        self._accesses = [owner, *accesses] if owner.writes else [owner, *accesses, Access(object(), True)]
+        self._after = after
+        self._has_steps = False
+
+    def __enter__(self) -> None:
+        self._outer, _thread.order, self._has_steps = _thread.order, self, False
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        _thread.order = self._outer
+        if not (self._has_steps or error):  # it still joins what precedes it to what follows
+            self.defer(None)
+
+    def defer(
+        self,
+        action: Callable[[], object] | None,
+        accesses: Iterable[Access] = (),
+        on_failure: AfterFailure = AfterFailure.SKIP,
+        freed_nbytes: int = 0,
+    ) -> None:
+        self._has_steps |= on_failure is not AfterFailure.IGNORE
+        every = [*self._accesses, *accesses]
+        tasks.submit(
+            Task(self._backend, action, self.where, self._owner, every, self._after, on_failure, freed_nbytes)
+        )
+        if on_failure is not AfterFailure.IGNORE:
+            self._after = ()  # the other steps follow this one
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.order: Order | None = None
+        self.identity = object()  # unlike its number, never another thread's later
+        self.default_queue = 0
+
+
+_thread = _Thread()
+
+
+def children(*, writes: bool) -> Access:
+    """What each of this thread's OpenMP tasks reads, and `taskwait` therefore writes."""
+    return Access(_thread.identity, writes)
+
+
+def variable(name: str, *, writes: bool) -> Access:
+    """A scalar in a `depend` clause."""
+    return Access((_thread.identity, name), writes)
+
+
+def memory(footprint: Footprint, *, writes: bool) -> Access:
+    """An array or section in a `depend` clause."""
+    return Access("depend", writes, footprint)
+
+
+def queue(backend: Backend, number: int | None) -> Access:
+    """One of a device's OpenACC queues, or with None all of them."""
+    number = _thread.default_queue if number == ASYNC_NOVAL else number
+    return Access(backend, True, EVERYTHING if number is None else span(number, number + 1))
+
+
+def default_queue() -> int:
+    return _thread.default_queue
+
+
+def set_default_queue(number: int) -> None:
+    _thread.default_queue = number
+
+
+def is_deferring() -> bool:
+    return _thread.order is not None
+
+
+def perform(
+    action: Callable[[], object], accesses: Sequence[Access], on_failure: AfterFailure = AfterFailure.SKIP
+) -> None:
+    """Do one step of a directive, after the deferred work that it conflicts with."""
+    if order := _thread.order:
+        order.defer(action, accesses, on_failure)
+        return
+    if pending or unreported:
+        tasks.wait(accesses)
+    action()
+
+
+def copy(
+    action: Callable[[], object], mapping: Hashable, host: Footprint, *, to_device: bool, is_final: bool
+) -> None:
+    """Do a copy. It `is_final` if it begins or ends its mapping's life."""
+    if not (pending or unreported or _thread.order):
+        action()
+        return
+    # The table already says that the data is present, which must come true even after a failure.
+    on_failure = AfterFailure.RUN if to_device and is_final else AfterFailure.SKIP
+    perform(action, [Access(mapping, is_final), Access("host", not to_device, host)], on_failure)
+
+
+def release(action: Callable[[], object], mapping: Hashable, backend: Backend, nbytes: int, where: str) -> None:
+    """Free a mapping's memory once nothing uses it. This does not wait, so that Ctrl-C can unwind."""
+    if order := _thread.order:
+        order.defer(action, [Access(mapping, True)], AfterFailure.IGNORE, nbytes)
+    elif pending and not tasks.has_ended(accesses := [Access(mapping, True)]):
+        tasks.submit(Task(backend, action, where, None, accesses, (), AfterFailure.IGNORE, nbytes))
+    else:
+        action()
+
+
+def uses(mappings: Iterable[Hashable]) -> list[Access]:
+    """What a kernel does to the mappings that it is given."""
+    return [Access(mapping, False) for mapping in mappings]

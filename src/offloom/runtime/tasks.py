@@ -1,0 +1,293 @@
+"""Runs deferred work on threads of the runtime's own, each with a stream of its device.
+
+A task starts when the earlier tasks that it conflicts with have ended, and has ended on the device too
+when its action returns. So no stream waits for another, and dependences cross devices and vendors freely.
+An action never takes a present table's lock, which lets a thread wait here while it holds one.
+"""
+
+import atexit
+import ctypes
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from enum import Enum, auto
+
+from offloom.plugins import locks, streams
+from offloom.plugins.base import Backend
+from offloom.runtime.dependences import Access, Ledger
+from offloom.runtime.failures import Failure, Failures
+
+MAX_STREAMS = 8  # of one device, besides the synchronous one
+MAX_PENDING = 1024  # a directive that finds so many tasks waits until half have ended
+_IDLE_SECONDS = 5.0  # after which a worker ends
+_WAKE_SECONDS = 0.1  # of a wait, in case another thread received the Ctrl-C
+
+
+class AfterFailure(Enum):
+    """What a task does if work that it follows has failed."""
+
+    SKIP = auto()
+    RUN = auto()  # and passes the failure on
+    IGNORE = auto()
+
+
+class Task:
+    """It follows whatever conflicts with `accesses` or `after`. Later work sees only `accesses`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        action: Callable[[], object] | None,
+        where: str,
+        owner: Hashable,
+        accesses: Sequence[Access],
+        after: Sequence[Access] = (),
+        on_failure: AfterFailure = AfterFailure.SKIP,
+        freed_nbytes: int = 0,
+    ) -> None:
+        self.backend, self.action, self.where, self.owner = backend, action, where, owner
+        self.accesses, self.after, self.on_failure = accesses, after, on_failure
+        self.freed_nbytes = freed_nbytes
+        self.blockers = 1  # its submission, and then each task that it follows
+        self.followers: list[Task] = []
+        self.spoiled_by: Failure | None = None
+
+
+# The tasks that have not ended, oldest first. Synchronous paths test this, and while it is empty do no more.
+pending: dict[Task, None] = {}
+unreported: dict[Failure, None] = {}
+
+# Devices on whose stream 0 an interrupted kernel may still use memory that has gone back to the pool.
+unsettled: set[Backend] = set()
+
+
+class _Crew:
+    """The workers of one device."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self.ready: deque[Task] = deque()
+        self.has_work = threading.Condition(lock)
+        self.streams: set[int] = set()
+        self.idle = 0
+        self.freed_nbytes = 0  # that pending tasks will give back
+
+
+class _Scheduler:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.progress = threading.Condition(self.lock)
+        self.ledger: Ledger[Task] = Ledger()
+        self.failures = Failures(unreported)
+        self.crews: dict[Backend, _Crew] = {}
+        self.is_closed = False
+
+    def submit(self, task: Task) -> None:
+        with self.lock:
+            if len(pending) >= MAX_PENDING:
+                self.wait_until(lambda: len(pending) <= MAX_PENDING // 2)
+            crew = self.crews.get(task.backend) or self.crews.setdefault(task.backend, _Crew(self.lock))
+            if not self.is_closed and (crew.streams or self._hire(task.backend, crew)):
+                self._link(task, crew)
+                return
+        # Python is exiting, or has no thread to give.
+        wait([*task.accesses, *task.after], report=task.on_failure is not AfterFailure.IGNORE)
+        if task.action:
+            task.action()
+
+    def wait_until(self, is_over: Callable[[], object]) -> None:
+        with self.lock:
+            while not is_over():
+                self.progress.wait(_WAKE_SECONDS)
+
+    def wait_for(self, tasks: list[Task]) -> None:
+        def is_over() -> bool:
+            while tasks and tasks[-1] not in pending:
+                tasks.pop()
+            return not tasks
+
+        self.wait_until(is_over)
+
+    def _link(self, task: Task, crew: _Crew) -> None:
+        accesses = [*task.accesses, *task.after]
+        earlier = self.ledger.conflicts(accesses)
+        if unreported and task.on_failure is not AfterFailure.IGNORE:
+            task.spoiled_by = next(iter(self.failures.conflicts(accesses)), None)
+        action, task.action = task.action, None  # if Ctrl-C comes before it is in order, it does nothing
+        crew.freed_nbytes += task.freed_nbytes
+        try:
+            pending[task] = None
+            for other in earlier:
+                task.blockers += 1
+                other.followers.append(task)
+            self.ledger.add(task, task.accesses, supersede=True)
+            task.action = action
+        finally:
+            self._unblock(task)
+
+    def _unblock(self, task: Task) -> None:
+        task.blockers -= 1
+        if not task.blockers:
+            crew = self.crews[task.backend]
+            crew.ready.append(task)
+            crew.has_work.notify()
+            if len(crew.ready) > crew.idle and len(crew.streams) < MAX_STREAMS:
+                self._hire(task.backend, crew)
+
+    def _hire(self, backend: Backend, crew: _Crew) -> bool:
+        stream = min(set(range(1, MAX_STREAMS + 1)) - crew.streams)
+        name = f"offloom {backend.info.kind} {backend.info.ordinal} stream {stream}"
+        thread = threading.Thread(target=self._work, args=(backend, crew, stream), name=name, daemon=True)
+        crew.streams.add(stream)
+        crew.idle += 1
+        try:
+            thread.start()
+        except RuntimeError:
+            crew.streams.remove(stream)
+            crew.idle -= 1
+        return stream in crew.streams
+
+    def _work(self, backend: Backend, crew: _Crew, stream: int) -> None:
+        streams.current.number = stream
+        while task := self._take(backend, crew, stream):
+            error = _run(task)
+            with self.lock:
+                crew.idle += 1
+                crew.freed_nbytes -= task.freed_nbytes
+                self._finish(task, error)
+            del task, error
+
+    def _take(self, backend: Backend, crew: _Crew, stream: int) -> Task | None:
+        with self.lock:
+            while not crew.ready:
+                if not crew.has_work.wait(_IDLE_SECONDS) and not pending:
+                    crew.idle -= 1
+                    crew.streams.remove(stream)
+                    if not crew.streams:
+                        del self.crews[backend]
+                    return None
+            crew.idle -= 1
+            return crew.ready.popleft()
+
+    def _finish(self, task: Task, error: BaseException | None) -> None:
+        failure = task.spoiled_by
+        if error:
+            failure = self.failures.add(error, task.where, task.owner, task.accesses)
+        elif failure:
+            failure = self.failures.add(failure.error, task.where, task.owner, task.accesses, failure)
+        self.ledger.remove(task, task.accesses)
+        del pending[task]
+        for follower in task.followers:
+            if follower.on_failure is not AfterFailure.IGNORE:
+                follower.spoiled_by = follower.spoiled_by or failure
+            self._unblock(follower)
+        task.followers.clear()
+        self.progress.notify_all()
+
+
+def _run(task: Task) -> BaseException | None:
+    """The action, and the arrays that it keeps alive, are let go here: outside the scheduler's lock."""
+    action, task.action = task.action, None
+    try:
+        if action and not (task.spoiled_by and task.on_failure is AfterFailure.SKIP):
+            if task.backend in unsettled:
+                _settle(task.backend)
+            action()
+    except BaseException as error:
+        return error.with_traceback(None)  # whose frames are ours, and hold the arrays
+    return None
+
+
+def _settle(backend: Backend) -> None:
+    own, streams.current.number = streams.current.number, 0
+    try:
+        backend.wait()
+    finally:
+        streams.current.number = own
+        unsettled.discard(backend)
+
+
+_scheduler = _Scheduler()
+
+
+def submit(task: Task) -> None:
+    _scheduler.submit(task)
+
+
+def wait(accesses: Sequence[Access], *, report: bool = True) -> None:
+    """Return when the work that conflicts with these has ended, or raise its error."""
+    with _scheduler.lock:
+        _scheduler.wait_for(list(_scheduler.ledger.conflicts(accesses)))
+        if report and (error := _scheduler.failures.report(_scheduler.failures.conflicts(accesses))):
+            raise error
+
+
+def has_ended(accesses: Sequence[Access]) -> bool:
+    """Tell whether `wait` would return at once."""
+    with _scheduler.lock:
+        return not _scheduler.ledger.conflicts(accesses)
+
+
+def await_memory(backend: Backend, most_nbytes: int = 0) -> bool:
+    """Wait until pending tasks have at most so much of a device's memory to free. Tell if they had more."""
+    crew = _scheduler.crews.get(backend)
+    if crew is None or crew.freed_nbytes <= most_nbytes:
+        return False
+    _scheduler.wait_until(lambda: crew.freed_nbytes <= most_nbytes)
+    return True
+
+
+def drain() -> BaseException | None:
+    """Wait for all that is pending now, and give the error that no wait has reported."""
+    with _scheduler.lock:
+        _scheduler.wait_for(list(pending))
+        return _scheduler.failures.report(list(unreported))
+
+
+def _before_fork() -> None:
+    """A child has no workers, and so must not inherit arrays that are half written."""
+    if pending and not streams.current.number:
+        with _scheduler.lock:
+            _scheduler.wait_for(list(pending))
+
+
+def _in_child() -> None:
+    global _scheduler
+    for inherited in pending, unreported, unsettled:
+        inherited.clear()
+    _scheduler = _Scheduler()
+
+
+def _at_exit() -> None:
+    _scheduler.is_closed = True
+    if pending and isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        _die_of_interrupt()
+    try:
+        error = drain()
+    except KeyboardInterrupt:
+        _die_of_interrupt()
+    else:
+        if error:
+            print("offloom: deferred work failed, and nothing waited for it:", file=sys.stderr)
+            traceback.print_exception(error)
+            # Python has chosen its status by now. This replaces it, after Python's own clean-up.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _die_of_interrupt() -> None:
+    """Taking the interpreter apart would free memory under running kernels."""
+    for stream in sys.stdout, sys.stderr:
+        with suppress(Exception):
+            stream.flush()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)
+
+
+locks.before_fork.append(_before_fork)
+os.register_at_fork(after_in_child=_in_child)
+atexit.register(_at_exit)
