@@ -1,5 +1,6 @@
 """One region for one set of types: runs its launches, and reads their results and errors."""
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -36,14 +37,22 @@ class Program:
     def run(self, launch: Launch, scalars: tuple[Any, ...]) -> Sequence[object]:
         """Gives the values of the region's outputs, but for those that `with_cells` adds."""
         key = launch, self._deciding(scalars)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _REMEMBERED_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._planner.plan(launch, scalars)
+        plan = self._plans.get(key) or self._plan(key, scalars)
         return (
             self._with_copies(launch, plan, scalars) if plan.copies else self._launch(launch, plan, scalars)
         )
+
+    def prepare(self, launch: Launch, scalars: tuple[Any, ...]) -> Callable[[], object]:
+        """Compiles and plans as `run` does, and gives the launch itself to be called later."""
+        key = launch, self._deciding(scalars)
+        plan = self._plans.get(key) or self._plan(key, scalars)
+        return functools.partial(self._with_copies if plan.copies else self._launch, launch, plan, scalars)
+
+    def _plan(self, key: tuple[Launch, object], scalars: tuple[Any, ...]) -> Plan:
+        if len(self._plans) >= _REMEMBERED_PLANS:
+            self._plans.clear()
+        plan = self._plans[key] = self._planner.plan(key[0], scalars)
+        return plan
 
     def with_cells(self, outputs: Sequence[object], arrays: Sequence[AnyArray]) -> Sequence[object]:
         """Adds the shared scalars, once their arrays are back on the host."""

@@ -41,9 +41,13 @@ class Failures:
         failure = failure or Failure(error, where, owner, cause)
         self.unreported[failure] = None
         failure.count += 1
+        self.spread(failure, accesses)
+        return failure
+
+    def spread(self, failure: Failure, accesses: Collection[Access]) -> None:
+        """Make whatever conflicts with these depend on the failure."""
         failure.accesses.update(accesses)
         self._ledger.add(failure, accesses)
-        return failure
 
     def report(self, failures: Iterable[Failure]) -> BaseException | None:
         """Forget these and their causes, and give the one error that tells of them all."""

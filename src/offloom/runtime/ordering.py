@@ -15,9 +15,9 @@ from offloom.plugins.base import Backend
 from offloom.runtime import tasks
 from offloom.runtime.dependences import EVERYTHING, Access, span
 from offloom.runtime.tasks import AfterFailure, Task, pending, unreported
-from offloom.runtime.views import Footprint
+from offloom.runtime.views import Footprint, View
 
-ASYNC_NOVAL, ASYNC_SYNC = -1, -2  # OpenACC's, with GCC's values
+ASYNC_NOVAL, ASYNC_SYNC, ASYNC_DEFAULT = -1, -2, -3  # OpenACC's
 
 
 class Order:
@@ -26,10 +26,9 @@ class Order:
     def __init__(
         self, backend: Backend, where: str, owner: Access, accesses: Sequence[Access], after: Sequence[Access]
     ) -> None:
-        self._backend, self.where, self._owner = backend, where, (owner.space, owner.place)
-        # A queue keeps a directive's own steps in order. Without one, that takes a token.
-        self._accesses = [owner, *accesses] if owner.writes else [owner, *accesses, Access(object(), True)]
-        self._after = after
+        self._backend, self._where, self._owner = backend, where, (owner.space, owner.place)
+        self._accesses, self._after = [owner, *accesses], after
+        self._last: Task | None = None
         self._has_steps = False
 
     def __enter__(self) -> None:
@@ -49,13 +48,11 @@ class Order:
         on_failure: AfterFailure = AfterFailure.SKIP,
         freed_nbytes: int = 0,
     ) -> None:
-        self._has_steps |= on_failure is not AfterFailure.IGNORE
+        self._has_steps = True
         every = [*self._accesses, *accesses]
-        tasks.submit(
-            Task(self._backend, action, self.where, self._owner, every, self._after, on_failure, freed_nbytes)
-        )
-        if on_failure is not AfterFailure.IGNORE:
-            self._after = ()  # the other steps follow this one
+        task = Task(self._backend, action, self._where, self._owner, every, self._after, on_failure, freed_nbytes)
+        tasks.submit(task, self._last)
+        self._last, self._after = task, ()  # the other steps follow this one
 
 
 class _Thread(threading.local):
@@ -85,7 +82,6 @@ def memory(footprint: Footprint, *, writes: bool) -> Access:
 
 def queue(backend: Backend, number: int | None) -> Access:
     """One of a device's OpenACC queues, or with None all of them."""
-    number = _thread.default_queue if number == ASYNC_NOVAL else number
     return Access(backend, True, EVERYTHING if number is None else span(number, number + 1))
 
 
@@ -128,11 +124,16 @@ def copy(
 def release(action: Callable[[], object], mapping: Hashable, backend: Backend, nbytes: int, where: str) -> None:
     """Free a mapping's memory once nothing uses it. This does not wait, so that Ctrl-C can unwind."""
     if order := _thread.order:
-        order.defer(action, [Access(mapping, True)], AfterFailure.IGNORE, nbytes)
+        order.defer(action, [Access(mapping, True)], AfterFailure.RUN, nbytes)
     elif pending and not tasks.has_ended(accesses := [Access(mapping, True)]):
-        tasks.submit(Task(backend, action, where, None, accesses, (), AfterFailure.IGNORE, nbytes))
+        tasks.submit(Task(backend, action, where, None, accesses, (), AfterFailure.RUN, nbytes))
     else:
         action()
+
+
+def in_place(backend: Backend, views: Iterable[View], *, writes: bool) -> list[Access]:
+    """Stands for the mappings of a device that has none. Its kernels read this, and an unmapping writes it."""
+    return [Access((backend, "in place"), writes, place) for view in views if (place := view.footprint())]
 
 
 def uses(mappings: Iterable[Hashable]) -> list[Access]:

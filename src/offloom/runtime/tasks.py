@@ -29,11 +29,10 @@ _WAKE_SECONDS = 0.1  # of a wait, in case another thread received the Ctrl-C
 
 
 class AfterFailure(Enum):
-    """What a task does if work that it follows has failed."""
+    """What a task does if work that it follows has failed. Either way it passes the failure on."""
 
     SKIP = auto()
-    RUN = auto()  # and passes the failure on
-    IGNORE = auto()
+    RUN = auto()
 
 
 class Task:
@@ -86,16 +85,17 @@ class _Scheduler:
         self.crews: dict[Backend, _Crew] = {}
         self.is_closed = False
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: Task, previous: Task | None) -> None:
         with self.lock:
             if len(pending) >= MAX_PENDING:
                 self.wait_until(lambda: len(pending) <= MAX_PENDING // 2)
             crew = self.crews.get(task.backend) or self.crews.setdefault(task.backend, _Crew(self.lock))
             if not self.is_closed and (crew.streams or self._hire(task.backend, crew)):
-                self._link(task, crew)
+                self._link(task, previous, crew)
                 return
         # Python is exiting, or has no thread to give.
-        wait([*task.accesses, *task.after], report=task.on_failure is not AfterFailure.IGNORE)
+        self.wait_for([previous] if previous else [])
+        wait([*task.accesses, *task.after], report=task.on_failure is AfterFailure.SKIP)
         if task.action:
             task.action()
 
@@ -112,11 +112,15 @@ class _Scheduler:
 
         self.wait_until(is_over)
 
-    def _link(self, task: Task, crew: _Crew) -> None:
+    def _link(self, task: Task, previous: Task | None, crew: _Crew) -> None:
         accesses = [*task.accesses, *task.after]
         earlier = self.ledger.conflicts(accesses)
-        if unreported and task.on_failure is not AfterFailure.IGNORE:
+        if unreported:
             task.spoiled_by = next(iter(self.failures.conflicts(accesses)), None)
+        if previous and previous in pending:
+            earlier[previous] = None
+        elif previous:
+            task.spoiled_by = task.spoiled_by or previous.spoiled_by
         action, task.action = task.action, None  # if Ctrl-C comes before it is in order, it does nothing
         crew.freed_nbytes += task.freed_nbytes
         try:
@@ -177,13 +181,15 @@ class _Scheduler:
         failure = task.spoiled_by
         if error:
             failure = self.failures.add(error, task.where, task.owner, task.accesses)
-        elif failure:
+        elif failure and task.on_failure is AfterFailure.SKIP:
             failure = self.failures.add(failure.error, task.where, task.owner, task.accesses, failure)
+        elif failure and failure in unreported:
+            self.failures.spread(failure, task.accesses)
+        task.spoiled_by = failure
         self.ledger.remove(task, task.accesses)
         del pending[task]
         for follower in task.followers:
-            if follower.on_failure is not AfterFailure.IGNORE:
-                follower.spoiled_by = follower.spoiled_by or failure
+            follower.spoiled_by = follower.spoiled_by or failure
             self._unblock(follower)
         task.followers.clear()
         self.progress.notify_all()
@@ -214,8 +220,9 @@ def _settle(backend: Backend) -> None:
 _scheduler = _Scheduler()
 
 
-def submit(task: Task) -> None:
-    _scheduler.submit(task)
+def submit(task: Task, previous: Task | None = None) -> None:
+    """Have the task run, after the `previous` step of its directive too."""
+    _scheduler.submit(task, previous)
 
 
 def wait(accesses: Sequence[Access], *, report: bool = True) -> None:
