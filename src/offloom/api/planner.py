@@ -53,9 +53,7 @@ class Plan(NamedTuple):
 
 def record(kind: EventKind, region: Region, launch: Launch, began: float, **more: int) -> None:
     seconds, number = perf_counter() - began, (launch.device or devices.host()).number
-    emit(
-        Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more)
-    )
+    emit(Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more))
 
 
 class Planner:

@@ -93,6 +93,7 @@ class ThreadEmitter(CpuEmitter):
 
     def emit(self) -> None:
         f, parallel = self.f, self.kernel.parallel
+        self.block(self.kernel.prologue)
         slots = [
             f.variable(value) for value in self.partial_results(parallel, f.compare("eq", self.thread, 0))
         ]

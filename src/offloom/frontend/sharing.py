@@ -174,6 +174,16 @@ class _Classifier:
         return _error(self.region, name, f"{problem}. {_race_hint(self.region, name)}")
 
 
+def _read_unguarded(region: Region) -> Names:
+    guarded = {
+        node for inner in region.descendants() if inner.is_synchronising for node in ast.walk(inner.node)
+    }
+    nodes = (node for statement in region.body for node in ast.walk(statement) if node not in guarded)
+    return frozenset(
+        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+    )
+
+
 def _one_writer(region: Region, name: str) -> bool:
     """Whether it is assigned as in `if thread == 0: name = ...`."""
     branches = (node for statement in region.body for node in ast.walk(statement) if isinstance(node, ast.If))

@@ -4,6 +4,8 @@ Outside a fork every thread computes the same values, so nothing has to be passe
 what changes memory is left to thread 0, between barriers.
 """
 
+from collections import Counter
+
 from offloom.errors import DirectiveError
 from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
@@ -13,7 +15,7 @@ def lower(kernel: ir.Kernel) -> None:
     body = kernel.parallel.body
     if kernel.forks:
         _check_barriers(body, _ThreadDivergence(body), apart=False)
-        body[:] = _as_one(body)
+        body[:] = _as_one(body, _private_accesses(body))
         _drop_idle_barriers(body, at_ends=True)
     else:
         for array in kernel.scratch(ir.Space.TEAM):
@@ -43,24 +45,32 @@ def _has_effect(statement: ir.Statement) -> bool:
     )
 
 
-def _needs_all(statement: ir.Statement) -> bool:
-    """Whether thread 0 cannot run it for the others."""
-    return bool(ir.exits(statement)) or any(
-        isinstance(s, ir.Fork) or (isinstance(s, ir.Store) and s.array.space is ir.Space.PRIVATE)
-        for s in ir.walk([statement])
+def _private_accesses(block: ir.Block) -> Counter[ir.Array]:
+    return Counter(
+        s.array for s in ir.walk(block) if isinstance(s, ir.Access) and s.array.space is ir.Space.PRIVATE
     )
 
 
-def _as_one(block: ir.Block) -> ir.Block:
+def _needs_all(statement: ir.Statement, everywhere: Counter[ir.Array]) -> bool:
+    """Whether thread 0 cannot run it for the others."""
+    shares_scratch = any(count < everywhere[array] for array, count in _private_accesses([statement]).items())
+    return (
+        shares_scratch
+        or bool(ir.exits(statement))
+        or any(isinstance(s, ir.Fork) for s in ir.walk([statement]))
+    )
+
+
+def _as_one(block: ir.Block, private: Counter[ir.Array]) -> ir.Block:
     lowered: ir.Block = []
     open_since: int | None = None  # where the guard is that could still take more statements
     for statement in block:
         if isinstance(statement, ir.Fork):
             lowered += [ir.Barrier(statement.location), *statement.body, ir.Barrier(statement.location)]
             open_since = None
-        elif _needs_all(statement):
+        elif _needs_all(statement, private):
             for inner in ir.blocks(statement):
-                inner[:] = _as_one(inner)
+                inner[:] = _as_one(inner, private)
             lowered.append(statement)
             open_since = None
         elif not _has_effect(statement):
