@@ -60,7 +60,8 @@ def test_an_independent_inner_loop_gets_the_lanes_unless_arrays_overlap(speciali
 
 
 def test_guards_and_clamps_prove_indices(specialise, tmp_path):
-    body = "if i > 0 and i + 1 < len(a):\n    b[i] = a[i - 1] + a[i + 1]\nb[i] += a[(i + 3) % len(a)] + a[max(i - 2, 0)]"
+    body = "if i > 0 and i + 1 < len(a):\n    b[i] = a[i - 1] + a[i + 1]\n"
+    body += "b[i] += a[(i + 3) % len(a)] + a[max(i - 2, 0)]"
     assert all(specialise(loop_over(tmp_path, "a, b", body), np.ones(9), np.ones(9))[1].proven)
 
 

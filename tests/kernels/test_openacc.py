@@ -126,7 +126,9 @@ def test_gangs_repeat_what_no_loop_shares_out(anywhere):
 )
 def test_too_many_threads_give_a_clause_that_launches(discrete, tmp_path, sizes):
     def run(clauses):
-        source = f"@jit\ndef f(a):\n    with acc('parallel loop {clauses}'):\n        for i in range(9):\n            a[i] = i"
+        source = (
+            f"@jit\ndef f(a):\n    with acc('parallel loop {clauses}'):\n        for i in range(9): a[i] = i"
+        )
         with offloom.record() as events:
             agrees(module_from(tmp_path, source).f, np.zeros(9))
         return launches(events)

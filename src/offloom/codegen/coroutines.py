@@ -116,9 +116,8 @@ class ThreadEmitter(CpuEmitter):
     def _suspend(self, resumed: str, is_final: bool = False) -> None:
         why = self.f.call("llvm.coro.suspend", I8, Reg("token", "none"), constant(I1, is_final))
         never = self.f.label()
-        self.f.end(
-            f"switch {why}, label %{self.suspended} [i8 0, label %{never if is_final else resumed} i8 1, label %{never}]"
-        )
+        cases = f"i8 0, label %{never if is_final else resumed} i8 1, label %{never}"
+        self.f.end(f"switch {why}, label %{self.suspended} [{cases}]")
         self.f.start(never)
         self.f.end("unreachable")
 

@@ -75,7 +75,8 @@ def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
     analysis.block(kernel.body, analysis.parameters)
     result = f"return ({''.join(f'{proof}, ' for proof in analysis.proofs)}), {analysis.trips}, "
     sizes = (analysis.sizes.get(size, ("1", "1")) if size else None for size, _ in kernel.forks)
-    result += f"max([0, {', '.join(analysis.thread_trips)}]), [{', '.join(f'({s[0]}, {s[1]})' if s else 'None' for s in sizes)}]"
+    bounds = ", ".join(f"({size[0]}, {size[1]})" if size else "None" for size in sizes)
+    result += f"max([0, {', '.join(analysis.thread_trips)}]), [{bounds}]"
     needed, lines = set(_TEMPORARY.findall(result)), [result]
     for names, text in reversed(analysis.lines):
         if needed.intersection(names):

@@ -71,7 +71,7 @@ class Constructs(Synchronisation):
         if levels.teams and (
             stray := self.scalar_reductions(region).keys() - self.region.construct.reductions.keys()
         ):
-            message = f"'{min(stray)}' is reduced across teams, so only the code after the region can have it. Assign it before the region."
+            message = f"'{min(stray)}' is reduced across teams, so it must start before the region, and end after it."
             raise CompileError(region.location.describe(message))
         if any(levels):
             self._shared(region, levels)

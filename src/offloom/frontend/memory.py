@@ -48,7 +48,8 @@ class Memory(Parallels):
         array = ir.Array(name, element, tuple(map(const, shape)), True, space)
         if array.nbytes > MAX_SCRATCH_NBYTES:
             self.refuse(
-                f"scratch of {array.nbytes} bytes is over the limit of {MAX_SCRATCH_NBYTES}. Make the array outside, and name it in 'private'."
+                f"scratch of {array.nbytes} bytes is over the limit of {MAX_SCRATCH_NBYTES}. "
+                "Make the array outside, and name it in 'private'."
             )
         view = whole(array)
         if fill is not None:

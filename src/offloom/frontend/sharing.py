@@ -132,11 +132,11 @@ class _Classifier:
 
     def is_cell(self, name: str) -> bool:
         region, construct = self.region, self.construct
-        if (
-            name not in region.read_first
-            or name in region.privatised
-            or name in self.sharing[Sharing.LASTPRIVATE]
-        ):
+        if name in region.privatised or name in self.sharing[Sharing.LASTPRIVATE]:
+            return False
+        # Which write under a lock comes last is a matter of time, and not of the order of iterations.
+        is_kept = name in region.live_after | self.copied_back and name in region.synchronised
+        if name not in region.read_first and not (is_kept and name not in _read_unguarded(region)):
             return False
         if region.is_bare_fork:
             is_meant = name in self.sharing[Sharing.SHARED] or (
