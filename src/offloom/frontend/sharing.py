@@ -132,11 +132,11 @@ class _Classifier:
 
     def is_cell(self, name: str) -> bool:
         region, construct = self.region, self.construct
-        if (
-            name not in region.read_first
-            or name in region.privatised
-            or name in self.sharing[Sharing.LASTPRIVATE]
-        ):
+        if name in region.privatised or name in self.sharing[Sharing.LASTPRIVATE]:
+            return False
+        # Which write under a lock comes last is a matter of time, and not of the order of iterations.
+        is_kept = name in region.live_after | self.copied_back and name in region.synchronised
+        if name not in region.read_first and not (is_kept and name not in _read_unguarded(region)):
             return False
         if region.is_bare_fork:
             is_meant = name in self.sharing[Sharing.SHARED] or (
@@ -172,6 +172,16 @@ class _Classifier:
 
     def race(self, name: str, problem: str) -> CompileError:
         return _error(self.region, name, f"{problem}. {_race_hint(self.region, name)}")
+
+
+def _read_unguarded(region: Region) -> Names:
+    guarded = {
+        node for inner in region.descendants() if inner.is_synchronising for node in ast.walk(inner.node)
+    }
+    nodes = (node for statement in region.body for node in ast.walk(statement) if node not in guarded)
+    return frozenset(
+        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+    )
 
 
 def _one_writer(region: Region, name: str) -> bool:
