@@ -33,7 +33,7 @@ def test_the_demo_agrees_with_numpy(monkeypatch):
     assert "bit for bit" in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/porting.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/asynchrony.md", "docs/porting.md"])
 def test_the_docs_print_what_they_say(tmp_path, page):
     text = (ROOT / page).read_text()
     code, shown = (

@@ -8,7 +8,7 @@ import sys
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from offloom.api import clauses, frames
+from offloom.api import clauses, deferral, frames
 from offloom.api.arrays import named_arrays
 from offloom.api.device_array import on_device
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
@@ -35,19 +35,39 @@ class Directive:
         pass
 
 
+class _Barrier(Directive):
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            deferral.await_children()
+
+
 class _DataRegion(Directive):
-    def __init__(self, device: Device, items: list[Item], location: Location) -> None:
+    def __init__(
+        self, device: Device, items: list[Item], location: Location, timing: deferral.Timing = deferral.NOW
+    ) -> None:
+        self._device, self._timing = device, timing
         self._table, self._items, self._where = device.table, items, str(location)
         self._held: list[Held] = []
 
     def __enter__(self) -> Any:
-        self._held.append(self._table.enter(self._items, self._where))
+        with self._timing:
+            self._held.append(self._table.enter(self._items, self._where))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            self._table.exit(self._held.pop(), self._where, interrupted=error is not None)
+            with self._timing:
+                self._table.exit(
+                    self._held.pop(),
+                    self._where,
+                    copy_back=not deferral.is_given_up(error),
+                    interrupted=error is not None,
+                )
+                if error is None:
+                    deferral.finish_in_place(self._device, self._items)
         except Exception:
             if error is None:
                 raise
@@ -60,7 +80,7 @@ class _UsingRegion(_DataRegion):
         self, device: Device, items: list[Item], location: Location, uses: list[DataItem], names: "_Names"
     ) -> None:
         super().__init__(device, items, location)
-        self._device, self._location, self._names = device, location, names
+        self._location, self._names = location, names
         self._uses = [(clause, *names.item(clause)) for clause in uses]
         self._swaps: list[list[tuple[str, object, object]]] = []  # (variable, the host's, the device's)
 
@@ -103,7 +123,7 @@ def locate(frame: FrameType) -> Location:
 def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) -> Directive:
     location = locate(frame)
     if construct.kind in SYNCHRONISING:  # outside a region there is one thread, which needs none of them
-        return Directive()
+        return _without_threads(construct)
     if construct.kind in COMPILED:
         raise DirectiveError(location.describe(_why_not_compiled(construct, frame)))
     if construct.kind is Kind.DATA and _is_discarded(frame.f_code, frame.f_lasti):
@@ -116,9 +136,15 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
             raise DirectiveError(location.describe(str(error))) from None
         return Directive()
     names = _Names(frame, keywords, location)
-    device = clauses.device_for(
-        {key: names.value(text) for key, text in construct.arguments.items()}, location
-    )
+    arguments = {key: names.value(text) for key, text in construct.arguments.items()}
+    timing = deferral.NOW
+    if deferral.is_ordered(construct):
+        depends = [names.item(clause) for _, clause in construct.depends]
+        timing = deferral.timing(construct, arguments, depends, location)
+    if construct.kind is Kind.WAIT:
+        with timing:
+            return Directive()
+    device = clauses.device_for(arguments, location)
     items = [
         found.item
         for clause in construct.data
@@ -127,11 +153,19 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
     if construct.device_uses:
         return _UsingRegion(device, items, location, construct.device_uses, names)
     if construct.kind is Kind.DATA:
-        return _DataRegion(device, items, location)
+        return _DataRegion(device, items, location, timing)
     table = device.table
     action = {Kind.ENTER_DATA: table.enter_data, Kind.EXIT_DATA: table.exit_data, Kind.UPDATE: table.update}
-    action[construct.kind](items, str(location))
+    with timing:
+        action[construct.kind](items, str(location))
     return Directive()
+
+
+def _without_threads(construct: Construct) -> Directive:
+    """A barrier, explicit or not, still completes the deferred work before it."""
+    if construct.kind is Kind.BARRIER:
+        deferral.await_children()
+    return _Barrier() if construct.ends_in_barrier else Directive()
 
 
 def _why_not_compiled(construct: Construct, frame: FrameType) -> str:

@@ -19,6 +19,7 @@ from offloom.runtime import ordering, tasks
 from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
 from offloom.runtime.ordering import Order
+from offloom.runtime.present import Item
 
 Timing = AbstractContextManager[None]
 NOW: Timing = nullcontext()
@@ -62,9 +63,16 @@ def timing(
     if construct.nowait and not must_finish:
         backend = clauses.device_for(arguments, location).backend
         return Order(backend, str(location), ordering.children(writes=False), accesses, ())
-    is_bare_wait = construct.kind is Kind.WAIT and not construct.depends
-    tasks.wait([ordering.children(writes=True)] if is_bare_wait else accesses)
+    if construct.kind is Kind.WAIT and not construct.depends:
+        await_children()
+    else:
+        tasks.wait(accesses)
     return NOW
+
+
+def await_children() -> None:
+    """Does `taskwait`."""
+    tasks.wait([ordering.children(writes=True)])
 
 
 def in_queue(
@@ -113,6 +121,18 @@ def launch(
         accesses += ordering.in_place(what.backend, (what.views[k] for k in program.accessed), writes=False)
     ordering.perform(functools.partial(_keeping, alive, program.prepare(what, scalars)), accesses)
     return ()
+
+
+def finish_in_place(device: Device, items: Iterable[Item]) -> None:
+    """Where a data region's end has nothing to copy back, it still waits as that copy would."""
+    if device.shares_memory and (tasks.pending or tasks.unreported) and not ordering.is_deferring():
+        views = (item.view for item in items if item.from_device)
+        tasks.wait(ordering.in_place(device.backend, views, writes=True))
+
+
+def is_given_up(error: BaseException | None) -> bool:
+    """Whether a data region must end with no copy back, which would wait again for what Ctrl-C left."""
+    return isinstance(error, KeyboardInterrupt) and bool(tasks.pending)
 
 
 def _keeping(alive: object, run: Callable[[], object]) -> None:

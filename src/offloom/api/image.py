@@ -14,7 +14,7 @@ from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
 from offloom.location import Location, callers_line, printable
 from offloom.plugins.signatures import Parameter, Signature
-from offloom.runtime import devices, images
+from offloom.runtime import devices, images, ordering, tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.events import Event, emit, recordings
 from offloom.runtime.present import Item
@@ -73,6 +73,7 @@ class Image:
         function, shape = module.prepare(name, chosen, teams, threads, where)
         held = chosen.table.enter(items, where)
         try:
+            tasks.wait(ordering.uses(held.mappings))
             for offset, address in zip(offsets, held.addresses, strict=True):
                 block[offset : offset + 8] = arguments.address(address)
             began = perf_counter()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offloom.api import clauses as values
+from offloom.api import deferral
 from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
 from offloom.api.planner import Launch
 from offloom.api.program import Program
@@ -16,6 +17,7 @@ from offloom.frontend.region import Region
 from offloom.runtime import devices
 from offloom.runtime.geometry import Request
 from offloom.runtime.present import Held, Item
+from offloom.runtime.tasks import pending, unreported
 from offloom.runtime.views import View
 
 _SIZES = ("num_teams", "num_threads", "thread_limit", "num_workers", "vector_length")
@@ -28,6 +30,7 @@ class Runner:
         self.programs: list[Program] = []
         self._where = str(region.location)
         self._plain = self._request({})
+        self._is_ordered = deferral.is_ordered(region.construct)
 
     def __call__(
         self, inputs: tuple[Any, ...], data: Sequence[tuple[Any, Any]] = (), **clauses: Any
@@ -37,8 +40,18 @@ class Runner:
                 break
         else:
             program, fetched = self._specialise(inputs)
-        outputs = self._run(program, *fetched, data, clauses)
+        if self._is_ordered:
+            with self._timing(data, clauses):
+                outputs = self._run(program, *fetched, data, clauses)
+        else:
+            outputs = self._run(program, *fetched, data, clauses)
         return program.with_cells(outputs, fetched[0]) if program.cells else outputs
+
+    def _timing(self, data: Sequence[tuple[Any, Any]], clauses: dict[str, Any]) -> deferral.Timing:
+        region = self.region
+        depends = data[len(data) - len(region.construct.depends) :]
+        rebinds = bool(region.outputs)
+        return deferral.timing(region.construct, clauses, depends, region.location, must_finish=rebinds)
 
     def _run(
         self,
@@ -57,15 +70,20 @@ class Runner:
         device = values.device_for(clauses, region.location) if clauses else devices.select(None, self._where)
         named = self._named(data) if data else []
         if device.is_host:
-            return program.run(_new(Launch, (device.backend, device, views, None, request, lanes)), scalars)
+            launch = _new(Launch, (device.backend, device, views, None, request, lanes))
+            if self._is_ordered:
+                return deferral.launch(program, launch, scalars, (), arrays)
+            return program.run(launch, scalars)
 
         items, places = _items(program, arrays, views, named)
         held = device.table.enter(items, self._where)
         try:
             views, sections = _on_device(views, items, places, held)
-            outputs = program.run(
-                _new(Launch, (device.backend, device, views, sections, request, lanes)), scalars
-            )
+            launch = _new(Launch, (device.backend, device, views, sections, request, lanes))
+            if self._is_ordered or pending or unreported:
+                outputs = deferral.launch(program, launch, scalars, held.mappings, arrays)
+            else:
+                outputs = program.run(launch, scalars)
         except BaseException:
             device.table.exit(held, self._where, copy_back=False)
             raise

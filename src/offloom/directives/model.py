@@ -101,6 +101,11 @@ class Construct:
         return set(self.reductions).union(*self.sharing.values())
 
     @property
+    def ends_in_barrier(self) -> bool:
+        """Whether it is one of OpenMP's worksharing constructs, with no `nowait`."""
+        return not self.nowait and self.name in ("single", "for", "for simd")
+
+    @property
     def starts_region(self) -> bool:
         """Whether it makes sense outside other compute constructs. The rest then have just one thread."""
         is_simd = self.automatic or self.shares == Level.LANE

@@ -75,7 +75,8 @@ class Survey:
                 inner = inner.union(item.text for item in construct.data if item.from_device)
                 if construct.kind in COMPILED and isinstance(node, ast.With):
                     region.shape(construct, self.scope.source, node, 1)
-                    nodes[k] = node = ast.copy_location(ast.If(ast.Constant(True), node.body, []), node)
+                    body = [*node.body, *_barrier_after(node, construct)]
+                    nodes[k] = node = ast.copy_location(ast.If(ast.Constant(True), body, []), node)
             if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 for field in "body", "orelse", "finalbody", "handlers", "cases":
                     self._search(getattr(node, field, []), parent, inner)
@@ -197,3 +198,12 @@ class Survey:
                     & inner.written - inner.synchronised - inner.construct.named()
                 ):
                     own[name] = around.construct.reductions[name]
+
+
+def _barrier_after(node: ast.With, construct: Construct) -> list[ast.stmt]:
+    """With one thread, all that is left of a construct's barrier is to complete deferred work."""
+    call = node.items[0].context_expr
+    if not (isinstance(call, ast.Call) and (construct.ends_in_barrier or construct.kind is Kind.BARRIER)):
+        return []
+    wait = ast.Expr(ast.Call(call.func, [ast.Constant("taskwait")], []))
+    return [ast.fix_missing_locations(ast.copy_location(wait, call))]

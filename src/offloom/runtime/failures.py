@@ -49,6 +49,13 @@ class Failures:
         failure.accesses.update(accesses)
         self._ledger.add(failure, accesses)
 
+    def forget(self, space: Hashable) -> None:
+        """Drop the accesses to all of a space that nothing will use again."""
+        accesses = Access(space, True), Access(space, False)
+        for failure in self._ledger.conflicts(accesses):
+            failure.accesses.difference_update(accesses)
+            self._ledger.remove(failure, accesses)
+
     def report(self, failures: Iterable[Failure]) -> BaseException | None:
         """Forget these and their causes, and give the one error that tells of them all."""
         wanted = {each for failure in failures for each in (failure, failure.cause)}

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from offloom.errors import MappingError
+from offloom.runtime import tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.events import Event, EventKind, emit, recordings
 
@@ -32,6 +33,7 @@ def allocate(device: Device, nbytes: int, location: str) -> int:
 
 def free(device: Device, address: int, location: str) -> None:
     if address:
+        tasks.await_device(device.backend)  # nothing says which kernels know the address
         began, nbytes = perf_counter(), device.blocks.get(address, 0)
         device.free(address)
         _emit("free", device, nbytes, address, location, began)

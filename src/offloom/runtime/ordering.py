@@ -11,13 +11,15 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import TracebackType
 
-from offloom.plugins.base import Backend
+from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.runtime import tasks
 from offloom.runtime.dependences import EVERYTHING, Access, span
-from offloom.runtime.tasks import AfterFailure, Task, pending, unreported
+from offloom.runtime.pool import Pool
+from offloom.runtime.tasks import AfterFailure, Freed, Task, pending, unreported
 from offloom.runtime.views import Footprint, View
 
 ASYNC_NOVAL, ASYNC_SYNC, ASYNC_DEFAULT = -1, -2, -3  # OpenACC's
+_AHEAD_SHARE = 2  # ended mappings that await their work hold about half of a device's memory at most
 
 
 class Order:
@@ -46,11 +48,11 @@ class Order:
         action: Callable[[], object] | None,
         accesses: Iterable[Access] = (),
         on_failure: AfterFailure = AfterFailure.SKIP,
-        freed_nbytes: int = 0,
+        freed: Freed | None = None,
     ) -> None:
         self._has_steps = True
         every = [*self._accesses, *accesses]
-        task = Task(self._backend, action, self._where, self._owner, every, self._after, on_failure, freed_nbytes)
+        task = Task(self._backend, action, self._where, self._owner, every, self._after, on_failure, freed)
         tasks.submit(task, self._last)
         self._last, self._after = task, ()  # the other steps follow this one
 
@@ -121,12 +123,28 @@ def copy(
     perform(action, [Access(mapping, is_final), Access("host", not to_device, host)], on_failure)
 
 
-def release(action: Callable[[], object], mapping: Hashable, backend: Backend, nbytes: int, where: str) -> None:
+def allocate(pool: Pool, backend: Backend, nbytes: int) -> int:
+    """Return a block for a mapping. Directives run ahead of their work, but not out of memory for that."""
+    if not pending:
+        return pool.allocate(nbytes)
+    tasks.await_memory(backend, backend.info.memory_nbytes // _AHEAD_SHARE)
+    try:
+        return pool.allocate(nbytes)
+    except OutOfMemoryError:
+        tasks.await_memory(backend, 0)
+        return pool.allocate(nbytes)
+
+
+def release(
+    action: Callable[[], object], mapping: Hashable, backend: Backend, nbytes: int, where: str
+) -> None:
     """Free a mapping's memory once nothing uses it. This does not wait, so that Ctrl-C can unwind."""
     if order := _thread.order:
-        order.defer(action, [Access(mapping, True)], AfterFailure.RUN, nbytes)
+        order.defer(action, [Access(mapping, True)], AfterFailure.RUN, Freed(mapping, nbytes))
     elif pending and not tasks.has_ended(accesses := [Access(mapping, True)]):
-        tasks.submit(Task(backend, action, where, None, accesses, (), AfterFailure.RUN, nbytes))
+        tasks.submit(
+            Task(backend, action, where, None, accesses, (), AfterFailure.RUN, Freed(mapping, nbytes))
+        )
     else:
         action()
 

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
+from offloom.runtime import ordering
 from offloom.runtime.events import Event, EventKind, emit, recordings
 from offloom.runtime.index import FootprintIndex
 from offloom.runtime.pool import Pool, format_nbytes
@@ -95,6 +97,10 @@ class Held:
         self._places = places
         self._mappings = mappings
 
+    @property
+    def mappings(self) -> Collection[object]:
+        return self._mappings
+
     def note_written(self, k: int) -> None:
         """Record that a kernel which stores to item k has finished."""
         if self._places and (place := self._places[k]):
@@ -105,6 +111,7 @@ class PresentTable:
     """The mappings of one device. No byte belongs to two of them.
 
     The lock is held through a construct's copies, so no thread finds data present before it has arrived.
+    A deferred copy is only put in order under the lock, and whoever uses the data then follows it.
     """
 
     def __init__(self, number: int, backend: Backend, pool: Pool) -> None:
@@ -295,7 +302,7 @@ class PresentTable:
         began = perf_counter() if recordings else 0.0
         padding = mapping.start % _ALIGNMENT
         try:
-            mapping.block = self._pool.allocate(padding + mapping.nbytes)
+            mapping.block = ordering.allocate(self._pool, self._backend, padding + mapping.nbytes)
         except OutOfMemoryError:
             raise self._memory_error(mapping, location) from None
         mapping.offset = mapping.block + padding - mapping.start
@@ -312,7 +319,6 @@ class PresentTable:
 
     def _unmap(self, mapping: _Mapping, location: str) -> None:
         """Undo as much of a mapping as was made."""
-        began = perf_counter() if recordings else 0.0
         for view in mapping.views:
             self._memo.pop(view, None)
         for piece in mapping.pieces:
@@ -320,9 +326,8 @@ class PresentTable:
         self._mappings.discard(mapping)
         try:
             if mapping.block:
-                self._pool.free(mapping.block)
-                if began:
-                    self._emit("free", mapping.nbytes, mapping.name, location, began)
+                free = partial(self._free, mapping, location)
+                ordering.release(free, mapping, self._backend, mapping.nbytes, location)
         finally:
             mapping.owners.clear()
 
@@ -340,12 +345,29 @@ class PresentTable:
                 and not item.readonly
                 and (item.always or not counts[place.mapping])
             ):
-                self._copy("from_device", item, place, location)
+                self._copy("from_device", item, place, location, is_last=not counts[place.mapping])
 
-    def _copy(self, direction: EventKind, item: Item, place: _Place, location: str) -> None:
+    def _copy(
+        self, direction: EventKind, item: Item, place: _Place, location: str, is_last: bool = False
+    ) -> None:
+        mapping, to_device = place.mapping, direction == "to_device"
+        mapping.filled |= to_device
+        move = partial(self._move, direction, item, place, location)
+        ordering.copy(
+            move, mapping, place.footprint, to_device=to_device, is_final=is_last or not mapping.count
+        )
+
+    # These two may run later, on a worker and without the lock.
+
+    def _free(self, mapping: _Mapping, location: str) -> None:
+        began = perf_counter() if recordings else 0.0
+        self._pool.free(mapping.block)
+        if began:
+            self._emit("free", mapping.nbytes, mapping.name, location, began)
+
+    def _move(self, direction: EventKind, item: Item, place: _Place, location: str) -> None:
         began = perf_counter() if recordings else 0.0
         offset = place.mapping.offset
-        place.mapping.filled |= direction == "to_device"
         for address, width, rows, pitch in place.footprint.rows():
             if direction == "to_device":
                 self._backend.copy_to_device(address + offset, address, width, rows, pitch)

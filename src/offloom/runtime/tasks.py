@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from typing import NamedTuple
 
 from offloom.plugins import locks, streams
 from offloom.plugins.base import Backend
@@ -35,6 +36,13 @@ class AfterFailure(Enum):
     RUN = auto()
 
 
+class Freed(NamedTuple):
+    """The mapping whose memory a task gives back."""
+
+    mapping: Hashable
+    nbytes: int
+
+
 class Task:
     """It follows whatever conflicts with `accesses` or `after`. Later work sees only `accesses`."""
 
@@ -47,11 +55,11 @@ class Task:
         accesses: Sequence[Access],
         after: Sequence[Access] = (),
         on_failure: AfterFailure = AfterFailure.SKIP,
-        freed_nbytes: int = 0,
+        freed: Freed | None = None,
     ) -> None:
         self.backend, self.action, self.where, self.owner = backend, action, where, owner
         self.accesses, self.after, self.on_failure = accesses, after, on_failure
-        self.freed_nbytes = freed_nbytes
+        self.freed, self.freed_nbytes = freed, freed.nbytes if freed else 0
         self.blockers = 1  # its submission, and then each task that it follows
         self.followers: list[Task] = []
         self.spoiled_by: Failure | None = None
@@ -185,6 +193,8 @@ class _Scheduler:
             failure = self.failures.add(failure.error, task.where, task.owner, task.accesses, failure)
         elif failure and failure in unreported:
             self.failures.spread(failure, task.accesses)
+        if task.freed and unreported:
+            self.failures.forget(task.freed.mapping)
         task.spoiled_by = failure
         self.ledger.remove(task, task.accesses)
         del pending[task]
@@ -239,13 +249,24 @@ def has_ended(accesses: Sequence[Access]) -> bool:
         return not _scheduler.ledger.conflicts(accesses)
 
 
-def await_memory(backend: Backend, most_nbytes: int = 0) -> bool:
-    """Wait until pending tasks have at most so much of a device's memory to free. Tell if they had more."""
-    crew = _scheduler.crews.get(backend)
-    if crew is None or crew.freed_nbytes <= most_nbytes:
-        return False
-    _scheduler.wait_until(lambda: crew.freed_nbytes <= most_nbytes)
-    return True
+def poll(accesses: Sequence[Access]) -> bool:
+    """Do `wait` if it would return at once, and tell whether it did."""
+    with _scheduler.lock:
+        if is_over := has_ended(accesses):
+            wait(accesses)
+        return is_over
+
+
+def await_memory(backend: Backend, most_nbytes: int) -> None:
+    """Wait until pending tasks have at most so much of a device's memory to free."""
+    if crew := _scheduler.crews.get(backend):
+        _scheduler.wait_until(lambda: crew.freed_nbytes <= most_nbytes)
+
+
+def await_device(backend: Backend) -> None:
+    """Wait for a device's pending tasks, and leave their errors to the waits that cover them."""
+    with _scheduler.lock:
+        _scheduler.wait_for([task for task in pending if task.backend is backend])
 
 
 def drain() -> BaseException | None:
