@@ -1,4 +1,4 @@
-"""OpenMP offloading for Python loops."""
+"""OpenMP and OpenACC offloading for Python loops."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from offloom.errors import (
 
 if TYPE_CHECKING:
     from offloom.api.acc import acc
+    from offloom.api.device_array import DeviceArray
     from offloom.api.image import Image
     from offloom.api.jit import jit
     from offloom.api.omp import omp
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompileError",
+    "DeviceArray",
     "DeviceError",
     "DirectiveError",
     "FallbackWarning",
@@ -41,6 +43,7 @@ __all__ = [
 
 # Imported on first use, so that the runtime can be used without NumPy or the compiler.
 _HOMES = {
+    "DeviceArray": "api.device_array",
     "Image": "api.image",
     "acc": "api.acc",
     "jit": "api.jit",

@@ -5,12 +5,14 @@ from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
-from offloom.api.arrays import view_of
+from offloom.api.arrays import named_arrays, view_of
 from offloom.api.device_array import DeviceArray
+from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend.captures import AnyArray
-from offloom.location import callers_line
+from offloom.location import Location, callers_line
 from offloom.runtime.devices import Device
+from offloom.runtime.mappings import Item
 from offloom.runtime.memory import Place
 from offloom.runtime.views import View
 
@@ -21,12 +23,41 @@ def host_view(address: Address) -> View:
     """The elements of an array, or the byte at an address. A device's copy names the array that it copies."""
     if isinstance(address, np.ndarray):
         return view_of(address)
-    return (
-        address._host_view if isinstance(address, DeviceArray) else View(operator.index(address), (), (), 1)
-    )
+    return address._view if isinstance(address, DeviceArray) else View(operator.index(address), (), (), 1)
 
 
-def place(address: Address, offset: int, device: Device, *, written: bool) -> Place:
+def host_item(address: Address, nbytes: int | None, openacc: bool) -> Item:
+    """What a data routine acts on: an array, its first `nbytes`, or so many bytes at an address."""
+
+    def refuse(problem: str) -> MappingError:
+        return MappingError(f"{callers_line()}: {problem}.")
+
+    if isinstance(address, DeviceArray):
+        raise refuse(f"{address!r} is device memory. Give the host's array")
+    if isinstance(address, np.ndarray):
+        clause = DataItem("", f"{address.dtype}{list(address.shape)}", None, openacc=openacc)
+        file, _, line = callers_line().rpartition(":")
+        item = named_arrays(clause, address, None, Location(file, int(line)))[0].item
+        if nbytes is None or nbytes == address.nbytes:
+            return item
+        if not (address.flags.forc and 0 <= nbytes < address.nbytes):
+            raise refuse(
+                f"the array does not start with a run of {nbytes} bytes. Give a slice of it and no length"
+            )
+        return item._replace(view=View(item.view.address, (operator.index(nbytes),), (1,), 1))
+    if not isinstance(address, SupportsIndex):
+        raise refuse(
+            f"a {type(address).__name__} is not an array or an address. Convert it with np.asarray()"
+        )
+    if nbytes is None:
+        raise refuse("an address needs a length in bytes. Give one, or give an array")
+    start, nbytes = operator.index(address), operator.index(nbytes)
+    if nbytes < 0 or (nbytes and not 0 < start <= 2**64 - nbytes):
+        raise refuse(f"{nbytes} bytes at {start:#x} are not a range of addresses")
+    return Item(View(start, (nbytes,), (1,), 1), f"{start:#x}", False, False, None, openacc=openacc)
+
+
+def place(address: Address, offset: int, device: Device, *, written: bool, openacc: bool = False) -> Place:
     """One end of a copy. An array must be where the caller says that it is, and be one run of bytes."""
 
     def refuse(problem: str) -> MappingError:
@@ -38,7 +69,11 @@ def place(address: Address, offset: int, device: Device, *, written: bool) -> Pl
         if not device.shares_memory:
             raise refuse(
                 f"is an array on the host, but its device is given as {device.number}. "
-                f"Give omp.get_initial_device(), or pass omp.get_mapped_ptr(array, {device.number})"
+                + (
+                    "Pass acc.deviceptr(array)"
+                    if openacc
+                    else f"Give omp.get_initial_device(), or pass omp.get_mapped_ptr(array, {device.number})"
+                )
             )
         if address.dtype.hasobject or (written and not address.flags.writeable):
             raise refuse("holds Python objects" if address.dtype.hasobject else "is read-only")

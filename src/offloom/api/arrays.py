@@ -10,6 +10,7 @@ import numpy as np
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend.captures import AnyArray
+from offloom.frontend.markers import DeviceMemory
 from offloom.location import Location
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
@@ -71,6 +72,10 @@ class Named(NamedTuple):
 
 def named_arrays(clause: DataItem, value: Any, key: tuple[Any] | None, location: Location) -> list[Named]:
     """The arrays of one item of a data clause. `key` holds its subscript. A scalar has none."""
+    if isinstance(value, DeviceMemory):
+        fix = "deviceptr" if clause.openacc else "has_device_addr"
+        message = f"cannot map '{clause.variable}', which is on a device already. Name it in '{fix}' instead."
+        raise MappingError(location.describe(message))
     if key is not None and not isinstance(value, np.ndarray):
         is_sliced = isinstance(key[0], slice)
         if not hasattr(value, "__getitem__") or (
@@ -135,6 +140,8 @@ def _named(
         clause.always,
         clause.present,
         clause.delete,
+        clause.no_create,
+        clause.openacc,
     )
     return Named(item, variable, array, section)
 

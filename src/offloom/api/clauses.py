@@ -5,7 +5,7 @@ from typing import Any
 
 from offloom.errors import DirectiveError
 from offloom.location import Location
-from offloom.runtime import devices
+from offloom.runtime import acc_devices, devices
 from offloom.runtime.devices import Device
 
 
@@ -22,7 +22,9 @@ def integer(clauses: dict[str, Any], name: str, location: Location, least: int |
     return number
 
 
-def device_for(clauses: dict[str, Any], location: Location) -> Device:
+def device_for(clauses: dict[str, Any], location: Location, is_openacc: bool) -> Device:
     if not clauses.get("if_target", True):
         return devices.host()
+    if is_openacc:
+        return acc_devices.current(str(location))
     return devices.select(integer(clauses, "device", location, least=None), str(location))

@@ -10,7 +10,7 @@ from typing import Any
 
 from offloom.api import clauses, frames
 from offloom.api.arrays import named_arrays
-from offloom.api.device_array import on_device
+from offloom.api.device_array import check_pointer, on_device
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
 from offloom.errors import DirectiveError
 from offloom.frontend.outline import KEY
@@ -54,14 +54,15 @@ class _DataRegion(Directive):
 
 
 class _UsingRegion(_DataRegion):
-    """With `use_device_ptr` or `use_device_addr`. `as` takes the device's copies, or else the variables do."""
+    """With `use_device` and its like. `as` takes the device's copies, or else the variables do."""
 
     def __init__(
-        self, device: Device, items: list[Item], location: Location, uses: list[DataItem], names: "_Names"
+        self, device: Device, items: list[Item], location: Location, construct: Construct, names: "_Names"
     ) -> None:
         super().__init__(device, items, location)
         self._device, self._location, self._names = device, location, names
-        self._uses = [(clause, *names.item(clause)) for clause in uses]
+        self._uses = [(clause, *names.item(clause)) for clause in construct.device_uses]
+        self._if_present = construct.if_present
         self._swaps: list[list[tuple[str, object, object]]] = []  # (variable, the host's, the device's)
 
     def __enter__(self) -> Any:
@@ -71,7 +72,9 @@ class _UsingRegion(_DataRegion):
             self._names.check_rebindable(clause)
         super().__enter__()
         try:
-            copies = [on_device(*use, self._device, self._location, whole=rebinds) for use in self._uses]
+            copies = [
+                on_device(*use, self._device, self._location, rebinds, self._if_present) for use in self._uses
+            ]
         except BaseException:
             self._table.exit(self._held.pop(), self._where, copy_back=False)
             raise
@@ -107,7 +110,8 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
     if construct.kind in COMPILED:
         raise DirectiveError(location.describe(_why_not_compiled(construct, frame)))
     if construct.kind is Kind.DATA and _is_discarded(frame.f_code, frame.f_lasti):
-        message = f"'{construct.name}' needs a body. Use it in a 'with', or use 'target enter data'."
+        other = "enter data" if construct.is_openacc else "target enter data"
+        message = f"'{construct.name}' needs a body. Use it in a 'with', or use '{other}'."
         raise DirectiveError(location.describe(message))
     if construct.kind is Kind.REQUIRES:
         try:
@@ -115,17 +119,19 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
         except DirectiveError as error:
             raise DirectiveError(location.describe(str(error))) from None
         return Directive()
-    names = _Names(frame, keywords, location)
+    names = _Names(frame, keywords, location, "acc" if construct.is_openacc else "omp")
     device = clauses.device_for(
-        {key: names.value(text) for key, text in construct.arguments.items()}, location
+        {key: names.value(text) for key, text in construct.arguments.items()}, location, construct.is_openacc
     )
+    for clause in construct.device_pointers:
+        check_pointer(clause, *names.item(clause), device, location)
     items = [
         found.item
         for clause in construct.data
         for found in named_arrays(clause, *names.item(clause), location)
     ]
     if construct.device_uses:
-        return _UsingRegion(device, items, location, construct.device_uses, names)
+        return _UsingRegion(device, items, location, construct, names)
     if construct.kind is Kind.DATA:
         return _DataRegion(device, items, location)
     table = device.table
@@ -136,7 +142,7 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
 
 def _why_not_compiled(construct: Construct, frame: FrameType) -> str:
     if _is_discarded(frame.f_code, frame.f_lasti):
-        return f"'{construct.name}' needs a body. Write it as: with omp(...):"
+        return f"'{construct.name}' needs a body. Write it as: with {'acc' if construct.is_openacc else 'omp'}(...):"
     return (
         f"'{construct.name}' must be compiled. Put @jit on the function that holds it, and build "
         "the directive's text only from literals, globals and closure variables."
@@ -160,7 +166,8 @@ def _compiled(text: str, qualified_name: str) -> CodeType:
 class _Names:
     """Evaluates clause arguments with the names that the calling code has."""
 
-    def __init__(self, frame: FrameType, keywords: dict[str, Any], location: Location) -> None:
+    def __init__(self, frame: FrameType, keywords: dict[str, Any], location: Location, standard: str) -> None:
+        self._standard = standard
         self.frame, self._keywords, self._location = frame, keywords, location
         self._locals = {**frame.f_locals, **keywords, _KEY: KEY}
 
@@ -170,7 +177,7 @@ class _Names:
         except NameError as error:
             name = error.name
             message = f"the directive names '{name}', which has no value here. "
-            message += f"If it should, pass it: omp(..., {name}={name})."
+            message += f"If it should, pass it: {self._standard}(..., {name}={name})."
             raise DirectiveError(self._location.describe(message)) from None
 
     def spelling(self, clause: DataItem) -> str:
@@ -183,7 +190,7 @@ class _Names:
         if name not in variables or self._keywords.get(name, variables[name]) is not variables[name]:
             message = (
                 f"'{clause.variable}' is not a local variable, so it cannot stand for the device's copy. "
-                "Give the copy a name: with omp(...) as on_device:"
+                f"Give the copy a name: with {self._standard}(...) as on_device:"
             )
             raise DirectiveError(self._location.describe(message))
 

@@ -1,29 +1,70 @@
-"""What a variable stands for under `use_device_ptr` and `use_device_addr`."""
+"""Arrays in a device's memory: raw memory with a type, and what `use_device_ptr` and its like give."""
 
-from typing import Any, NoReturn
+import operator
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from offloom.api.arrays import named_arrays, view_of
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend.captures import AnyArray
-from offloom.location import Location
+from offloom.frontend.markers import DeviceMemory
+from offloom.location import Location, callers_line
+from offloom.runtime import memory
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
 
 
-class DeviceArray:
-    """An array's copy on a device. `int()` gives the address of element 0, for as long as it is mapped."""
+class Alias(np.ndarray[Any, np.dtype[Any]]):
+    """Carries a `DeviceArray` through a launch. Not even a debugger may read its elements."""
+
+    origin: "DeviceArray"
+
+    def __repr__(self) -> str:
+        return repr(self.origin)
+
+    __str__ = __repr__
+
+
+class DeviceArray(DeviceMemory):
+    """Device memory as a typed array, which a region uses in place. `int()` gives the address of element 0.
+
+    It does not own the memory. `strides` are in bytes, and default to C order. `device` is an OpenMP
+    device number, and is needed only for memory that another library allocated.
+    """
 
     def __init__(
-        self, host_view: View, dtype: np.dtype[Any], device: Device, mapped: Item, where: str
+        self,
+        address: SupportsIndex,
+        shape: int | Sequence[int],
+        dtype: DTypeLike,
+        *,
+        strides: Sequence[int] | None = None,
+        device: int | None = None,
     ) -> None:
-        self.shape, self.strides, self.itemsize = host_view.shape, host_view.strides, host_view.itemsize
-        self.dtype = dtype
-        self.device_num = device.number
-        self._host_view, self._device, self._mapped, self._where = host_view, device, mapped, where
+        start, where = operator.index(address), callers_line()
+        like = np.broadcast_to(np.empty((), dtype), shape)  # NumPy checks both
+        if strides is None:
+            strides = [like.itemsize * int(np.prod(like.shape[k + 1 :])) for k in range(like.ndim)]
+        if like.dtype.hasobject or len(strides) != like.ndim:
+            raise ValueError(
+                "A DeviceArray needs a dtype without Python objects, and one stride for each axis."
+            )
+        view = View(start, like.shape, tuple(map(operator.index, strides)), like.itemsize)
+        owner = memory.device_of(start, None if device is None else operator.index(device), where)
+        self._describe(view, like.dtype, owner, where)
+        self._block = memory.checked_block(owner, view, where)
+
+    def _describe(self, view: View, dtype: np.dtype[Any], device: Device, where: str) -> None:
+        self.shape, self.strides, self.itemsize = view.shape, view.strides, view.itemsize
+        self.dtype, self.device_num = dtype, device.number
+        self._view, self._device, self._where = view, device, where
+        self._writeable = True
 
     @property
     def ndim(self) -> int:
@@ -43,15 +84,11 @@ class DeviceArray:
         return self.shape[0]
 
     def __index__(self) -> int:
-        # Looked up each time, so that an address cannot outlive its mapping unnoticed.
-        address = self._device.table.translate(self._mapped, self._where)
-        if address is None:
-            name = self._mapped.name
+        if self._block and self._device.blocks.get(self._block[0]) != self._block[1]:
             raise MappingError(
-                f"{self._where}: '{name}' has no address on device {self.device_num}, as it is not mapped there.\n"
-                f"Add map(to: {name}) or another map of it, and use the address while that lasts."
+                f"{callers_line()}: the memory of {self!r}, made at {self._where}, has been freed."
             )
-        return address + self._host_view.address - self._mapped.view.address
+        return self._view.address
 
     def __getitem__(self, key: object) -> NoReturn:
         self._refuse()
@@ -64,41 +101,124 @@ class DeviceArray:
 
     def _refuse(self) -> NoReturn:
         raise TypeError(
+            f"Python cannot reach the elements of {self!r}. Use it in a region, "
+            "or copy it with omp.target_memcpy or acc.memcpy_from_device."
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self._view.address:#x} on device {self.device_num}: shape {self.shape}, {self.dtype}>"
+
+    def _alias(self) -> Alias:
+        address, shape, strides, _ = self._view
+        data = address or id(self), not self._writeable  # an empty array may be at 0, which NumPy refuses
+        layout = {
+            "version": 3,
+            "data": data,
+            "shape": shape,
+            "strides": strides,
+            "typestr": f"V{self.itemsize}",
+        }
+        alias = np.asarray(SimpleNamespace(__array_interface__=layout)).view(self.dtype, Alias)
+        alias.origin = self
+        return alias
+
+    def _item(self, view: View) -> Item | None:
+        """What a region that uses it must hold in the present table."""
+        return None
+
+    def _check_usable(self, name: str, device: Device, location: Location) -> None:
+        if device is not self._device:
+            here = "the host" if device.is_host else f"device {device.number}"
+            message = f"'{name}' is on device {self.device_num}, but this construct runs on {here}."
+            raise MappingError(
+                location.describe(f"{message} Run it on device {self.device_num}, or copy the data.")
+            )
+        int(self)
+
+
+class _Copy(DeviceArray):
+    """A mapped array's copy. Its view is the host's, and its address lasts as long as the mapping."""
+
+    def __init__(self, view: View, dtype: np.dtype[Any], device: Device, mapped: Item, where: str) -> None:
+        self._describe(view, dtype, device, where)
+        self._mapped, self._writeable = mapped, not mapped.readonly
+
+    def __index__(self) -> int:
+        # Looked up each time, so that an address cannot outlive its mapping unnoticed.
+        address = self._device.table.translate(self._mapped, self._where)
+        if address is None:
+            name = self._mapped.name
+            clause = f"copyin({name})" if self._mapped.openacc else f"map(to: {name})"
+            raise MappingError(
+                f"{self._where}: '{name}' has no address on device {self.device_num}, as it is not mapped there.\n"
+                f"Add {clause} or another map of it, and use the address while that lasts."
+            )
+        return address + self._view.address - self._mapped.view.address
+
+    def _item(self, view: View) -> Item | None:
+        return self._mapped._replace(view=view, present=True)
+
+    def _refuse(self) -> NoReturn:
+        standard = "acc" if self._mapped.openacc else "omp"
+        raise TypeError(
             f"'{self._mapped.name}' stands for its copy on device {self.device_num} (since {self._where}), whose "
-            "elements Python cannot reach. To keep the host's array as well, write: with omp(...) as on_device:"
+            f"elements Python cannot reach. To keep the host's array as well, write: with {standard}(...) as on_device:"
         )
 
     def __repr__(self) -> str:
         return f"<'{self._mapped.name}' on device {self.device_num}: shape {self.shape}, {self.dtype}>"
 
 
+def check_pointer(
+    clause: DataItem, value: Any, key: tuple[Any] | None, device: Device, location: Location
+) -> None:
+    """Checks an item of `deviceptr`, `is_device_ptr` or `has_device_addr`."""
+    if key is not None and isinstance(value, list | tuple | dict):
+        value = value[key[0]]
+    if isinstance(value, DeviceArray):
+        value._check_usable(clause.variable, device, location)
+    elif not (
+        isinstance(value, int | np.integer) or (isinstance(value, np.ndarray) and device.shares_memory)
+    ):
+        fix = "'host_data use_device'" if clause.openacc else "'target data use_device_addr'"
+        message = (
+            f"'{clause.variable}' is a {type(value).__name__} on the host, and not memory of device {device.number}. "
+            f"Map it instead, or give an offloom.DeviceArray, as {fix} does."
+        )
+        raise MappingError(location.describe(message))
+
+
 def on_device(
-    clause: DataItem, value: Any, key: tuple[Any] | None, device: Device, location: Location, whole: bool
+    clause: DataItem,
+    value: Any,
+    key: tuple[Any] | None,
+    device: Device,
+    location: Location,
+    whole: bool,
+    if_present: bool,
 ) -> object:
     """The device's side of one item of the clause. With `whole`, of the array that the item is a section of."""
     if key is not None and isinstance(value, list | tuple | dict) and not whole:
         value, key = value[key[0]], None
     if isinstance(value, np.ndarray):
-        return _array_on_device(clause, value, key, device, location, whole)
+        [named] = named_arrays(clause, value, key, location)
+        mapped = named.item._replace(implicit=True)  # one section of it will do, as for a region
+        array: AnyArray = value if whole or key is None else value[_keeping_a_view(key[0])]
+        if if_present and device.table.translate(mapped, str(location)) is None:
+            return array
+        copy = _Copy(view_of(array), array.dtype, device, mapped, str(location))
+        int(copy)  # raises if it is absent
+        return copy
     if key is None and isinstance(value, DeviceArray) and value._device is device:
         return value
     if key is None and isinstance(value, int | np.integer):
-        # As in C, an address that is not mapped is taken to be the device's already.
-        return device.table.lookup(View(int(value), (), (), 1)) or value
+        address = device.table.lookup(View(int(value), (), (), 1))
+        # OpenMP takes an address that is not mapped to be the device's already.
+        if address is not None or if_present or not clause.openacc:
+            return address or value
     what = repr(value) if isinstance(value, DeviceArray) else f"a {type(value).__name__}"
     message = f"'{clause.variable}' is {what}, and has no address on device {device.number}."
-    raise MappingError(location.describe(f"{message} Name an array, or an integer that is an address."))
-
-
-def _array_on_device(
-    clause: DataItem, array: AnyArray, key: tuple[Any] | None, device: Device, location: Location, whole: bool
-) -> DeviceArray:
-    [named] = named_arrays(clause, array, key, location)
-    mapped = named.item._replace(implicit=True)  # one section of it will do, as for a region
-    view = view_of(array if whole or key is None else array[_keeping_a_view(key[0])])
-    copy = DeviceArray(view, array.dtype, device, mapped, str(location))
-    int(copy)  # raises if it is absent
-    return copy
+    raise MappingError(location.describe(f"{message} Name an array, or an integer that is a mapped address."))
 
 
 def _keeping_a_view(key: Any) -> tuple[Any, ...]:

@@ -3,25 +3,18 @@
 import operator
 import os
 import time
-from collections.abc import Callable
-from typing import Final, TypeVar
+from collections.abc import Sequence
+from typing import Final
 
 from offloom.api import addresses
 from offloom.api.addresses import Address
-from offloom.api.standard import Standard
+from offloom.api.standard import Standard, in_regions_too
 from offloom.directives import openmp
 from offloom.directives.model import Construct
-from offloom.frontend.markers import QUERIES
 from offloom.location import callers_line
-from offloom.runtime import devices, memory
-from offloom.runtime.settings import settings
+from offloom.runtime import controls, devices, memory
 
-F = TypeVar("F", bound=Callable[..., object])
-
-
-def _in_regions_too(routine: F) -> F:
-    QUERIES[routine] = routine.__name__.removeprefix("get_")
-    return routine
+_MAX_DIMENSIONS = 2**31 - 1
 
 
 class OpenMP(Standard):
@@ -54,43 +47,125 @@ class OpenMP(Standard):
         devices.set_default_device(operator.index(device_num))
 
     @staticmethod
-    @_in_regions_too
+    @in_regions_too
     def get_device_num() -> int:
         """The number of the device that runs the caller."""
         return devices.host().number
 
     @staticmethod
-    @_in_regions_too
+    @in_regions_too
     def is_initial_device() -> bool:
         """Whether the caller runs on the host."""
         return True
 
     @staticmethod
-    @_in_regions_too
+    @in_regions_too
     def get_num_teams() -> int:
         return 1
 
     @staticmethod
-    @_in_regions_too
+    @in_regions_too
     def get_team_num() -> int:
         return 0
 
     @staticmethod
-    @_in_regions_too
+    @in_regions_too
     def get_num_threads() -> int:
         """The number of threads in the caller's team."""
         return 1
 
     @staticmethod
-    @_in_regions_too
+    @in_regions_too
     def get_thread_num() -> int:
         """The caller's number in its team."""
         return 0
 
     @staticmethod
+    @in_regions_too
     def get_max_threads() -> int:
         """The number of threads of a host `parallel` with no `num_threads`."""
-        return settings().host_threads
+        return controls.max_threads()
+
+    @staticmethod
+    def set_num_threads(num_threads: int) -> None:
+        """Sets that number, for the calling thread. It may exceed the number of CPUs."""
+        controls.set_num_threads(_positive(num_threads, "threads"))
+
+    @staticmethod
+    def set_num_teams(num_teams: int) -> None:
+        """Sets the number of teams of a `teams` with no `num_teams`."""
+        controls.set_num_teams(_positive(num_teams, "teams"))
+
+    @staticmethod
+    def get_max_teams() -> int:
+        """That number, or 0 if each launch chooses."""
+        return controls.max_teams()
+
+    @staticmethod
+    def set_teams_thread_limit(thread_limit: int) -> None:
+        """Limits the threads in each team of a `teams` with no `thread_limit`."""
+        controls.set_teams_thread_limit(_positive(thread_limit, "threads"))
+
+    @staticmethod
+    def get_teams_thread_limit() -> int:
+        """That limit, or 0 if there is none."""
+        return controls.teams_thread_limit()
+
+    @staticmethod
+    @in_regions_too
+    def get_thread_limit() -> int:
+        """The most threads that the caller's team may have."""
+        return devices.host_backend().info.max_threads
+
+    @staticmethod
+    @in_regions_too
+    def in_parallel() -> bool:
+        """Whether a `parallel` with more than one thread encloses the caller."""
+        return False
+
+    @staticmethod
+    @in_regions_too
+    def get_level() -> int:
+        """How many `parallel` constructs enclose the caller."""
+        return 0
+
+    @staticmethod
+    @in_regions_too
+    def get_active_level() -> int:
+        """How many of those have more than one thread."""
+        return 0
+
+    @staticmethod
+    @in_regions_too
+    def get_ancestor_thread_num(level: int) -> int:
+        """The number of the caller's thread at a level of nesting, or -1 if there is no such level."""
+        return -1 if level else 0
+
+    @staticmethod
+    @in_regions_too
+    def get_team_size(level: int) -> int:
+        """The number of threads at a level of nesting, or -1 if there is no such level."""
+        return -1 if level else 1
+
+    @staticmethod
+    @in_regions_too
+    def get_dynamic() -> bool:
+        return False
+
+    @staticmethod
+    def set_dynamic(dynamic_threads: bool) -> None:
+        """Has no effect, as the standard lays down for a runtime that never adjusts a team's size."""
+
+    @staticmethod
+    @in_regions_too
+    def get_max_active_levels() -> int:
+        return 1
+
+    @staticmethod
+    @in_regions_too
+    def get_supported_active_levels() -> int:
+        """A `parallel` inside another has one thread."""
+        return 1
 
     @staticmethod
     def get_num_procs() -> int:
@@ -100,6 +175,16 @@ class OpenMP(Standard):
     def get_wtime() -> float:
         """Seconds since some fixed moment."""
         return time.perf_counter()
+
+    @staticmethod
+    def get_wtick() -> float:
+        """The resolution of `get_wtime`, in seconds."""
+        return time.get_clock_info("perf_counter").resolution
+
+    @staticmethod
+    def target_is_accessible(ptr: Address, size: int, device_num: int) -> bool:
+        """Whether the device can use the host's memory without a copy."""
+        return _device(device_num).shares_memory and addresses.host_view(ptr).address != 0
 
     @staticmethod
     def target_is_present(ptr: Address, device_num: int) -> bool:
@@ -136,6 +221,69 @@ class OpenMP(Standard):
         source = addresses.place(src, src_offset, _device(src_device_num), written=False)
         memory.copy(target, source, operator.index(length), callers_line())
         return 0
+
+    @staticmethod
+    def target_memcpy_rect(
+        dst: Address | None,
+        src: Address | None,
+        element_size: int,
+        num_dims: int,
+        volume: Sequence[int],
+        dst_offsets: Sequence[int],
+        src_offsets: Sequence[int],
+        dst_dimensions: Sequence[int],
+        src_dimensions: Sequence[int],
+        dst_device_num: int,
+        src_device_num: int,
+    ) -> int:
+        """Copies a block between arrays in C order, and gives 0. With two nulls, gives the most dimensions."""
+        to_device, from_device = _device(dst_device_num), _device(src_device_num)
+        if all(end is None or (isinstance(end, int) and not end) for end in (dst, src)):
+            return _MAX_DIMENSIONS
+
+        def axes(given: Sequence[int]) -> list[int]:
+            if not 1 <= num_dims <= len(given):
+                raise ValueError(f"num_dims is {num_dims}, but {given} has {len(given)} numbers.")
+            return [operator.index(n) for n in given[:num_dims]]
+
+        target = addresses.place(0 if dst is None else dst, 0, to_device, written=True)
+        source = addresses.place(0 if src is None else src, 0, from_device, written=False)
+        memory.copy_rectangle(
+            memory.Rectangle(target, axes(dst_offsets), axes(dst_dimensions)),
+            memory.Rectangle(source, axes(src_offsets), axes(src_dimensions)),
+            axes(volume),
+            _positive(element_size, "bytes in an element"),
+            callers_line(),
+        )
+        return 0
+
+    @staticmethod
+    def target_memset(ptr: Address, val: int, count: int, device_num: int) -> int:
+        """Sets `count` bytes to the low byte of `val`, and gives their address."""
+        target = addresses.place(ptr, 0, _device(device_num), written=True)
+        memory.fill(target, operator.index(val) & 0xFF, operator.index(count), callers_line())
+        return target.base
+
+    @staticmethod
+    def target_associate_ptr(
+        host_ptr: Address, device_ptr: Address, size: int, device_offset: int, device_num: int
+    ) -> int:
+        """Makes device memory the copy of host memory, which is then present until it is disassociated."""
+        target = addresses.place(device_ptr, device_offset, _device(device_num), written=True)
+        memory.associate(addresses.host_item(host_ptr, size, openacc=False), target, callers_line())
+        return 0
+
+    @staticmethod
+    def target_disassociate_ptr(ptr: Address, device_num: int) -> int:
+        """Undoes `target_associate_ptr`. It copies and frees nothing."""
+        _device(device_num).table.disassociate(addresses.host_view(ptr).address, callers_line())
+        return 0
+
+
+def _positive(number: int, what: str) -> int:
+    if operator.index(number) < 1:
+        raise ValueError(f"The number of {what} must be at least 1, and is {number}.")
+    return operator.index(number)
 
 
 def _device(number: int) -> devices.Device:

@@ -17,7 +17,7 @@ from offloom.frontend.parallel import ANY_LANES
 from offloom.frontend.region import Region
 from offloom.ir import nodes as ir
 from offloom.plugins.base import Backend, Function
-from offloom.runtime import devices, geometry, mailbox
+from offloom.runtime import acc_devices, devices, geometry, mailbox
 from offloom.runtime.devices import Device
 from offloom.runtime.events import Event, EventKind, emit, recordings
 from offloom.runtime.geometry import Geometry, Request, Work
@@ -53,9 +53,7 @@ class Plan(NamedTuple):
 
 def record(kind: EventKind, region: Region, launch: Launch, began: float, **more: int) -> None:
     seconds, number = perf_counter() - began, (launch.device or devices.host()).number
-    emit(
-        Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more)
-    )
+    emit(Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more))
 
 
 class Planner:
@@ -119,9 +117,11 @@ class Planner:
         threads = geometry.team_size(backend, request, work, function.max_threads)
         shape = Geometry(geometry.team_count(backend, function, request, work, threads), threads)
         pieces = (shape.teams * threads, math.inf) if work.is_nested else (trips, self._cost)
-        workers, chunks = (1, 1) if gpu else geometry.share(backend, shape, *pieces, MAX_WORKERS)
+        workers, chunks = (1, 1) if gpu else geometry.share(backend, request, shape, *pieces, MAX_WORKERS)
         number = (device or devices.host()).number if self._asks_device else 0
         words = [number, backend.info.kind == "host", workers, chunks]
+        limit = min(geometry.thread_limit(request) or function.max_threads, function.max_threads)
+        words += [acc_devices.TYPE_OF_KIND[backend.info.kind], limit]
         for view, section in zip(launch.views, sections, strict=True):
             words += [view.address, *view.shape, *view.strides]
             for displacement, box in section:

@@ -27,6 +27,7 @@ class Program:
         self._planner = planner = Planner(region, translation)
         self.accessed, self.written = planner.accessed, planner.written
         self.hidden = {k for k, array in enumerate(self.kernel.arrays) if array in translation.hidden}
+        self.in_place: list[int] = []  # the arrays that are on a device already
         self._deciding = operator.itemgetter(*planner.deciding) if planner.deciding else len
         self._plans: dict[tuple[Launch, object], Plan] = {}
         self._outputs = _output_readers(region, self.kernel)

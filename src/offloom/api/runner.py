@@ -5,15 +5,17 @@ from typing import Any
 
 from offloom.api import clauses as values
 from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
+from offloom.api.device_array import Alias, check_pointer
 from offloom.api.planner import Launch
 from offloom.api.program import Program
 from offloom.directives.model import Level
-from offloom.errors import CompileError
+from offloom.errors import CompileError, MappingError
 from offloom.frontend.captures import AnyArray
 from offloom.frontend.kernel import Options, translate
 from offloom.frontend.parallel import ANY_LANES
 from offloom.frontend.region import Region
-from offloom.runtime import devices
+from offloom.runtime import controls, devices
+from offloom.runtime.devices import Device
 from offloom.runtime.geometry import Request
 from offloom.runtime.present import Held, Item
 from offloom.runtime.views import View
@@ -27,7 +29,7 @@ class Runner:
         self.region, self.options = region, options
         self.programs: list[Program] = []
         self._where = str(region.location)
-        self._plain = self._request({})
+        self._plain: dict[controls.Controls | None, tuple[Request, int]] = {}  # with no clauses
 
     def __call__(
         self, inputs: tuple[Any, ...], data: Sequence[tuple[Any, Any]] = (), **clauses: Any
@@ -49,12 +51,20 @@ class Runner:
         clauses: dict[str, Any],
     ) -> Sequence[object]:
         region, views = self.region, tuple(map(view_of, arrays))
-        request, lanes = self._request(clauses) if clauses else self._plain
+        request, lanes = self._request(clauses) if clauses else self._plain_request()
         if not region.construct.offloaded:
+            if program.in_place:
+                self._check_in_place(program, arrays, (), devices.host())
             return program.run(
                 _new(Launch, (devices.host_backend(), None, views, None, request, lanes)), scalars
             )
-        device = values.device_for(clauses, region.location) if clauses else devices.select(None, self._where)
+        device = (
+            values.device_for(clauses, region.location, region.construct.is_openacc)
+            if clauses or region.construct.is_openacc
+            else devices.select(None, self._where)
+        )
+        if program.in_place or region.construct.device_pointers:
+            self._check_in_place(program, arrays, data, device)
         named = self._named(data) if data else []
         if device.is_host:
             return program.run(_new(Launch, (device.backend, device, views, None, request, lanes)), scalars)
@@ -83,6 +93,7 @@ class Runner:
         if fetched is None:
             message = "something that the region reads has another type each time that it is read."
             raise CompileError(self.region.location.describe(f"{message} Copy it to a variable first."))
+        program.in_place = [k for k, array in enumerate(fetched[0]) if isinstance(array, Alias)]
         self.programs = [program, *self.programs]
         return program, fetched
 
@@ -94,6 +105,19 @@ class Runner:
             for found in named_arrays(clause, value, key, self.region.location)
         ]
 
+    def _check_in_place(
+        self, program: Program, arrays: Sequence[Any], data: Sequence[tuple[Any, Any]], device: Device
+    ) -> None:
+        construct, location = self.region.construct, self.region.location
+        for k in program.in_place:
+            arrays[k].origin._check_usable(program.kernel.arrays[k].name, device, location)
+        for clause, given in zip(construct.device_pointers, data[len(construct.data) :], strict=False):
+            check_pointer(clause, *given, device, location)
+
+    def _plain_request(self) -> tuple[Request, int]:
+        chosen = controls.current() if controls.touched else None
+        return self._plain.get(chosen) or self._plain.setdefault(chosen, self._request({}))
+
     def _request(self, clauses: dict[str, Any]) -> tuple[Request, int]:
         """The launch's request, and how many of its iterations may run in step."""
         construct, location = self.region.construct, self.region.location
@@ -102,7 +126,9 @@ class Runner:
             sizes[1] = 1
         has_teams = Level.TEAM in construct.opens and construct.form != "seq"
         has_threads = Level.THREAD in construct.opens or construct.automatic
-        request = Request._make([has_teams, has_threads, *sizes, construct.is_openacc])
+        request = Request._make([has_teams, has_threads, *sizes, construct.is_openacc, None])
+        if controls.touched and not construct.is_openacc:
+            request = controls.applied(request, construct.offloaded, Level.THREAD in construct.opens)
         if (Level.LANE in construct.shares or construct.automatic or construct.is_openacc) and clauses.get(
             "if_simd", True
         ):
@@ -118,10 +144,17 @@ def _items(
     program: Program, arrays: Sequence[AnyArray], views: Sequence[View], named: list[Named]
 ) -> tuple[list[Item], _Places]:
     """What the construct maps: the arrays in its clauses, and `tofrom` for the kernel's other arrays."""
-    items, places = [found.item for found in named], []
+    items = [found.item for found in named]
+    places: _Places = []
+    construct = program.region.construct
     names = [array.name for array in program.kernel.arrays]
     for k in program.accessed:
         array = arrays[k]
+        if isinstance(array, Alias):
+            if mapped := array.origin._item(views[k]):
+                places.append((k, len(items), None))
+                items.append(mapped._replace(openacc=construct.is_openacc))
+            continue
         own = [j for j, found in enumerate(named) if found.array is array or view_of(found.array) == views[k]]
         # Two variables can name one array. A clause on one of them does not speak for the other.
         own = [j for j in own if named[j].variable == names[k]] or [
@@ -133,9 +166,11 @@ def _items(
         else:
             how = (
                 "tofrom"
-                if k in program.hidden
-                else program.region.construct.default_map.get("aggregate", "tofrom")
+                if k in program.hidden or names[k] in construct.reductions
+                else construct.default_map.get("aggregate", "tofrom")
             )
+            visible = None if k in program.hidden else construct.visible.get(names[k])
+            optional = visible is not None and visible.no_create
             moves = how in ("to", "tofrom", "none"), how in ("from", "tofrom", "none")
             places.append((k, len(items), None))
             items.append(
@@ -146,7 +181,9 @@ def _items(
                     array,
                     not array.flags.writeable,
                     True,
-                    present=how == "present",
+                    present=how == "present" and not optional,
+                    no_create=optional,
+                    openacc=construct.is_openacc,
                 )
             )
     return items, places
@@ -164,6 +201,8 @@ def _on_device(
             moved[k] = _new(View, (address, shape, strides, itemsize))
         if box := held.boxes[j]:
             section = tuple((low, high, 1) for low, high in box)
+        elif box is not None and items[j].no_create:  # it has no index for the kernel to check
+            raise MappingError(f"'{items[j].name}' is used but not present. Map it, in place of 'no_create'.")
         if section:
             sections[k] += ((address - moved[k].address, section),)
     return tuple(moved), tuple(sections)

@@ -2,11 +2,19 @@
 
 import sys
 from abc import ABC
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from offloom.api import data
 from offloom.errors import DirectiveError
-from offloom.frontend.markers import Directives
+from offloom.frontend.markers import QUERIES, Directives
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def in_regions_too(routine: F) -> F:
+    QUERIES[routine] = routine.__name__.removeprefix("get_")
+    return routine
 
 
 class Standard(Directives, ABC):

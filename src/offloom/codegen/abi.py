@@ -19,6 +19,8 @@ class Header(IntEnum):
     IS_INITIAL_DEVICE = 2
     WORKERS = 3  # operating-system threads, on the CPU
     CHUNKS = 4  # pieces of work that those threads share
+    DEVICE_TYPE = 5  # as OpenACC numbers them
+    THREAD_LIMIT = 6
 
 
 class Report(IntEnum):

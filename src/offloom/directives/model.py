@@ -53,6 +53,7 @@ class DataItem:
     present: bool = False
     delete: bool = False  # ends the mapping whatever its count: OpenMP's `delete`, OpenACC's `finalize`
     no_create: bool = False  # used only if it is present
+    openacc: bool = False
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Construct:
     device_pointers: list[DataItem] = field(default_factory=list)  # are device memory already
     if_present: bool = False  # absent data is passed over
     default_map: dict[str, str] = field(default_factory=dict)  # by "scalar" or "aggregate"
+    visible: dict[str, DataItem] = field(default_factory=dict)  # by variable, from `acc data` around it
     requirements: set[str] = field(default_factory=set)
 
     reductions: dict[str, str] = field(default_factory=dict)  # variable -> operator

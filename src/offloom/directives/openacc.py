@@ -74,6 +74,8 @@ def parse(text: str) -> Construct:
     _settle_loop(construct, given)
     if "finalize" in given:
         construct.data = [dataclasses.replace(item, delete=True) for item in construct.data]
+    if construct.kind is Kind.UPDATE and not construct.if_present:
+        construct.data = [dataclasses.replace(item, present=True) for item in construct.data]
     if construct.kind in (Kind.DATA, Kind.ENTER_DATA, Kind.EXIT_DATA, Kind.UPDATE):
         wanted = DIRECTIVES[construct.name] - _QUEUED - {"finalize", "if_present"}
         if not given & wanted:
@@ -111,16 +113,19 @@ def _add_clause(construct: Construct, word: Word) -> None:
     match clause := word.name:
         case _ if clause in _MOVES:
             modifier, listed = clauses.prefix(word)
-            if modifier is not None:
-                clauses.keyword(modifier, clause, ("readonly",) if clause == "copyin" else ("no modifier",))
-            construct.data += clauses.items(listed, clause, **_MOVES[clause])
+            if modifier is not None and (clause, modifier.strip()) != ("copyin", "readonly"):
+                raise DirectiveError(f"the modifier {quoted(modifier)} is not supported in '{clause}'.")
+            construct.data += clauses.items(listed, clause, openacc=True, **_MOVES[clause])
         case "use_device":
-            construct.device_uses += clauses.items(clauses.argument(word), clause)
+            construct.device_uses += clauses.items(clauses.argument(word), clause, openacc=True)
         case "deviceptr":
-            construct.device_pointers += clauses.items(clauses.argument(word), clause)
+            construct.device_pointers += clauses.items(clauses.argument(word), clause, openacc=True)
         case "default":
-            construct.default_map["aggregate"] = clauses.keyword(
-                clauses.argument(word), clause, ("none", "present")
+            if construct.default_map:
+                raise DirectiveError("'default' is given twice.")
+            how = clauses.keyword(clauses.argument(word), clause, ("none", "present"))
+            construct.default_map = dict.fromkeys(
+                ("aggregate", "scalar") if how == "none" else ("aggregate",), how
             )
         case "if_present":
             construct.if_present = clauses.no_argument(word)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from offloom.errors import CompileError
-from offloom.frontend import indexing, library, liveness, source
+from offloom.frontend import indexing, library, liveness, queries, source
 from offloom.frontend.builder import const
 from offloom.frontend.captures import Captures, numpy_type, scalar_type
 from offloom.frontend.constructs import Constructs
@@ -121,7 +121,7 @@ class Translator(Constructs):
     def _special(self, function: Any) -> Callable[..., Bound] | None:
         """Functions whose arguments are not all numbers."""
         if isinstance(function, FunctionType) and function in QUERIES:
-            return functools.partial(self._ask, QUERIES[function])
+            return queries.rule(self, QUERIES[function])
         rules: list[tuple[object, Callable[..., Bound]]] = [
             *((np.empty, functools.partial(self._filled, None)), (np.full, self._full)),
             *((f, functools.partial(self._filled, const(k))) for k, f in enumerate((np.zeros, np.ones))),
@@ -132,13 +132,6 @@ class Translator(Constructs):
             *((getattr(np.generic, name), getattr(self, f"_{name}")) for name in SCALAR_METHODS),
         ]
         return next((rule for known, rule in rules if known is function), None)
-
-    def _ask(self, name: str) -> Bound:
-        if name not in ("thread_num", "num_threads"):
-            return self.query(name)
-        if not self.place.in_threads:
-            return const(int(name == "num_threads"))
-        return self.query(name) if name == "thread_num" else self.team_size()
 
     def _filled(self, fill: ir.Value | None, /, shape: Bound, dtype: Bound | None = None) -> Bound:
         element = scalar_type(self._dtype(dtype or Host(float, "float")))

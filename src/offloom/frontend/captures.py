@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offloom.frontend.builder import Builder, const, python_type
+from offloom.frontend.markers import DeviceMemory
 from offloom.frontend.values import Bound, Host, Method, Span, View
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT, Scalar
@@ -104,6 +105,9 @@ class Captures:
             fixed = isinstance(value, enum.Enum) or value in _FIXED_MODULES or not hasattr(value, "__dict__")
             return Host(value, text, None if fixed else path)
         self._guard(f"type({path}) is not {self._name(type(value))}")
+        if isinstance(value, DeviceMemory):
+            self._lines.append(f"{path} = {path}._alias()")
+            value = value._alias()
         if isinstance(value, np.ndarray):
             return self._array(value, text, path)
         if isinstance(value, _BY_VALUE) or (isinstance(value, int) and python_type(value) is None):

@@ -93,7 +93,7 @@ class Constructs(Synchronisation):
             raise NeedsTeams
         copies = self.make_copies(region, per_team=place.can_fork, with_reductions=False)
         if Level.THREAD in construct.opens:  # inside another `parallel`, it has one thread
-            place = Place()
+            place = Place(around=place)
         elif Level.LANE in construct.shares and not construct.is_openacc:
             place = place._replace(can_fork=False, together=False, within=construct.name)
         self._in_order.update(dict.fromkeys(region.loops[-1:], region))

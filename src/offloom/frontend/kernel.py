@@ -120,7 +120,7 @@ class _Outermost:
 
     def _receive(self, inputs: Sequence[object]) -> None:
         b, region, construct = self.b, self.region, self.region.construct
-        named = construct.named().union(item.variable for item in construct.items())
+        named = construct.named().union(construct.visible, (item.variable for item in construct.items()))
         for name, value, argument in zip(region.inputs, inputs, b.captures.arguments, strict=True):
             if name in construct.sharing[Sharing.FIRSTPRIVATE] and construct.offloaded:
                 value, argument = b.captures.snapshot(value, argument)
@@ -133,6 +133,10 @@ class _Outermost:
             if construct.default_map.get(category) == "none" and name not in named:
                 raise DirectiveError(
                     region.location.describe(f"the default is 'none', so '{name}' needs a data clause.")
+                )
+            if category == "scalar" and any(item.text == name for item in construct.device_pointers):
+                b.refuse(
+                    f"'{name}' is a bare address. Give it a type: offloom.DeviceArray({name}, shape, dtype)."
                 )
             if name in construct.sharing[Sharing.PRIVATE] and category != "aggregate":
                 b.refuse(f"'{name}' is private, so it has no value here. Use firstprivate({name}).")

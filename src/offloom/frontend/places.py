@@ -12,6 +12,7 @@ class Place(NamedTuple):
     together: bool = False  # and all of the team are here, so they can share a loop or meet
     size: ir.Value | None = None  # how many threads take part, if not all
     within: str = ""  # the construct around it that forbids meeting or sharing
+    around: "Place | None" = None  # of a `parallel` that has one thread because of where it stands
 
 
 class NeedsTeams(Exception):

@@ -26,6 +26,7 @@ class Survey:
         self._compiles_all = is_called_in_region
         self.regions: dict[ast.stmt, Region] = {}
         self._given: dict[ast.stmt, Construct] = {}  # of the parts of a `kernels`
+        self._data_around: list[Construct] = []  # OpenACC's, outermost first
         self._data_reads: dict[ast.stmt, Names] = {}
         self._copied_back: dict[ast.stmt, Names] = {}
         body = self.definition.body
@@ -58,6 +59,7 @@ class Survey:
     def _search(self, nodes: list[Any], parent: Region | None, copied_back: Names) -> None:
         for k, node in enumerate(nodes):
             construct = self._construct(node)
+            around = [construct] if construct and construct.is_openacc and construct.kind is Kind.DATA else []
             if construct and construct.kind is Kind.KERNELS and isinstance(node, ast.With) and parent is None:
                 node, parts = kernels_construct.expand(node, construct, self._construct)
                 nodes[k] = node
@@ -77,8 +79,19 @@ class Survey:
                     region.shape(construct, self.scope.source, node, 1)
                     nodes[k] = node = ast.copy_location(ast.If(ast.Constant(True), node.body, []), node)
             if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                outside, self._data_around = self._data_around, self._data_around + around
                 for field in "body", "orelse", "finalbody", "handlers", "cases":
                     self._search(getattr(node, field, []), parent, inner)
+                self._data_around = outside
+
+    def _within_data(self, construct: Construct) -> Construct:
+        """A compute construct sees the clauses of the `acc data` around it, and the nearest `default`."""
+        around = self._data_around
+        nearest = next((c for c in (construct, *around[::-1]) if "aggregate" in c.default_map), construct)
+        visible = {item.variable: item for data in around for item in data.items()}
+        return dataclasses.replace(
+            construct, default_map=nearest.default_map | construct.default_map, visible=visible
+        )
 
     def _add(self, node: ast.With | ast.Expr, construct: Construct, parent: Region | None) -> None:
         with self.scope.located(node):
@@ -90,6 +103,8 @@ class Survey:
                 raise DirectiveError("this directive gives no value. Remove 'as'.")
             if construct.name == "target" and isinstance(node, ast.With):
                 construct = self._with_teams(node, construct)
+            if construct.is_openacc and construct.offloaded:
+                construct = self._within_data(construct)
             counts = {key: self._count(construct, key) for key in ("collapse", "safelen", "simdlen")}
             if "collapse" in construct.arguments and counts["collapse"] is None:
                 raise DirectiveError("'collapse' needs a positive integer that is known by the first call.")

@@ -84,7 +84,7 @@ LIBRARY_MATH = {
 }
 COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 THREAD_QUERIES = {"thread_num", "num_threads", "team_num", "num_teams"}
-DEVICE_QUERIES = {"device_num", "is_initial_device"}
+DEVICE_QUERIES = {"device_num", "is_initial_device", "device_type", "thread_limit"}
 
 
 @dataclass(eq=False)

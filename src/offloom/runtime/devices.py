@@ -9,7 +9,7 @@ from offloom.location import callers_line
 from offloom.plugins.base import Backend, OutOfMemoryError, Verdict
 from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
-from offloom.runtime import discovery
+from offloom.runtime import controls, discovery
 from offloom.runtime.pool import Pool, format_nbytes
 from offloom.runtime.present import PresentTable, SharedTable
 from offloom.runtime.settings import settings
@@ -199,6 +199,7 @@ def reset() -> None:
     global _node, _host_backend, _requirements
     node, _node, _host_backend, _requirements = _node, None, None, frozenset()
     settings.cache_clear()
+    controls.reset()
     if node:
         for device in (*node.devices, node.host):
             device.pool.trim()

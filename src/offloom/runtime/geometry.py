@@ -27,6 +27,7 @@ class Request(NamedTuple):
     num_workers: int | None = None
     vector_length: int | None = None
     is_openacc: bool = False
+    host_threads: int | None = None  # from `omp_set_num_threads`, in place of the host's own count
 
     @property
     def is_serial(self) -> bool:
@@ -67,6 +68,10 @@ def check_shared_memory(backend: Backend, work: Work, scratch_nbytes: int) -> No
 def threads_asked(backend: Backend, request: Request, most: int) -> int | None:
     """OpenMP's numbers are clamped later. OpenACC's must fit, except on the host, where they mean nothing."""
     workers, length = request.num_workers, request.vector_length
+    if request.is_openacc and request.has_threads:
+        _, usual_workers, usual_length = settings().acc_dimensions
+        workers, length = workers or usual_workers, length or usual_length
+    is_set_outside = (workers, length) != (request.num_workers, request.vector_length)
     if not (workers or length) or backend.info.kind == "host":
         return request.num_threads
     workers, length = workers or 1, length or _DEFAULT_VECTOR_LENGTH
@@ -79,21 +84,26 @@ def threads_asked(backend: Backend, request: Request, most: int) -> int | None:
     )
     raise LaunchError(
         f"num_workers({workers}) x vector_length({length}) is {workers * length} threads, and this kernel "
-        f"can have at most {most} on {backend.info.name}. Use {fix}."
+        f"can have at most {most} on {backend.info.name}. Use {fix}{', or change GOMP_OPENACC_DIM' * is_set_outside}."
     )
+
+
+def thread_limit(request: Request) -> int | None:
+    is_teams = request.has_teams and not request.is_openacc
+    return request.thread_limit or (settings().teams_thread_limit if is_teams else None)
 
 
 def team_size(backend: Backend, request: Request, work: Work, most: int) -> int:
     """Clauses come before the environment, and both are clamped to `most`, the kernel's own limit."""
     info, teams, asked = backend.info, _teams_asked(request, work), threads_asked(backend, request, most)
-    limit = request.thread_limit or (
-        settings().teams_thread_limit if request.has_teams and not request.is_openacc else None
-    )
+    limit = thread_limit(request)
     follows_limit = info.kind != "host" or work.counts_threads
     if not request.has_threads:
         threads = 1
     elif asked or (limit and follows_limit):
         threads = asked or limit or 1
+    elif request.host_threads:
+        threads = request.host_threads
     elif info.kind == "host" or (info.kind == "virtual" and work.is_nested and not work.counts_threads):
         # Threads that wait for each other are slow on a CPU, so the cores go to teams where they can.
         threads = 1 if work.is_nested and teams != 1 else max(1, info.compute_units // (teams or 1))
@@ -126,7 +136,7 @@ def _teams_asked(request: Request, work: Work) -> int | None:
     if not request.has_teams:
         return 1
     if request.is_openacc:  # with no loop to share, more gangs would only repeat each other
-        return request.num_teams or (None if work.has_team_loop else 1)
+        return request.num_teams or (settings().acc_dimensions[0] if work.has_team_loop else 1)
     return request.num_teams or settings().num_teams
 
 
@@ -140,9 +150,11 @@ def _default_threads(backend: Backend, teams: int | None, work: Work) -> int:
     return threads
 
 
-def share(backend: Backend, geometry: Geometry, trips: int | None, cost: float, most: int) -> tuple[int, int]:
+def share(
+    backend: Backend, request: Request, geometry: Geometry, trips: int | None, cost: float, most: int
+) -> tuple[int, int]:
     """On the CPU: how many system threads play the teams' threads, and in how many chunks."""
-    workers = min(geometry.teams * geometry.threads, backend.info.compute_units, most)
+    workers = min(geometry.teams * geometry.threads, request.host_threads or backend.info.compute_units, most)
     if trips is None:
         return workers, workers * _CHUNKS_PER_WORKER if workers > 1 else 1
     if workers == 1 or trips < 2 or trips * cost < 2 * _SMALL_WORK:

@@ -1,12 +1,18 @@
 """Device memory by address: what the standards' memory routines do."""
 
 import ctypes
+import itertools
+import math
+from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
 from offloom.errors import MappingError
+from offloom.runtime import devices
 from offloom.runtime.devices import Device
 from offloom.runtime.events import Event, EventKind, emit, recordings
+from offloom.runtime.mappings import Item
+from offloom.runtime.views import View
 
 _STAGING_NBYTES = 16 << 20
 
@@ -33,6 +39,12 @@ def allocate(device: Device, nbytes: int, location: str) -> int:
 def free(device: Device, address: int, location: str) -> None:
     if address:
         began, nbytes = perf_counter(), device.blocks.get(address, 0)
+        if user := nbytes and device.table.associated_within(address, nbytes):
+            undo = "acc.unmap_data" if user.openacc else "omp.target_disassociate_ptr"
+            raise MappingError(
+                f"{location}: cannot free {address:#x} on device {device.number}: it is the copy of '{user.name}' "
+                f"since {user.location}. Call {undo} first."
+            )
         device.free(address)
         _emit("free", device, nbytes, address, location, began)
 
@@ -60,7 +72,109 @@ def copy(target: Place, source: Place, nbytes: int, location: str) -> None:
         ctypes.memmove(into, out_of, nbytes)
 
 
-def _checked(place: Place, nbytes: int, side: str, location: str) -> int:
+class Rectangle(NamedTuple):
+    """One end of a copy between arrays in C order. Both sequences count elements."""
+
+    place: Place
+    corner: Sequence[int]
+    shape: Sequence[int]
+
+
+def copy_rectangle(
+    target: Rectangle, source: Rectangle, volume: Sequence[int], itemsize: int, location: str
+) -> None:
+    """Copy a block of one array into another, in the longest runs that both have."""
+    for side, (_, corner, shape) in ("destination", target), ("source", source):
+        if not all(0 <= low <= low + n <= high for low, n, high in zip(corner, volume, shape, strict=True)):
+            raise MappingError(
+                f"{location}: cannot copy a volume of {tuple(volume)} at {tuple(corner)}: "
+                f"it leaves the {side}, whose dimensions are {tuple(shape)}."
+            )
+    if 0 in volume:
+        return
+    outer = len(volume) - 1
+    while outer and volume[outer] == target.shape[outer] == source.shape[outer]:
+        outer -= 1
+    nbytes = itemsize * math.prod(volume[outer:])
+
+    def run(end: Rectangle, index: Sequence[int]) -> Place:
+        position = 0
+        for length, low, step in itertools.zip_longest(end.shape, end.corner, index, fillvalue=0):
+            position = position * length + low + step
+        return end.place._replace(offset=end.place.offset + position * itemsize)
+
+    last = [n - 1 for n in volume[:outer]]
+    _checked(run(target, last), nbytes, "to", location)
+    _checked(run(source, last), nbytes, "from", location)
+    for index in itertools.product(*map(range, volume[:outer])):
+        copy(run(target, index), run(source, index), nbytes, location)
+
+
+def fill(target: Place, byte: int, nbytes: int, location: str) -> None:
+    if nbytes < 0:
+        raise ValueError(f"Cannot set {nbytes} bytes: a length cannot be negative.")
+    if not nbytes:
+        return
+    address = _checked(target, nbytes, "at", location, "set")
+    if not _owner(target.device, address):
+        ctypes.memset(address, byte, nbytes)
+        return
+    staging = ctypes.create_string_buffer(min(nbytes, _STAGING_NBYTES))
+    ctypes.memset(staging, byte, len(staging))
+    for start in range(0, nbytes, len(staging)):
+        step = min(len(staging), nbytes - start)
+        _to_device(target.device, address + start, ctypes.addressof(staging), step, location)
+
+
+def associate(item: Item, target: Place, location: str) -> None:
+    """Make memory that the user allocated the device's copy of a contiguous item."""
+    footprint = item.view.footprint()
+    if footprint is None or len(footprint.axes) > 1 or footprint.start != item.view.address:
+        problem = "is not contiguous. Use np.ascontiguousarray() of it" if footprint else "is empty"
+        raise MappingError(f"{location}: cannot give device memory to '{item.name}', which {problem}.")
+    address = _checked(target, footprint.nbytes, "at", location, "associate")
+    target.device.table.associate(item, address, location)
+
+
+def block_at(device: Device, address: int) -> tuple[int, int] | None:
+    """Return the start and size of the block from `allocate` that holds an address."""
+    blocks = device.blocks.copy().items()
+    return next(((start, size) for start, size in blocks if 0 <= address - start < size), None)
+
+
+def device_of(address: int, number: int | None, location: str) -> Device:
+    """Return the device whose memory an address is in. Only for another library's is `number` needed."""
+    owners = [
+        device
+        for device in (*devices.devices(), devices.host())
+        if block_at(device, address) or (not device.shares_memory and device.table.host_address(address))
+    ]
+    if number is None and not (address and devices.devices()):  # no memory, or only the host's
+        return devices.host() if address else devices.select(None, location)
+    if number is None and len(owners) != 1:
+        raise MappingError(f"{location}: cannot tell which device {address:#x} is on. Say so with device=.")
+    device = owners[0] if number is None else devices.exactly(number)
+    if owners and device not in owners:
+        raise MappingError(
+            f"{location}: {address:#x} is on device {owners[0].number}, not device {device.number}."
+        )
+    return device
+
+
+def checked_block(device: Device, view: View, location: str) -> tuple[int, int] | None:
+    """Return the block that a view of device memory starts in, if it is known, having checked that it fits."""
+    block, footprint = block_at(device, view.address), view.footprint()
+    start, nbytes = block or (1, 2**64 - 1)
+    if footprint and not start <= footprint.start <= footprint.stop <= start + nbytes:
+        problem = f"the block at {start:#x} has {nbytes}" if block else "that is not an address"
+        raise MappingError(
+            f"{location}: an array of shape {view.shape} at {view.address:#x} spans "
+            f"{footprint.stop - footprint.start} bytes, but {problem}."
+        )
+    return block
+
+
+def _checked(place: Place, nbytes: int, side: str, location: str, verb: str = "copy") -> int:
     """Return the address, having checked it as far as the size of its block is known."""
     device, base, offset, room = place
     room = device.blocks.get(base) if room is None else room
@@ -71,7 +185,7 @@ def _checked(place: Place, nbytes: int, side: str, location: str) -> int:
     else:
         return base + offset
     raise MappingError(
-        f"{location}: cannot copy {nbytes} bytes {side} {base:#x} + {offset} on device {device.number}: {problem}."
+        f"{location}: cannot {verb} {nbytes} bytes {side} {base:#x} + {offset} on device {device.number}: {problem}."
     )
 
 
@@ -79,9 +193,7 @@ def _owner(device: Device, address: int) -> Device | None:
     """Return the device if the address is in its own memory, or None once it is safe to use as the host's."""
     if not device.shares_memory:
         return device
-    if not device.is_host and any(
-        0 <= address - start < size for start, size in device.blocks.copy().items()
-    ):
+    if not device.is_host and block_at(device, address):
         return device
     device.backend.wait()
     return None

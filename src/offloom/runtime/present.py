@@ -1,104 +1,33 @@
 """The present table: which host data has a copy on a device, and for how long."""
 
-from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from time import perf_counter
-from typing import NamedTuple
 
 from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime.events import Event, EventKind, emit, recordings
 from offloom.runtime.index import FootprintIndex
+from offloom.runtime.mappings import (
+    ASSOCIATED,
+    DYNAMIC,
+    FIELD,
+    STRUCTURED,
+    Held,
+    Item,
+    Mapping,
+    Place,
+    counts_after_exit,
+    plan_absent,
+)
 from offloom.runtime.pool import Pool, format_nbytes
 from offloom.runtime.views import Box, Footprint, View, box_of, covers
 
+__all__ = ["Held", "Item", "PresentTable", "SharedTable"]
+
 _ALIGNMENT = 16  # a copy keeps its host address modulo this, so what is aligned there is aligned here
 _REMEMBERED_VIEWS = 256  # for each mapping
-
-
-class Item(NamedTuple):
-    """One array in a construct's clauses. `owner` is whatever keeps its memory valid."""
-
-    view: View
-    name: str
-    to_device: bool
-    from_device: bool
-    owner: object
-    readonly: bool = False
-    implicit: bool = False
-    always: bool = False
-    present: bool = False
-    delete: bool = False
-
-
-class _Mapping:
-    """One block of device memory, mirroring the views that one construct found absent and overlapping."""
-
-    __slots__ = (
-        "block",
-        "count",
-        "filled",
-        "location",
-        "name",
-        "nbytes",
-        "offset",
-        "owners",
-        "pieces",
-        "start",
-        "views",
-    )
-
-    def __init__(self, members: Sequence[tuple[Item, Footprint]], location: str) -> None:
-        self.pieces = list(dict.fromkeys(footprint for _, footprint in members))
-        self.start = min(piece.start for piece in self.pieces)
-        self.nbytes = max(piece.stop for piece in self.pieces) - self.start
-        self.name = ", ".join(dict.fromkeys(item.name for item, _ in members))
-        self.location = location
-        self.owners = [item.owner for item, _ in members]
-        self.views: deque[View] = deque()  # its keys in the table's memo, oldest first
-        self.block = 0
-        self.filled = False  # whether a copy or a kernel has written to it
-        self.offset = 0  # device address minus host address
-        self.count = 0  # OpenMP's reference count; 0 before it is in the table, and after
-
-
-class _Place(NamedTuple):
-    """Where an item's elements are: all of them, or those of `box`."""
-
-    mapping: _Mapping
-    footprint: Footprint
-    box: Box | None = None
-
-
-class Held:
-    """What a structured construct has mapped.
-
-    `addresses[k]` is the device address of element 0 of item k. `boxes[k]` is None, unless the item is
-    implicit and only that section of it is on the device.
-    """
-
-    __slots__ = ("_items", "_mappings", "_places", "addresses", "boxes")
-
-    def __init__(
-        self,
-        addresses: list[int],
-        boxes: list[Box | None],
-        items: Sequence[Item] = (),
-        places: Sequence[_Place | None] = (),
-        mappings: Collection[_Mapping] = (),
-    ) -> None:
-        self.addresses = addresses
-        self.boxes = boxes
-        self._items = items
-        self._places = places
-        self._mappings = mappings
-
-    def note_written(self, k: int) -> None:
-        """Record that a kernel which stores to item k has finished."""
-        if self._places and (place := self._places[k]):
-            place.mapping.filled = True
 
 
 class PresentTable:
@@ -112,15 +41,17 @@ class PresentTable:
         self._backend = backend
         self._pool = pool
         self._lock = fork_safe_lock()
-        self._mappings: set[_Mapping] = set()
-        self._index: FootprintIndex[_Mapping] = FootprintIndex()
-        self._memo: dict[View, _Place] = {}  # views lately found to be wholly present
+        self._mappings: set[Mapping] = set()
+        self._associations: dict[int, Mapping] = {}  # by host address
+        self._index: FootprintIndex[Mapping] = FootprintIndex()
+        self._memo: dict[View, Place] = {}  # views lately found to be wholly present
 
     def __len__(self) -> int:
         return len(self._mappings)
 
     def enter(self, items: Sequence[Item], location: str) -> Held:
         """Begin a structured construct. If this fails, the table is as it was."""
+        unit = STRUCTURED if items and items[0].openacc else DYNAMIC
         with self._lock:
             # The hot path: views seen before, and nothing to copy.
             memo = self._memo
@@ -131,15 +62,15 @@ class PresentTable:
                 view = item.view
                 place = memo.get(view)
                 if place is None or item.always:
-                    return self._enter_slowly(items, location)
+                    return self._enter_slowly(items, location, unit)
                 mapping = place.mapping
                 addresses.append(view.address + mapping.offset)
                 places.append(place)
                 counts[mapping] = mapping.count
-            held = Held(addresses, [None] * len(addresses), items, places, counts)
+            held = Held(addresses, [None] * len(addresses), items, places, counts, unit)
             try:
                 for mapping in counts:
-                    mapping.count += 1
+                    mapping.count += unit
             except BaseException:
                 self._set_counts(counts, location)
                 raise
@@ -151,11 +82,11 @@ class PresentTable:
         If an exception `interrupted` its body, work that finished comes back, but unfilled memory does not.
         """
         with self._lock:
-            items, places, mappings = held._items, held._places, held._mappings
+            items, places, mappings, unit = held._items, held._places, held._mappings, held._unit
             held._items = held._places = held._mappings = ()
             # The hot path: nothing to copy and nothing to unmap.
             for mapping in mappings:
-                if mapping.count < 2:
+                if mapping.count == unit or not mapping.count & FIELD * unit:
                     break
             else:
                 for item in items:
@@ -163,11 +94,11 @@ class PresentTable:
                         break
                 else:
                     for mapping in mappings:
-                        mapping.count -= 1
+                        mapping.count -= unit
                     return
 
             places = [self._follow(place) for place in places]
-            counts = _counts_after_exit(items, places)
+            counts = counts_after_exit(items, places, unit)
             if interrupted:
                 places = [place if place and place.mapping.filled else None for place in places]
             try:
@@ -177,19 +108,20 @@ class PresentTable:
                 self._set_counts(counts, location)
 
     def enter_data(self, items: Sequence[Item], location: str) -> None:
-        """Do `target enter data`. If this fails, the table is as it was."""
-        self.enter(items, location)
+        """Do `enter data`. If this fails, the table is as it was."""
+        with self._lock:
+            self._enter_slowly(items, location, DYNAMIC)
 
     def exit_data(self, items: Sequence[Item], location: str) -> None:
-        """Do `target exit data`. If a copy fails the data stays mapped, so that nothing is lost."""
+        """Do `exit data`. If a copy fails the data stays mapped, so that nothing is lost."""
         with self._lock:
             places = [self._resolve(item, "unmap", location) for item in items]
-            counts = _counts_after_exit(items, places)
+            counts = counts_after_exit(items, places, DYNAMIC)
             self._copy_out(items, places, counts, location)
             self._set_counts(counts, location)
 
     def update(self, items: Sequence[Item], location: str) -> None:
-        """Do `target update`."""
+        """Do `update`."""
         with self._lock:
             places = [self._resolve(item, "update", location) for item in items]
             for item, place in zip(items, places, strict=True):
@@ -220,11 +152,74 @@ class PresentTable:
         """Tell whether the byte at a host address is mapped."""
         return self.lookup(View(address, (), (), 1)) is not None
 
+    def host_address(self, address: int) -> int | None:
+        """Return the host address whose copy is at a device address, if there is one."""
+        with self._lock:
+            for mapping in self._mappings:
+                byte = View(address - mapping.offset, (), (), 1)
+                if 0 <= byte.address - mapping.start < mapping.nbytes and self.lookup(byte) == address:
+                    return byte.address
+            return None
+
+    def associate(self, item: Item, address: int, location: str) -> None:
+        """Make the user's device memory the copy of a contiguous item. Nothing is copied."""
+        footprint = item.view.footprint()
+        assert footprint
+        with self._lock:
+            mapping = Mapping([(item, footprint)], location)
+            mapping.offset, mapping.count, mapping.filled = address - mapping.start, ASSOCIATED, True
+            same = self._associations.get(mapping.start)
+            if same and not item.openacc and (same.offset, same.nbytes) == (mapping.offset, mapping.nbytes):
+                return
+            taken = self.associated_within(address, mapping.nbytes) if item.openacc else None
+            if other := next(iter(self._index.overlapping(footprint)), taken):
+                raise MappingError(
+                    f"{location}: cannot give '{item.name}' the memory at {address:#x} on device {self._number}: "
+                    f"one of them belongs to '{other.name}', mapped at {other.location}. Unmap that first."
+                )
+            self._associations[mapping.start] = mapping
+            self._insert(mapping)
+
+    def disassociate(self, address: int, location: str) -> None:
+        """End the association that starts at a host address. Nothing is copied or freed."""
+        with self._lock:
+            if address not in self._associations:
+                raise MappingError(
+                    f"{location}: no device memory was associated with {address:#x} on device {self._number}. "
+                    "Give the array or address that began the association."
+                )
+            self._end([self._associations[address]], location)
+
+    def associated_within(self, address: int, nbytes: int) -> Mapping | None:
+        """Return an association that uses some of these bytes of the device."""
+        with self._lock:
+            found = self._associations.values()
+            return next((m for m in found if -m.nbytes < m.start + m.offset - address < nbytes), None)
+
+    def end_openacc(self, location: str) -> None:
+        """Unmap what OpenACC has mapped, with no copies."""
+        with self._lock:
+            self._end([mapping for mapping in self._mappings if mapping.openacc], location)
+
     # The lock is held in all that follows.
 
-    def _enter_slowly(self, items: Sequence[Item], location: str) -> Held:
+    def _end(self, mappings: Sequence[Mapping], location: str) -> None:
+        for mapping in mappings:
+            if mapping.count & FIELD * STRUCTURED:
+                raise MappingError(
+                    f"{location}: cannot unmap '{mapping.name}' on device {self._number}: an OpenACC construct "
+                    "still holds it. Move this call after the end of the construct."
+                )
+        self._set_counts(dict.fromkeys(mappings, 0), location)
+
+    def _insert(self, mapping: Mapping) -> None:
+        self._mappings.add(mapping)
+        for piece in mapping.pieces:
+            self._index.add(piece, mapping)
+
+    def _enter_slowly(self, items: Sequence[Item], location: str, unit: int) -> Held:
         places = [self._resolve(item, "map", location) for item in items]
-        fresh = _plan_absent(items, places, location)
+        fresh = plan_absent(items, places, location)
         before = {place.mapping: place.mapping.count for place in places if place}
         try:
             for mapping in fresh:
@@ -233,22 +228,20 @@ class PresentTable:
                 if place and item.to_device and (item.always or not place.mapping.count):
                     self._copy("to_device", item, place, location)
             for mapping in fresh:
-                self._mappings.add(mapping)
-                for piece in mapping.pieces:
-                    self._index.add(piece, mapping)
+                self._insert(mapping)
             addresses = []
             for item, place in zip(items, places, strict=True):
                 addresses.append(item.view.address + (place.mapping.offset if place else 0))
                 if place and place.box is None:
                     self._remember(item.view, place)
             for mapping in before:
-                mapping.count += 1
-            return Held(addresses, [place.box if place else None for place in places], items, places, before)
+                mapping.count += unit
+            return Held(addresses, list(map(_box, items, places)), items, places, before, unit)
         except BaseException:
             self._set_counts(before, location)
             raise
 
-    def _resolve(self, item: Item, verb: str, location: str) -> _Place | None:
+    def _resolve(self, item: Item, verb: str, location: str) -> Place | None:
         """Find an item, or return None if it is empty or absent. Raise if it is neither in nor out."""
         if place := self._memo.get(item.view):
             return place
@@ -258,31 +251,37 @@ class PresentTable:
         touched = self._index.overlapping(footprint)
         if not touched:
             if item.present:
+                fix = (
+                    f"'data copyin({item.name})' or 'enter data'"
+                    if item.openacc
+                    else f"'target data map(to: {item.name})' or 'target enter data'"
+                )
+                fix += ", or add 'if_present'" if item.openacc and verb == "update" else ""
                 raise MappingError(
                     f"{location}: '{item.name}' must be present on device {self._number}, but is not.\n"
-                    f"Map it first, with 'target data map(to: {item.name})' or 'target enter data'."
+                    f"Map it first, with {fix}."
                 )
             return None
         if len(touched) == 1 and covers(touched[0].pieces, footprint):
-            return _Place(touched[0], footprint)
+            return Place(touched[0], footprint)
         if item.implicit:
             boxes = [(mapping, box) for mapping in touched if (box := box_of(item.view, mapping.pieces))]
             if len(boxes) == 1:
                 [(mapping, box)] = boxes
-                return _Place(mapping, item.view.section(box).footprint() or footprint, box)
+                return Place(mapping, item.view.section(box).footprint() or footprint, box)
         raise self._overlap_error(item, touched, verb, location)
 
-    def _covering(self, footprint: Footprint) -> _Place | None:
+    def _covering(self, footprint: Footprint) -> Place | None:
         touched = self._index.overlapping(footprint)
         if len(touched) == 1 and covers(touched[0].pieces, footprint):
-            return _Place(touched[0], footprint)
+            return Place(touched[0], footprint)
         return None
 
-    def _follow(self, place: _Place | None) -> _Place | None:
+    def _follow(self, place: Place | None) -> Place | None:
         """Find held elements again: since the entry, they may have been unmapped and even mapped anew."""
         return self._covering(place.footprint) if place and not place.mapping.count else place
 
-    def _remember(self, view: View, place: _Place) -> None:
+    def _remember(self, view: View, place: Place) -> None:
         if view not in self._memo:
             views = place.mapping.views
             views.append(view)
@@ -291,7 +290,7 @@ class PresentTable:
                 del self._memo[views[0]]
                 views.popleft()
 
-    def _allocate(self, mapping: _Mapping, location: str) -> None:
+    def _allocate(self, mapping: Mapping, location: str) -> None:
         began = perf_counter() if recordings else 0.0
         padding = mapping.start % _ALIGNMENT
         try:
@@ -302,7 +301,7 @@ class PresentTable:
         if began:
             self._emit("alloc", mapping.nbytes, mapping.name, location, began)
 
-    def _set_counts(self, counts: dict[_Mapping, int], location: str) -> None:
+    def _set_counts(self, counts: dict[Mapping, int], location: str) -> None:
         """Store the counts, and unmap whatever has none left."""
         with ExitStack() as unmapping:  # one failure does not stop the rest
             for mapping, count in reversed(counts.items()):
@@ -310,7 +309,7 @@ class PresentTable:
                 if not count:
                     unmapping.callback(self._unmap, mapping, location)
 
-    def _unmap(self, mapping: _Mapping, location: str) -> None:
+    def _unmap(self, mapping: Mapping, location: str) -> None:
         """Undo as much of a mapping as was made."""
         began = perf_counter() if recordings else 0.0
         for view in mapping.views:
@@ -318,6 +317,8 @@ class PresentTable:
         for piece in mapping.pieces:
             self._index.discard(piece)
         self._mappings.discard(mapping)
+        if self._associations.get(mapping.start) is mapping:
+            del self._associations[mapping.start]
         try:
             if mapping.block:
                 self._pool.free(mapping.block)
@@ -329,8 +330,8 @@ class PresentTable:
     def _copy_out(
         self,
         items: Sequence[Item],
-        places: Sequence[_Place | None],
-        counts: dict[_Mapping, int],
+        places: Sequence[Place | None],
+        counts: dict[Mapping, int],
         location: str,
     ) -> None:
         for item, place in zip(items, places, strict=True):
@@ -342,7 +343,7 @@ class PresentTable:
             ):
                 self._copy("from_device", item, place, location)
 
-    def _copy(self, direction: EventKind, item: Item, place: _Place, location: str) -> None:
+    def _copy(self, direction: EventKind, item: Item, place: Place, location: str) -> None:
         began = perf_counter() if recordings else 0.0
         offset = place.mapping.offset
         place.mapping.filled |= direction == "to_device"
@@ -358,7 +359,7 @@ class PresentTable:
         emit(Event(kind, self._number, nbytes, name, location, perf_counter() - began))
 
     def _overlap_error(
-        self, item: Item, touched: Sequence[_Mapping], verb: str, location: str
+        self, item: Item, touched: Sequence[Mapping], verb: str, location: str
     ) -> MappingError:
         named = [f"'{mapping.name}' (mapped at {mapping.location})" for mapping in touched[:3]]
         others = " and ".join(named) + (f" and {len(touched) - 3} more" if len(touched) > 3 else "")
@@ -372,7 +373,7 @@ class PresentTable:
             + (", or unmap those first." if verb == "map" else ".")
         )
 
-    def _memory_error(self, mapping: _Mapping, location: str) -> OutOfMemoryError:
+    def _memory_error(self, mapping: Mapping, location: str) -> OutOfMemoryError:
         info = self._backend.info
         advice = "Map a section at a time, or unmap what is no longer needed."
         if 2 * sum(piece.nbytes for piece in mapping.pieces) <= mapping.nbytes:
@@ -393,6 +394,9 @@ class SharedTable(PresentTable):
     def exit(self, held: Held, location: str, *, copy_back: bool = True, interrupted: bool = False) -> None:
         held._items = ()
 
+    def enter_data(self, items: Sequence[Item], location: str) -> None:
+        pass
+
     def exit_data(self, items: Sequence[Item], location: str) -> None:
         pass
 
@@ -405,28 +409,21 @@ class SharedTable(PresentTable):
     def translate(self, item: Item, location: str) -> int | None:
         return item.view.address
 
+    def host_address(self, address: int) -> int | None:
+        return address
 
-def _plan_absent(items: Sequence[Item], places: list[_Place | None], location: str) -> list[_Mapping]:
-    """Make a mapping for each set of absent items that overlaps link together, and fill in their places."""
-    absent = {k: fp for k, item in enumerate(items) if not places[k] and (fp := item.view.footprint())}
-    mappings = []
-    while absent:
-        first = next(iter(absent))
-        group = [(first, absent.pop(first))]
-        for _, footprint in group:  # which grows
-            group += [(k, absent.pop(k)) for k in list(absent) if absent[k].overlaps(footprint)]
-        mapping = _Mapping([(items[k], footprint) for k, footprint in sorted(group)], location)
-        for k, footprint in group:
-            places[k] = _Place(mapping, footprint)
-        mappings.append(mapping)
-    return mappings
+    def associate(self, item: Item, address: int, location: str) -> None:
+        if address != item.view.address:
+            raise MappingError(
+                f"{location}: cannot give '{item.name}' other memory on device {self._number}, which works on "
+                "the host's own. Use the array itself there."
+            )
+
+    def disassociate(self, address: int, location: str) -> None:
+        pass
 
 
-def _counts_after_exit(items: Iterable[Item], places: Iterable[_Place | None]) -> dict[_Mapping, int]:
-    """Lower each mapping's count once, however many of the items lie in it."""
-    counts: dict[_Mapping, int] = {}
-    for item, place in zip(items, places, strict=True):
-        if place:
-            mapping = place.mapping
-            counts[mapping] = 0 if item.delete else counts.get(mapping, mapping.count - 1)
-    return counts
+def _box(item: Item, place: Place | None) -> Box | None:
+    if place:
+        return place.box
+    return ((0, 0),) * len(item.view.shape) if item.no_create else None

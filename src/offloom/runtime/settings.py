@@ -12,6 +12,8 @@ from offloom.plugins import machine
 
 Offload = Literal["default", "mandatory", "disabled"]
 
+ACC_DEVICE_TYPES = ("default", "host", "not_host", "nvidia", "radeon", "virtual")
+
 _MAX_VIRTUAL_DEVICES = 256
 _INT_MAX = 2**31 - 1
 
@@ -32,6 +34,9 @@ class Settings:
     num_threads: int | None
     num_teams: int | None
     teams_thread_limit: int | None
+    acc_device_type: str
+    acc_device_num: int | None
+    acc_dimensions: tuple[int | None, ...]  # gangs, workers, vector length
     virtual_devices: int
     virtual_memory_nbytes: int | None
     local_rank: int
@@ -49,6 +54,9 @@ def settings() -> Settings:
         num_threads=num_threads,
         num_teams=_standard_integer("OMP_NUM_TEAMS", least=1),
         teams_thread_limit=_standard_integer("OMP_TEAMS_THREAD_LIMIT", least=1),
+        acc_device_type=_acc_device_type(),
+        acc_device_num=_standard_integer("ACC_DEVICE_NUM", least=0),
+        acc_dimensions=_acc_dimensions(),
         virtual_devices=_virtual_devices(),
         virtual_memory_nbytes=_virtual_memory_nbytes(),
         local_rank=local_rank,
@@ -70,6 +78,22 @@ def _target_offload() -> Offload:
     if text not in ("", "default"):
         _ignore("OMP_TARGET_OFFLOAD", "mandatory, disabled or default")
     return "default"
+
+
+def _acc_device_type() -> str:
+    text = _text("ACC_DEVICE_TYPE").lower() or "default"
+    if text in ACC_DEVICE_TYPES:
+        return text
+    _ignore("ACC_DEVICE_TYPE", f"one of {', '.join(ACC_DEVICE_TYPES)}")
+    return "default"
+
+
+def _acc_dimensions() -> tuple[int | None, ...]:
+    sizes = [_integer(field or "0") for field in _text("GOMP_OPENACC_DIM").split(":")]
+    if len(sizes) > 3 or None in sizes:
+        _ignore("GOMP_OPENACC_DIM", "gangs:workers:vector, each an integer or empty")
+        sizes = []
+    return tuple(size or None for size in [*sizes, 0, 0, 0][:3])
 
 
 def _standard_integer(name: str, *, least: int, listed: bool = False) -> int | None:

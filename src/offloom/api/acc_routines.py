@@ -1,0 +1,262 @@
+"""OpenACC's routines for devices and data. An array may stand for an address and a length."""
+
+import operator
+from collections.abc import Callable
+from typing import Final, SupportsIndex
+
+import numpy as np
+
+from offloom.api import addresses
+from offloom.api.addresses import Address
+from offloom.api.standard import in_regions_too
+from offloom.errors import MappingError
+from offloom.location import callers_line
+from offloom.runtime import acc_devices, devices, memory
+from offloom.runtime.devices import Device
+from offloom.runtime.present import Item
+
+_VENDORS = {"nvidia": "NVIDIA", "amd": "AMD"}
+
+
+class DeviceRoutines:
+    device_none: Final = acc_devices.NONE
+    device_default: Final = acc_devices.DEFAULT
+    device_host: Final = acc_devices.HOST
+    device_not_host: Final = acc_devices.NOT_HOST
+    device_nvidia: Final = acc_devices.NVIDIA
+    device_radeon: Final = acc_devices.RADEON
+    device_virtual: Final = acc_devices.VIRTUAL
+
+    property_memory: Final = 1
+    property_free_memory: Final = 2
+    property_shared_memory_support: Final = 3
+    property_name: Final = 0x10001
+    property_vendor: Final = 0x10002
+    property_driver: Final = 0x10003
+
+    @staticmethod
+    def get_num_devices(dev_type: int) -> int:
+        return len(acc_devices.of_type(dev_type))
+
+    @staticmethod
+    def set_device_type(dev_type: int) -> None:
+        """Chooses the type of device for this thread's constructs and routines."""
+        acc_devices.make_current(acc_devices.chosen(dev_type))
+
+    @staticmethod
+    def get_device_type() -> int:
+        return acc_devices.TYPE_OF_KIND[acc_devices.peek().kind]
+
+    @staticmethod
+    def set_device_num(dev_num: int, dev_type: int) -> None:
+        """Chooses this thread's device. A negative number is the default, and `device_none` keeps the type."""
+        dev_type = dev_type or DeviceRoutines.get_device_type()
+        acc_devices.make_current(acc_devices.numbered(operator.index(dev_num), dev_type))
+
+    @staticmethod
+    def get_device_num(dev_type: int) -> int:
+        """The number within the type of the device that this thread would use, or -1 if there is none."""
+        found = acc_devices.of_type(dev_type)
+        return found.index(acc_devices.chosen(dev_type)) if found else -1
+
+    @staticmethod
+    def get_property(dev_num: int, dev_type: int, property: int) -> int:
+        """A size in bytes or a truth value, or 0 for a property that is not a number."""
+        device = acc_devices.numbered(operator.index(dev_num), dev_type)
+        if property == DeviceRoutines.property_free_memory:
+            device.pool.trim()
+            return device.backend.available_nbytes()
+        numbers: dict[int, int] = {
+            DeviceRoutines.property_memory: device.info.memory_nbytes,
+            DeviceRoutines.property_shared_memory_support: int(device.shares_memory),
+        }
+        return numbers.get(property, 0)
+
+    @staticmethod
+    def get_property_string(dev_num: int, dev_type: int, property: int) -> str | None:
+        """None for a property that is not a string."""
+        info = acc_devices.numbered(operator.index(dev_num), dev_type).info
+        major, minor = divmod(info.driver_version // 10, 100)
+        driver = {"nvidia": "CUDA", "amd": "HSA"}.get(info.kind)
+        strings: dict[int, str] = {
+            DeviceRoutines.property_name: info.name,
+            DeviceRoutines.property_vendor: _VENDORS.get(info.kind, "offloom"),
+            DeviceRoutines.property_driver: f"{driver} {major}.{minor}" if driver else "offloom",
+        }
+        return strings.get(property)
+
+    @staticmethod
+    def init(dev_type: int) -> None:
+        """Chooses the type and opens its device now, so that the first construct does not pay for it."""
+        DeviceRoutines.set_device_type(dev_type)
+        acc_devices.peek().backend.available_nbytes()
+
+    @staticmethod
+    def init_device(dev_num: int, dev_type: int) -> None:
+        DeviceRoutines.set_device_num(dev_num, dev_type)
+        acc_devices.peek().backend.available_nbytes()
+
+    @staticmethod
+    def shutdown(dev_type: int) -> None:
+        """Unmaps what OpenACC has mapped on the devices of a type, and copies nothing back."""
+        for device in acc_devices.of_type(dev_type):
+            acc_devices.shut_down(device, callers_line())
+
+    @staticmethod
+    def shutdown_device(dev_num: int, dev_type: int) -> None:
+        acc_devices.shut_down(acc_devices.numbered(operator.index(dev_num), dev_type), callers_line())
+
+    @staticmethod
+    @in_regions_too
+    def on_device(dev_type: int) -> bool:
+        """Whether the caller runs on a device of that type."""
+        return dev_type == acc_devices.HOST
+
+
+class DataRoutines:
+    @staticmethod
+    def malloc(bytes: int) -> int:
+        """The address of new memory on the current device, or 0 for none."""
+        return memory.allocate(_current(), operator.index(bytes), callers_line())
+
+    @staticmethod
+    def free(data_dev: SupportsIndex) -> None:
+        memory.free(_current(), operator.index(data_dev), callers_line())
+
+    @staticmethod
+    def copyin(data_arg: Address, bytes: int | None = None) -> int:
+        """As `enter data copyin`. Gives the device's address."""
+        return _enter(_item(data_arg, bytes)._replace(to_device=True))
+
+    @staticmethod
+    def create(data_arg: Address, bytes: int | None = None) -> int:
+        """As `enter data create`. Gives the device's address."""
+        return _enter(_item(data_arg, bytes))
+
+    present_or_copyin = pcopyin = copyin
+    present_or_create = pcreate = create
+
+    @staticmethod
+    def copyout(data_arg: Address, bytes: int | None = None) -> None:
+        _do(_current().table.exit_data, data_arg, bytes, from_device=True)
+
+    @staticmethod
+    def copyout_finalize(data_arg: Address, bytes: int | None = None) -> None:
+        _do(_current().table.exit_data, data_arg, bytes, from_device=True, delete=True)
+
+    @staticmethod
+    def delete(data_arg: Address, bytes: int | None = None) -> None:
+        _do(_current().table.exit_data, data_arg, bytes)
+
+    @staticmethod
+    def delete_finalize(data_arg: Address, bytes: int | None = None) -> None:
+        _do(_current().table.exit_data, data_arg, bytes, delete=True)
+
+    @staticmethod
+    def update_device(data_arg: Address, bytes: int | None = None) -> None:
+        _do(_current().table.update, data_arg, bytes, to_device=True, present=True)
+
+    @staticmethod
+    def update_self(data_arg: Address, bytes: int | None = None) -> None:
+        _do(_current().table.update, data_arg, bytes, from_device=True, present=True)
+
+    @staticmethod
+    def map_data(data_arg: Address, data_dev: Address, bytes: int | None = None) -> None:
+        """Makes device memory the copy of host memory, which is then present until `unmap_data`."""
+        target = addresses.place(data_dev, 0, _current(), written=True, openacc=True)
+        memory.associate(_item(data_arg, bytes), target, callers_line())
+
+    @staticmethod
+    def unmap_data(data_arg: Address) -> None:
+        """Undoes `map_data`. It copies and frees nothing."""
+        _current().table.disassociate(addresses.host_view(data_arg).address, callers_line())
+
+    @staticmethod
+    def deviceptr(data_arg: Address) -> int:
+        """The address of the device's copy, or 0 if there is none."""
+        return _current().table.lookup(addresses.host_view(data_arg)) or 0
+
+    @staticmethod
+    def hostptr(data_dev: SupportsIndex) -> int:
+        """The host address whose copy is at a device address, or 0 if there is none."""
+        return _current().table.host_address(operator.index(data_dev)) or 0
+
+    @staticmethod
+    def is_present(data_arg: Address, bytes: int | None = None) -> bool:
+        """Whether all of it is in one mapping. A length of 0 asks about the first byte."""
+        if isinstance(data_arg, int) and not data_arg:
+            return False
+        if bytes or (bytes is None and isinstance(data_arg, np.ndarray)):
+            return _current().table.lookup(_item(data_arg, bytes).view) is not None
+        return _current().table.is_present(addresses.host_view(data_arg).address)
+
+    @staticmethod
+    def memcpy_to_device(data_dev_dest: Address, data_host_src: Address, bytes: int | None = None) -> None:
+        _copy(data_dev_dest, _current(), data_host_src, devices.host(), bytes)
+
+    @staticmethod
+    def memcpy_from_device(data_host_dest: Address, data_dev_src: Address, bytes: int | None = None) -> None:
+        _copy(data_host_dest, devices.host(), data_dev_src, _current(), bytes)
+
+    @staticmethod
+    def memcpy_device(data_dev_dest: Address, data_dev_src: Address, bytes: int | None = None) -> None:
+        _copy(data_dev_dest, _current(), data_dev_src, _current(), bytes)
+
+    @staticmethod
+    def memcpy_d2d(
+        data_arg_dest: Address, data_arg_src: Address, bytes: int, dev_num_dest: int, dev_num_src: int
+    ) -> None:
+        """Copies between the copies of host data on two devices of the current type."""
+        type_, ends = DeviceRoutines.get_device_type(), []
+        for data_arg, number in (data_arg_dest, dev_num_dest), (data_arg_src, dev_num_src):
+            device = acc_devices.numbered(operator.index(number), type_)
+            host = addresses.place(data_arg, 0, devices.host(), written=False, openacc=True)
+            item = _item(data_arg, bytes)._replace(present=True)
+            address = device.table.translate(item, callers_line())
+            ends.append(memory.Place(device, address or 0, 0, host.nbytes))
+        memory.copy(ends[0], ends[1], operator.index(bytes), callers_line())
+
+
+def _current() -> Device:
+    return acc_devices.current(callers_line())
+
+
+def _item(address: Address, nbytes: int | None) -> Item:
+    return addresses.host_item(address, nbytes, openacc=True)
+
+
+def _enter(item: Item) -> int:
+    table = _current().table
+    table.enter_data([item], callers_line())
+    return table.lookup(item.view) or 0
+
+
+def _do(
+    action: Callable[[list[Item], str], None],
+    address: Address,
+    nbytes: int | None,
+    *,
+    to_device: bool = False,
+    from_device: bool = False,
+    present: bool = False,
+    delete: bool = False,
+) -> None:
+    item = _item(address, nbytes)
+    item = item._replace(to_device=to_device, from_device=from_device, present=present, delete=delete)
+    action([item], callers_line())
+
+
+def _copy(dest: Address, receiver: Device, src: Address, sender: Device, nbytes: int | None) -> None:
+    target = addresses.place(dest, 0, receiver, written=True, openacc=True)
+    source = addresses.place(src, 0, sender, written=False, openacc=True)
+    if nbytes is None:
+        sizes = {end.nbytes for end in (target, source) if end.nbytes is not None}
+        if len(sizes) != 1:
+            problem = (
+                f"the arrays have {target.nbytes} and {source.nbytes} bytes"
+                if sizes
+                else "neither is an array"
+            )
+            raise MappingError(f"{callers_line()}: cannot tell how much to copy: {problem}. Give a length.")
+        [nbytes] = sizes
+    memory.copy(target, source, operator.index(nbytes), callers_line())

@@ -1,0 +1,131 @@
+"""The entries of the present table, and the arithmetic of their reference counts."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from offloom.runtime.views import Box, Footprint, View
+
+# A mapping's counts are fields of one integer, so they are saved, restored and tested for zero together.
+DYNAMIC = 1  # OpenACC's dynamic count, which is also OpenMP's only one
+STRUCTURED = 1 << 48  # OpenACC's structured count, which no `exit data` can lower
+ASSOCIATED = 1 << 96  # the device memory is the user's, and no construct ends the mapping
+FIELD = STRUCTURED - 1
+
+
+class Item(NamedTuple):
+    """One array in a construct's clauses. `owner` is whatever keeps its memory valid."""
+
+    view: View
+    name: str
+    to_device: bool
+    from_device: bool
+    owner: object
+    readonly: bool = False
+    implicit: bool = False
+    always: bool = False
+    present: bool = False
+    delete: bool = False
+    no_create: bool = False
+    openacc: bool = False
+
+
+class Mapping:
+    """One block of device memory, mirroring the views that one construct found absent and overlapping."""
+
+    __slots__ = (
+        "block",
+        "count",
+        "filled",
+        "location",
+        "name",
+        "nbytes",
+        "offset",
+        "openacc",
+        "owners",
+        "pieces",
+        "start",
+        "views",
+    )
+
+    def __init__(self, members: Sequence[tuple[Item, Footprint]], location: str) -> None:
+        self.pieces = list(dict.fromkeys(footprint for _, footprint in members))
+        self.start = min(piece.start for piece in self.pieces)
+        self.nbytes = max(piece.stop for piece in self.pieces) - self.start
+        self.name = ", ".join(dict.fromkeys(item.name for item, _ in members))
+        self.location = location
+        self.openacc = members[0][0].openacc
+        self.owners = [item.owner for item, _ in members]
+        self.views: deque[View] = deque()  # its keys in the table's memo, oldest first
+        self.block = 0  # from the pool; an association has none
+        self.filled = False  # whether a copy or a kernel has written to it
+        self.offset = 0  # device address minus host address
+        self.count = 0  # 0 before it is in the table, and after
+
+
+class Place(NamedTuple):
+    """Where an item's elements are: all of them, or those of `box`."""
+
+    mapping: Mapping
+    footprint: Footprint
+    box: Box | None = None
+
+
+class Held:
+    """What a structured construct has mapped.
+
+    `addresses[k]` is the device address of element 0 of item k. `boxes[k]` is None, unless the item is
+    implicit and only that section of it is on the device, or is `no_create` and none of it is.
+    """
+
+    __slots__ = ("_items", "_mappings", "_places", "_unit", "addresses", "boxes")
+
+    def __init__(
+        self,
+        addresses: list[int],
+        boxes: list[Box | None],
+        items: Sequence[Item] = (),
+        places: Sequence[Place | None] = (),
+        mappings: Collection[Mapping] = (),
+        unit: int = DYNAMIC,
+    ) -> None:
+        self.addresses = addresses
+        self.boxes = boxes
+        self._items = items
+        self._places = places
+        self._mappings = mappings
+        self._unit = unit
+
+    def note_written(self, k: int) -> None:
+        """Record that a kernel which stores to item k has finished."""
+        if self._places and (place := self._places[k]):
+            place.mapping.filled = True
+
+
+def plan_absent(items: Sequence[Item], places: list[Place | None], location: str) -> list[Mapping]:
+    """Make a mapping for each set of absent items that overlaps link together, and fill in their places."""
+    wanted = (k for k, item in enumerate(items) if not places[k] and not item.no_create)
+    absent = {k: footprint for k in wanted if (footprint := items[k].view.footprint())}
+    mappings = []
+    while absent:
+        first = next(iter(absent))
+        group = [(first, absent.pop(first))]
+        for _, footprint in group:  # which grows
+            group += [(k, absent.pop(k)) for k in list(absent) if absent[k].overlaps(footprint)]
+        mapping = Mapping([(items[k], footprint) for k, footprint in sorted(group)], location)
+        for k, footprint in group:
+            places[k] = Place(mapping, footprint)
+        mappings.append(mapping)
+    return mappings
+
+
+def counts_after_exit(items: Iterable[Item], places: Iterable[Place | None], unit: int) -> dict[Mapping, int]:
+    """Lower one count of each mapping once, however many of the items lie in it."""
+    counts: dict[Mapping, int] = {}
+    for item, place in zip(items, places, strict=True):
+        if place:
+            mapping = place.mapping
+            own = mapping.count & FIELD * unit
+            lowered = mapping.count - (own if item.delete else min(own, unit))
+            counts[mapping] = min(lowered, counts.get(mapping, lowered))
+    return counts
