@@ -40,7 +40,7 @@ def private_cache(tmp_path_factory):
 def configure(monkeypatch):
     """Start from an environment that says nothing, and give a way to set variables."""
     for name in list(os.environ):
-        if name.startswith(("OMP_", "OMPI_", "MPI_", "MV2_", "SLURM_", "OFFLOOM_VIRTUAL_")):
+        if name.startswith(("OMP_", "ACC_", "GOMP_", "OMPI_", "MPI_", "MV2_", "SLURM_", "OFFLOOM_VIRTUAL_")):
             monkeypatch.delenv(name)
 
     def configure(**variables):
@@ -71,7 +71,7 @@ def _on_gpu(kind, configure):
     if kind not in GPUS:
         pytest.skip(f"needs a real {kind} GPU")
     if GPUS[kind]:
-        configure(OMP_DEFAULT_DEVICE=GPUS[kind])
+        configure(OMP_DEFAULT_DEVICE=GPUS[kind], ACC_DEVICE_TYPE="radeon" if kind == "amd" else kind)
     device = devices.devices()[GPUS[kind]]
     assert device.kind == kind
     yield device

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import offloom
-from offloom import CompileError, DeviceError, DirectiveError, MappingError, jit, omp
+from offloom import DeviceError, DirectiveError, MappingError, jit, omp
 from offloom.runtime import memory
 from tests.oracle import run_script
 
@@ -183,9 +183,9 @@ def with_the_copy_in_a_region(a):
             a[0] = 5
 
 
-def test_regions_inside_take_the_hosts_array(virtual):
+def test_regions_inside_take_the_hosts_array_or_its_copy(virtual):
     for function in with_a_region_inside, with_a_region_inside.py_func:
         a = np.zeros(2)
         assert (function(a), a[0]) == ((2,), 5)
-    with pytest.raises(CompileError, match="DeviceArray"):
-        with_the_copy_in_a_region(a)
+    with_the_copy_in_a_region(a := np.zeros(2))
+    assert a[0] == 5
