@@ -45,6 +45,7 @@ class Translator(Constructs):
         self.place, self.would_fork, self.cell_types = Place(), False, cell_types
         self.claims, self.forks, self.cell_keys, self.reduced, self.own_accesses = [], {}, {}, {}, set()
         self._in_order = {}
+        self.asks_threads = False  # whether the user's code asks for a thread's number, or how many there are
 
     def free_variable(self, name: str) -> Bound:
         function = self.frame.function
@@ -136,6 +137,7 @@ class Translator(Constructs):
     def _ask(self, name: str) -> Bound:
         if name not in ("thread_num", "num_threads"):
             return self.query(name)
+        self.asks_threads |= self.place.in_threads
         if not self.place.in_threads:
             return const(int(name == "num_threads"))
         return self.query(name) if name == "thread_num" else self.team_size()

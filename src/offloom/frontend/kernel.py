@@ -93,6 +93,7 @@ class _Outermost:
             fastmath=self.options.fastmath,
             boundscheck=self.options.boundscheck,
             unproven=construct.unproven,
+            asks_threads=b.asks_threads,
         )
         present = set(ir.walk(parallel.body))
         kernel.forks = [(asked, _meets(fork)) for fork, asked in b.forks.items() if fork in present]

@@ -291,6 +291,7 @@ class Kernel:
     # For each fork: the threads that it asks for, if it does, and whether a larger team would be wrong.
     forks: list[tuple[Value | None, bool]] = field(default_factory=list)
     unproven: bool = False  # its loop must run in order unless its iterations prove independent
+    asks_threads: bool = False  # the user's own code does, and so may rely on the size of a team
 
     @property
     def body(self) -> Block:

@@ -48,7 +48,7 @@ class Work(NamedTuple):
     is_nested: bool = False  # its teams run code of their own between the parallel parts
     has_team_loop: bool = True
     thread_trips: int = 0  # at most, in the loops that only threads share; 0 if they share the teams' loop
-    counts_threads: bool = False  # it has a `parallel` that is not a loop, and may rely on the team's size
+    counts_threads: bool = False  # a `parallel` that is not a loop may rely on the team's size
     thread_nbytes: int = 0  # of private copies of arrays
     team_nbytes: int = 0
     shared_nbytes: int = 0
