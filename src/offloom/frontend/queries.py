@@ -49,10 +49,12 @@ def _levels(place: Place) -> list[Place]:
 
 
 def _number(b: Memory, place: Place) -> ir.Value:
+    b.asks_threads |= place.in_threads
     return b.query("thread_num") if place.in_threads else const(0)
 
 
 def _size(b: Memory, place: Place) -> ir.Value:
+    b.asks_threads |= place.in_threads
     return (place.size or b.query("num_threads")) if place.in_threads else const(1)
 
 
