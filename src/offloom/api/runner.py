@@ -173,19 +173,9 @@ def _items(
             optional = visible is not None and visible.no_create
             moves = how in ("to", "tofrom", "none"), how in ("from", "tofrom", "none")
             places.append((k, len(items), None))
-            items.append(
-                Item(
-                    views[k],
-                    names[k],
-                    *moves,
-                    array,
-                    not array.flags.writeable,
-                    True,
-                    present=how == "present" and not optional,
-                    no_create=optional,
-                    openacc=construct.is_openacc,
-                )
-            )
+            present, readonly = how == "present" and not optional, not array.flags.writeable
+            modifiers = True, False, present, False, optional, construct.is_openacc  # from `implicit` on
+            items.append(_new(Item, (views[k], names[k], *moves, array, readonly, *modifiers)))
     return items, places
 
 
