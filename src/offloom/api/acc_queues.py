@@ -3,10 +3,10 @@
 import sys
 from typing import Any, Final
 
-from offloom.api import clauses, deferral
+from offloom.api import deferral
 from offloom.api.data import locate
 from offloom.location import Location
-from offloom.runtime import ordering, tasks
+from offloom.runtime import acc_devices, ordering, tasks
 from offloom.runtime.devices import Device
 
 
@@ -63,7 +63,7 @@ def _caller() -> Location:
 
 
 def _device(location: Location) -> Device:
-    return clauses.device_for({}, location)
+    return acc_devices.current(str(location))
 
 
 def _join(waits: list[Any], number: Any) -> None:

@@ -15,7 +15,7 @@ from offloom.api.program import Program
 from offloom.directives.model import Construct, DataItem, Kind
 from offloom.errors import DirectiveError
 from offloom.location import Location
-from offloom.runtime import ordering, tasks
+from offloom.runtime import acc_devices, ordering, tasks
 from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
 from offloom.runtime.ordering import Order
@@ -51,7 +51,7 @@ def timing(
         is_off = not arguments.get("if_target", True)
         if is_off and construct.kind is not Kind.COMPUTE:
             return NOW
-        device = clauses.device_for({k: v for k, v in arguments.items() if k != "if_target"}, location)
+        device = acc_devices.current(str(location))
         number = arguments.get("queue", ordering.ASYNC_NOVAL) if construct.nowait else ordering.ASYNC_SYNC
         waits = arguments.get("waits")
         return in_queue(device, number, waits, location, must_finish=must_finish or is_off)
@@ -61,7 +61,7 @@ def timing(
         for access in _dependences(clause, value, key, kind != "in", location)
     ]
     if construct.nowait and not must_finish:
-        backend = clauses.device_for(arguments, location).backend
+        backend = clauses.device_for(arguments, location, is_openacc=False).backend
         return Order(backend, str(location), ordering.children(writes=False), accesses, ())
     if construct.kind is Kind.WAIT and not construct.depends:
         await_children()

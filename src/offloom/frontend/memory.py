@@ -21,6 +21,7 @@ def whole(array: ir.Array) -> View:
 
 class Memory(Parallels):
     place: Place
+    asks_threads: bool
     cell_types: dict[Hashable, Scalar]  # kept from one translation to the next
     cell_keys: dict[ir.Array, Hashable]
     reduced: dict[ir.Array, str]  # copies that only accumulate, with the operator
