@@ -438,3 +438,55 @@ def test_work_that_is_left_out_leaves_nothing_behind(on_virtual):
     assert sum(len(failure.accesses) for failure in tasks.unreported) < 10
     with pytest.raises(IndexError, match="depends on it did not run"):
         acc.wait_all()
+
+
+def test_the_async_forms_of_the_data_routines(discrete, gate):
+    a, out, held = np.ones(8), np.zeros(8), gate(discrete, "copy_to_device")
+    block = acc.malloc(a.nbytes)
+    acc.copyin_async(a, 1)
+    acc.create_async(a, a.nbytes, 1)
+    queued(a, 2.0, 0.0, 1)
+    acc.update_self_async(a[:2], async_arg=1)
+    acc.memcpy_device_async(block, acc.deviceptr(a), a.nbytes, 1)
+    acc.memcpy_to_device_async(block, np.full(4, 9.0), 1)  # an array that only the copy holds
+    acc.memcpy_from_device_async(out, block, out.nbytes, 1)
+    acc.delete_finalize_async(a, 1)
+    assert not (acc.is_present(a) or out.any() or acc.async_test(1))
+    held.open.set()
+    acc.free(block)
+    assert list(out) == [9] * 4 + [2] * 4
+    assert list(a) == [2] * 2 + [1] * 6
+    with pytest.raises(MappingError, match="must be present"):
+        acc.update_device_async(a, 1)
+    with pytest.raises(TypeError, match="and then a queue"):
+        acc.copyout_async(a)
+
+
+def test_each_device_has_its_own_queues(configure, gate):
+    configure(OFFLOOM_VIRTUAL_DEVICES=2)
+    (a, b), held = np.ones((2, 8)), gate(devices.devices()[0])
+    queued(a, 2.0, 0.0, 1)
+    acc.set_device_num(1, acc.device_not_host)
+    queued(b, 2.0, 0.0, 1)
+    acc.wait_all()
+    assert (a[0], b[0]) == (1, 2)
+    acc.set_device_num(0, acc.device_not_host)
+    held.open.set()
+    acc.wait(1)
+    assert a[0] == 2
+
+
+def test_an_array_reduction_and_private_copies_stay_deferred(anywhere, gate):
+    @jit
+    def add_up(a, weights, total):
+        with omp("target teams distribute parallel for firstprivate(weights) reduction(+: total) nowait"):
+            for i in range(len(a)):
+                total[0] += a[i] * weights[0]
+
+    weights, total, held = np.full(1, 2.0), np.zeros(1), gate(anywhere)
+    add_up(np.ones(50), weights, total)
+    weights[0] = 0
+    assert total[0] == 0
+    held.open.set()
+    omp("taskwait")
+    assert total[0] == 100

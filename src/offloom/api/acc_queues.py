@@ -1,13 +1,34 @@
 """OpenACC's routines for its queues, and the `_async` forms of its data routines."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, Final
 
 from offloom.api import deferral
+from offloom.api.acc_routines import DataRoutines
 from offloom.api.data import locate
 from offloom.location import Location
 from offloom.runtime import acc_devices, ordering, tasks
 from offloom.runtime.devices import Device
+
+
+def _deferred(routine: Callable[..., object]) -> Callable[..., None]:
+    name = f"{routine.__name__}_async"
+
+    def deferred(*args: Any, **keywords: Any) -> None:
+        if "async_arg" not in keywords:
+            if len(args) < 2:
+                raise TypeError(
+                    f"acc.{name} takes the arguments of acc.{routine.__name__}, and then a queue."
+                )
+            args, keywords["async_arg"] = args[:-1], args[-1]
+        location = _caller()
+        with deferral.in_queue(_device(location), keywords.pop("async_arg"), None, location):
+            routine(*args, **keywords)
+
+    deferred.__name__ = deferred.__qualname__ = name
+    deferred.__doc__ = f"As `{routine.__name__}`, on the queue that is the last argument."
+    return deferred
 
 
 class QueueRoutines:
@@ -16,6 +37,19 @@ class QueueRoutines:
     async_noval: Final = ordering.ASYNC_NOVAL
     async_sync: Final = ordering.ASYNC_SYNC
     async_default: Final = ordering.ASYNC_DEFAULT
+
+    copyin_async = staticmethod(_deferred(DataRoutines.copyin))
+    create_async = staticmethod(_deferred(DataRoutines.create))
+    copyout_async = staticmethod(_deferred(DataRoutines.copyout))
+    copyout_finalize_async = staticmethod(_deferred(DataRoutines.copyout_finalize))
+    delete_async = staticmethod(_deferred(DataRoutines.delete))
+    delete_finalize_async = staticmethod(_deferred(DataRoutines.delete_finalize))
+    update_device_async = staticmethod(_deferred(DataRoutines.update_device))
+    update_self_async = staticmethod(_deferred(DataRoutines.update_self))
+    memcpy_to_device_async = staticmethod(_deferred(DataRoutines.memcpy_to_device))
+    memcpy_from_device_async = staticmethod(_deferred(DataRoutines.memcpy_from_device))
+    memcpy_device_async = staticmethod(_deferred(DataRoutines.memcpy_device))
+    memcpy_d2d_async = staticmethod(_deferred(DataRoutines.memcpy_d2d))
 
     @staticmethod
     def wait(wait_arg: int) -> None:

@@ -213,7 +213,7 @@ class DataRoutines:
             host = addresses.place(data_arg, 0, devices.host(), written=False, openacc=True)
             item = _item(data_arg, bytes)._replace(present=True)
             address = device.table.translate(item, callers_line())
-            ends.append(memory.Place(device, address or 0, 0, host.nbytes))
+            ends.append(memory.Place(device, address or 0, 0, host.nbytes, data_arg))
         memory.copy(ends[0], ends[1], operator.index(bytes), callers_line())
 
 

@@ -88,4 +88,4 @@ def place(address: Address, offset: int, device: Device, *, written: bool, opena
     footprint = view.footprint()
     if footprint and (len(footprint.axes) > 1 or footprint.start != view.address):
         raise refuse(f"is not contiguous: it has shape {view.shape} and strides {view.strides}")
-    return Place(device, base, offset, footprint.nbytes if footprint else 0)
+    return Place(device, base, offset, footprint.nbytes if footprint else 0, address)

@@ -4,11 +4,13 @@ import ctypes
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 from offloom.errors import MappingError
-from offloom.runtime import devices, tasks
+from offloom.runtime import devices, ordering, tasks
+from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
 from offloom.runtime.events import Event, EventKind, emit, recordings
 from offloom.runtime.mappings import Item
@@ -24,6 +26,7 @@ class Place(NamedTuple):
     base: int
     offset: int = 0
     nbytes: int | None = None  # from `base` on, if the caller knows
+    owner: object = None  # keeps the memory valid until a deferred copy is made
 
 
 def allocate(device: Device, nbytes: int, location: str) -> int:
@@ -51,12 +54,26 @@ def free(device: Device, address: int, location: str) -> None:
 
 
 def copy(target: Place, source: Place, nbytes: int, location: str) -> None:
-    """Copy between any two devices, after the work that either has been given."""
+    """Copy between any two devices, now or as a step of the directive that is being deferred."""
     if nbytes < 0:
         raise ValueError(f"Cannot copy {nbytes} bytes: a length cannot be negative.")
     if not nbytes:
         return
     into, out_of = _checked(target, nbytes, "to", location), _checked(source, nbytes, "from", location)
+    if ordering.is_quiet():
+        _move(target, into, source, out_of, nbytes, location)
+        return
+    accesses = [*_accesses(target, into, nbytes, True), *_accesses(source, out_of, nbytes, False)]
+    ordering.perform(partial(_move, target, into, source, out_of, nbytes, location), accesses)
+
+
+def _accesses(end: Place, address: int, nbytes: int, writes: bool) -> list[Access]:
+    if end.device.shares_memory:
+        return [ordering.host_bytes(span(address, address + nbytes), writes=writes)]
+    return ordering.uses(filter(None, [end.device.table.mapping_at(address)]))
+
+
+def _move(target: Place, into: int, source: Place, out_of: int, nbytes: int, location: str) -> None:
     receiver, sender = _owner(target.device, into), _owner(source.device, out_of)
     if receiver and sender:
         staging = ctypes.create_string_buffer(min(nbytes, _STAGING_NBYTES))
@@ -177,7 +194,7 @@ def checked_block(device: Device, view: View, location: str) -> tuple[int, int] 
 
 def _checked(place: Place, nbytes: int, side: str, location: str, verb: str = "copy") -> int:
     """Return the address, having checked it as far as the size of its block is known."""
-    device, base, offset, room = place
+    device, base, offset, room, _ = place
     room = device.blocks.get(base) if room is None else room
     if base <= 0 or offset < 0 or base + offset + nbytes > 2**64:
         problem = "that is not an address" if base else "that is the null address"

@@ -82,6 +82,11 @@ def memory(footprint: Footprint, *, writes: bool) -> Access:
     return Access("depend", writes, footprint)
 
 
+def host_bytes(footprint: Footprint, *, writes: bool) -> Access:
+    """The host's side of a copy."""
+    return Access("host", writes, footprint)
+
+
 def queue(backend: Backend, number: int | None) -> Access:
     """One of a device's OpenACC queues, or with None all of them."""
     return Access(backend, True, EVERYTHING if number is None else span(number, number + 1))
@@ -97,6 +102,11 @@ def set_default_queue(number: int) -> None:
 
 def is_deferring() -> bool:
     return _thread.order is not None
+
+
+def is_quiet() -> bool:
+    """Tell whether a step can simply be done, as nothing is deferred or about to be."""
+    return not (pending or unreported or _thread.order)
 
 
 def perform(
@@ -115,12 +125,9 @@ def copy(
     action: Callable[[], object], mapping: Hashable, host: Footprint, *, to_device: bool, is_final: bool
 ) -> None:
     """Do a copy. It `is_final` if it begins or ends its mapping's life."""
-    if not (pending or unreported or _thread.order):
-        action()
-        return
     # The table already says that the data is present, which must come true even after a failure.
     on_failure = AfterFailure.RUN if to_device and is_final else AfterFailure.SKIP
-    perform(action, [Access(mapping, is_final), Access("host", not to_device, host)], on_failure)
+    perform(action, [Access(mapping, is_final), host_bytes(host, writes=not to_device)], on_failure)
 
 
 def allocate(pool: Pool, backend: Backend, nbytes: int) -> int:

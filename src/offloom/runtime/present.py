@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from time import perf_counter
 
 from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime import ordering
-from offloom.runtime.events import Event, EventKind, emit, recordings
+from offloom.runtime.events import recordings
 from offloom.runtime.index import FootprintIndex
 from offloom.runtime.mappings import (
     ASSOCIATED,
@@ -24,6 +23,7 @@ from offloom.runtime.mappings import (
     plan_absent,
 )
 from offloom.runtime.pool import Pool, format_nbytes
+from offloom.runtime.transfers import Transfers
 from offloom.runtime.views import Box, Footprint, View, box_of, covers
 
 __all__ = ["Held", "Item", "PresentTable", "SharedTable"]
@@ -43,6 +43,7 @@ class PresentTable:
         self._number = number
         self._backend = backend
         self._pool = pool
+        self._transfers = Transfers(number, backend, pool)
         self._lock = fork_safe_lock()
         self._mappings: set[Mapping] = set()
         self._associations: dict[int, Mapping] = {}  # by host address
@@ -129,9 +130,9 @@ class PresentTable:
             places = [self._resolve(item, "update", location) for item in items]
             for item, place in zip(items, places, strict=True):
                 if place and item.to_device:
-                    self._copy("to_device", item, place, location)
+                    self._transfers.copy("to_device", item, place, location)
                 if place and item.from_device and not item.readonly:
-                    self._copy("from_device", item, place, location)
+                    self._transfers.copy("from_device", item, place, location)
 
     def lookup(self, view: View) -> int | None:
         """Return the device address of a view that is wholly present. An empty one keeps its own."""
@@ -157,11 +158,16 @@ class PresentTable:
 
     def host_address(self, address: int) -> int | None:
         """Return the host address whose copy is at a device address, if there is one."""
+        mapping = self.mapping_at(address)
+        return address - mapping.offset if mapping else None
+
+    def mapping_at(self, address: int) -> Mapping | None:
+        """Return the mapping that has an element at a device address."""
         with self._lock:
             for mapping in self._mappings:
                 byte = View(address - mapping.offset, (), (), 1)
                 if 0 <= byte.address - mapping.start < mapping.nbytes and self.lookup(byte) == address:
-                    return byte.address
+                    return mapping
             return None
 
     def associate(self, item: Item, address: int, location: str) -> None:
@@ -229,7 +235,7 @@ class PresentTable:
                 self._allocate(mapping, location)
             for item, place in zip(items, places, strict=True):
                 if place and item.to_device and (item.always or not place.mapping.count):
-                    self._copy("to_device", item, place, location)
+                    self._transfers.copy("to_device", item, place, location)
             for mapping in fresh:
                 self._insert(mapping)
             addresses = []
@@ -302,7 +308,7 @@ class PresentTable:
             raise self._memory_error(mapping, location) from None
         mapping.offset = mapping.block + padding - mapping.start
         if began:
-            self._emit("alloc", mapping.nbytes, mapping.name, location, began)
+            self._transfers.emit("alloc", mapping.nbytes, mapping.name, location, began)
 
     def _set_counts(self, counts: dict[Mapping, int], location: str) -> None:
         """Store the counts, and unmap whatever has none left."""
@@ -323,8 +329,7 @@ class PresentTable:
             del self._associations[mapping.start]
         try:
             if mapping.block:
-                free = partial(self._free, mapping, location)
-                ordering.release(free, mapping, self._backend, mapping.nbytes, location)
+                self._transfers.free(mapping, location)
         finally:
             mapping.owners.clear()
 
@@ -342,39 +347,7 @@ class PresentTable:
                 and not item.readonly
                 and (item.always or not counts[place.mapping])
             ):
-                self._copy("from_device", item, place, location, is_last=not counts[place.mapping])
-
-    def _copy(
-        self, direction: EventKind, item: Item, place: Place, location: str, is_last: bool = False
-    ) -> None:
-        mapping, to_device = place.mapping, direction == "to_device"
-        mapping.filled |= to_device
-        move = partial(self._move, direction, item, place, location)
-        ordering.copy(
-            move, mapping, place.footprint, to_device=to_device, is_final=is_last or not mapping.count
-        )
-
-    # These two may run later, on a worker and without the lock.
-
-    def _free(self, mapping: Mapping, location: str) -> None:
-        began = perf_counter() if recordings else 0.0
-        self._pool.free(mapping.block)
-        if began:
-            self._emit("free", mapping.nbytes, mapping.name, location, began)
-
-    def _move(self, direction: EventKind, item: Item, place: Place, location: str) -> None:
-        began = perf_counter() if recordings else 0.0
-        offset = place.mapping.offset
-        for address, width, rows, pitch in place.footprint.rows():
-            if direction == "to_device":
-                self._backend.copy_to_device(address + offset, address, width, rows, pitch)
-            else:
-                self._backend.copy_to_host(address, address + offset, width, rows, pitch)
-        if began:
-            self._emit(direction, place.footprint.nbytes, item.name, location, began)
-
-    def _emit(self, kind: EventKind, nbytes: int, name: str, location: str, began: float) -> None:
-        emit(Event(kind, self._number, nbytes, name, location, perf_counter() - began))
+                self._transfers.copy("from_device", item, place, location, is_last=not counts[place.mapping])
 
     def _overlap_error(
         self, item: Item, touched: Sequence[Mapping], verb: str, location: str

@@ -1,0 +1,56 @@
+"""The copies and frees that the present table decides on. They may run later, on a worker, without its lock."""
+
+from functools import partial
+from time import perf_counter
+
+from offloom.plugins.base import Backend
+from offloom.runtime import ordering
+from offloom.runtime.events import Event, EventKind, emit, recordings
+from offloom.runtime.mappings import Item, Mapping, Place
+from offloom.runtime.pool import Pool
+
+
+class Transfers:
+    def __init__(self, number: int, backend: Backend, pool: Pool) -> None:
+        self._number, self._backend, self._pool = number, backend, pool
+
+    def copy(
+        self, direction: EventKind, item: Item, place: Place, location: str, is_last: bool = False
+    ) -> None:
+        """`is_last` says that the mapping ends with this."""
+        mapping, to_device = place.mapping, direction == "to_device"
+        mapping.filled |= to_device
+        if ordering.is_quiet():
+            self._copy(direction, item, place, location)
+            return
+        action = partial(self._copy, direction, item, place, location)  # which keeps the item's owner alive
+        is_final = is_last or not mapping.count
+        ordering.copy(action, mapping, place.footprint, to_device=to_device, is_final=is_final)
+
+    def free(self, mapping: Mapping, location: str) -> None:
+        if ordering.is_quiet():
+            self._free(mapping, location)
+            return
+        ordering.release(
+            partial(self._free, mapping, location), mapping, self._backend, mapping.nbytes, location
+        )
+
+    def emit(self, kind: EventKind, nbytes: int, name: str, location: str, began: float) -> None:
+        emit(Event(kind, self._number, nbytes, name, location, perf_counter() - began))
+
+    def _copy(self, direction: EventKind, item: Item, place: Place, location: str) -> None:
+        began = perf_counter() if recordings else 0.0
+        offset = place.mapping.offset
+        for address, width, rows, pitch in place.footprint.rows():
+            if direction == "to_device":
+                self._backend.copy_to_device(address + offset, address, width, rows, pitch)
+            else:
+                self._backend.copy_to_host(address, address + offset, width, rows, pitch)
+        if began:
+            self.emit(direction, place.footprint.nbytes, item.name, location, began)
+
+    def _free(self, mapping: Mapping, location: str) -> None:
+        began = perf_counter() if recordings else 0.0
+        self._pool.free(mapping.block)
+        if began:
+            self.emit("free", mapping.nbytes, mapping.name, location, began)
