@@ -24,7 +24,7 @@ GPU_PYTHON = $(shell $(BIN)/python -c 'import pytest' 2>/dev/null && echo $(BIN)
 gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	@$(GPU_PYTHON) -c 'import offloom; d = offloom.devices(); print(*d, sep="\n"); exit(not d and "No GPU was found.")'
-	OFFLOOM_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q -k 'nvidia or gpu'
+	OFFLOOM_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q -k 'nvidia or amd or gpu'
 	$(GPU_PYTHON) -m bench
 
 clean:
