@@ -12,7 +12,7 @@ import offloom
 from offloom import CompileError, DirectiveError, LaunchError, MappingError, acc, jit, omp
 from offloom.runtime import devices, tasks
 
-PATIENCE = 20  # seconds, after which a test has hung
+PATIENCE = 10  # seconds, after which a test has hung
 
 
 class Gate:
@@ -202,6 +202,11 @@ def test_the_end_of_a_data_region_waits_for_its_users(anywhere, gate, monkeypatc
     with acc("data copy(a)"):
         queued(a, 2.0, 0.0, 1)
     assert (a == 2).all()
+    gate(anywhere).open_once_waited_for(monkeypatch)
+    acc.copyin(a)
+    queued(a, 2.0, 0.0, 1)
+    acc.copyout(a)
+    assert (a == 4).all()
 
 
 def test_memory_is_not_reused_under_a_kernel(discrete, gate):
@@ -490,3 +495,26 @@ def test_an_array_reduction_and_private_copies_stay_deferred(anywhere, gate):
     held.open.set()
     omp("taskwait")
     assert total[0] == 100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_dependences_give_the_sequential_answer(configure, seed):
+    @jit
+    def mix(into, out_of, device):
+        with omp(
+            "target teams loop device(device) nowait map(to: out_of) depend(in: out_of) depend(inout: into)"
+        ):
+            for i in range(len(into)):
+                into[i] = into[i] * 3 + out_of[i]
+
+    def run(function):
+        rng, a = np.random.default_rng(seed), np.arange(64, dtype="u8")
+        for _ in range(300):
+            into, out_of = (a[k : k + 8] for k in rng.integers(0, 25, 2) + rng.permutation([0, 32]))
+            function(into, out_of, int(rng.integers(3)))
+        omp("taskwait")
+        return a
+
+    configure(OFFLOOM_VIRTUAL_DEVICES=2)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(run(mix), run(mix.py_func))

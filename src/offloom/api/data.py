@@ -16,7 +16,7 @@ from offloom.errors import DirectiveError
 from offloom.frontend.outline import KEY
 from offloom.frontend.source import mangled
 from offloom.location import Location
-from offloom.runtime import devices
+from offloom.runtime import devices, ordering
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Held, Item
 
@@ -66,8 +66,8 @@ class _DataRegion(Directive):
                     copy_back=not deferral.is_given_up(error),
                     interrupted=error is not None,
                 )
-                if error is None:
-                    deferral.finish_in_place(self._device, self._items)
+                if error is None and self._device.shares_memory:
+                    ordering.finish_in_place(self._device.backend, self._items)
         except Exception:
             if error is None:
                 raise

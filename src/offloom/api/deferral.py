@@ -14,12 +14,12 @@ from offloom.api.planner import Launch
 from offloom.api.program import Program
 from offloom.directives.model import Construct, DataItem, Kind
 from offloom.errors import DirectiveError
+from offloom.frontend.outline import UNASSIGNED
 from offloom.location import Location
 from offloom.runtime import acc_devices, ordering, tasks
 from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
 from offloom.runtime.ordering import Order
-from offloom.runtime.present import Item
 
 Timing = AbstractContextManager[None]
 NOW: Timing = nullcontext()
@@ -120,14 +120,7 @@ def launch(
     if what.device and what.device.shares_memory:
         accesses += ordering.in_place(what.backend, (what.views[k] for k in program.accessed), writes=False)
     ordering.perform(functools.partial(_keeping, alive, program.prepare(what, scalars)), accesses)
-    return ()
-
-
-def finish_in_place(device: Device, items: Iterable[Item]) -> None:
-    """Where a data region's end has nothing to copy back, it still waits as that copy would."""
-    if device.shares_memory and (tasks.pending or tasks.unreported) and not ordering.is_deferring():
-        views = (item.view for item in items if item.from_device)
-        tasks.wait(ordering.in_place(device.backend, views, writes=True))
+    return [UNASSIGNED] * len(program.region.outputs)
 
 
 def is_given_up(error: BaseException | None) -> bool:

@@ -34,6 +34,10 @@ class Program:
         self._outputs = _output_readers(region, self.kernel)
         outputs = ((k, translation.cells.get(name)) for k, name in enumerate(region.outputs))
         self.cells = [(k, self.kernel.arrays.index(cell)) for k, cell in outputs if cell]
+        reduced = {reduction.name for reduction in self.kernel.parallel.reductions}
+        self.rebinds = bool(
+            self.cells or reduced.intersection(region.outputs)
+        )  # an array's reduction does not
 
     def run(self, launch: Launch, scalars: tuple[Any, ...]) -> Sequence[object]:
         """Gives the values of the region's outputs, but for those that `with_cells` adds."""
@@ -44,10 +48,11 @@ class Program:
         )
 
     def prepare(self, launch: Launch, scalars: tuple[Any, ...]) -> Callable[[], object]:
-        """Compiles and plans as `run` does, and gives the launch itself to be called later."""
+        """Compiles and plans now, and gives the `run` to be called later."""
         key = launch, self._deciding(scalars)
-        plan = self._plans.get(key) or self._plan(key, scalars)
-        return functools.partial(self._with_copies if plan.copies else self._launch, launch, plan, scalars)
+        if key not in self._plans:
+            self._plan(key, scalars)
+        return functools.partial(self.run, launch, scalars)
 
     def _plan(self, key: tuple[Launch, object], scalars: tuple[Any, ...]) -> Plan:
         if len(self._plans) >= _REMEMBERED_PLANS:

@@ -43,17 +43,20 @@ class Runner:
         else:
             program, fetched = self._specialise(inputs)
         if self._is_ordered:
-            with self._timing(data, clauses):
+            with self._timing(program, data, clauses):
                 outputs = self._run(program, *fetched, data, clauses)
         else:
             outputs = self._run(program, *fetched, data, clauses)
         return program.with_cells(outputs, fetched[0]) if program.cells else outputs
 
-    def _timing(self, data: Sequence[tuple[Any, Any]], clauses: dict[str, Any]) -> deferral.Timing:
+    def _timing(
+        self, program: Program, data: Sequence[tuple[Any, Any]], clauses: dict[str, Any]
+    ) -> deferral.Timing:
         region = self.region
         depends = data[len(data) - len(region.construct.depends) :]
-        rebinds = bool(region.outputs)
-        return deferral.timing(region.construct, clauses, depends, region.location, must_finish=rebinds)
+        return deferral.timing(
+            region.construct, clauses, depends, region.location, must_finish=program.rebinds
+        )
 
     def _run(
         self,

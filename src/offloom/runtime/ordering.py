@@ -14,6 +14,7 @@ from types import TracebackType
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.runtime import tasks
 from offloom.runtime.dependences import EVERYTHING, Access, span
+from offloom.runtime.mappings import Item
 from offloom.runtime.pool import Pool
 from offloom.runtime.tasks import AfterFailure, Freed, Task, pending, unreported
 from offloom.runtime.views import Footprint, View
@@ -159,6 +160,14 @@ def release(
 def in_place(backend: Backend, views: Iterable[View], *, writes: bool) -> list[Access]:
     """Stands for the mappings of a device that has none. Its kernels read this, and an unmapping writes it."""
     return [Access((backend, "in place"), writes, place) for view in views if (place := view.footprint())]
+
+
+def finish_in_place(backend: Backend, items: Iterable[Item]) -> None:
+    """Where an unmapping has nothing to copy back, it still follows the kernels that the copy would."""
+    if not is_quiet():
+        views = (item.view for item in items if item.from_device)
+        if accesses := in_place(backend, views, writes=True):
+            perform(lambda: None, accesses)
 
 
 def uses(mappings: Iterable[Hashable]) -> list[Access]:

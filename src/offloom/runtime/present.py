@@ -389,7 +389,7 @@ class SharedTable(PresentTable):
         pass
 
     def exit_data(self, items: Sequence[Item], location: str) -> None:
-        pass
+        ordering.finish_in_place(self._backend, items)
 
     def update(self, items: Sequence[Item], location: str) -> None:
         pass
