@@ -13,7 +13,7 @@ from tests.doubles import build
 from tests.oracle import HEADER
 from tests.runtime.support import REAL_GPU, need
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 PRELUDE = """
 import os, signal, threading
