@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from offloom.api.arrays import Sections, extent
+from offloom.api.fields import with_fields
 from offloom.codegen import abi, dependence, proofs
 from offloom.codegen.abi import Facts, Layout, Report
 from offloom.codegen.image import Image
@@ -53,9 +54,7 @@ class Plan(NamedTuple):
 
 def record(kind: EventKind, region: Region, launch: Launch, began: float, **more: int) -> None:
     seconds, number = perf_counter() - began, (launch.device or devices.host()).number
-    emit(
-        Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more)
-    )
+    emit(Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more))
 
 
 class Planner:
@@ -92,7 +91,8 @@ class Planner:
 
     def _plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
         kernel, backend, device = self.kernel, launch.backend, launch.device
-        sections = launch.sections or ((),) * len(launch.views)
+        views, sections = with_fields(kernel, launch.views, launch.sections)
+        launch = launch._replace(views=views)
         proven, trips, thread_trips, sizes = self._prove([view.shape for view in launch.views], scalars)
         if trips is not None and trips >= 1 << 63:
             raise LaunchError(f"the loop has {trips} iterations, and the limit is 2**63 - 1.")

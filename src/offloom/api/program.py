@@ -6,7 +6,11 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
+from offloom.api.fields import mapped
 from offloom.api.planner import Launch, Plan, Planner, record
+from offloom.api.transcript import Failure, Transcript, error_at
 from offloom.codegen.abi import Report
 from offloom.codegen.workers import pool
 from offloom.frontend.captures import AnyArray, numpy_type
@@ -25,7 +29,12 @@ class Program:
     def __init__(self, region: Region, translation: Translation) -> None:
         self.region, self.kernel, self.fetch = region, translation.kernel, translation.fetch
         self._planner = planner = Planner(region, translation)
-        self.accessed, self.written = planner.accessed, planner.written
+        self.accessed, self.written = (
+            mapped(translation, used) for used in (planner.accessed, planner.written)
+        )
+        self._transcript = (
+            Transcript(translation.wording, region.location) if translation.wording.buffers else None
+        )
         self.hidden = {k for k, array in enumerate(self.kernel.arrays) if array in translation.hidden}
         self._deciding = operator.itemgetter(*planner.deciding) if planner.deciding else len
         self._plans: dict[tuple[Launch, object], Plan] = {}
@@ -33,8 +42,10 @@ class Program:
         outputs = ((k, translation.cells.get(name)) for k, name in enumerate(region.outputs))
         self.cells = [(k, self.kernel.arrays.index(cell)) for k, cell in outputs if cell]
 
-    def run(self, launch: Launch, scalars: tuple[Any, ...]) -> Sequence[object]:
+    def run(self, launch: Launch, scalars: tuple[Any, ...], is_transcribed: bool = False) -> Sequence[object]:
         """Gives the values of the region's outputs, but for those that `with_cells` adds."""
+        if self._transcript and not is_transcribed:
+            return self._transcript.around(launch, lambda given: self.run(given, scalars, True))
         key = launch, self._deciding(scalars)
         plan = self._plans.get(key)
         if plan is None:
@@ -90,32 +101,32 @@ class Program:
     def _error(self, sites: list[ir.Site], words: Sequence[int]) -> BaseException:
         site = sites[words[Report.SITE] - 1]
         details = struct.unpack("3q", struct.pack("3Q", *words[Report.DETAILS : Report.TICKET]))
-        message = site.location.describe(site.message.format(*details))
-        try:
-            return site.error(message)
-        except TypeError:  # a class of the user's, whose constructor takes no message
-            return site.error.__new__(site.error, message)
+        message = site.message.format(*details)
+        return Failure(site, message) if self._transcript else error_at(site, message)
 
 
 def _output_readers(region: Region, kernel: ir.Kernel) -> list[Callable[[Sequence[int]], object]]:
-    readers: dict[str, Callable[[Sequence[int]], object]] = {}
+    places: dict[str, list[tuple[Scalar, int, int | None]]] = {}
     position = _RESULTS
-    for reduction in kernel.parallel.reductions:
-        position += len(reduction.parts)
-        readers[reduction.name] = _reader(
-            reduction.parts[-1].phi.type, position - 1, reduction.operator == "latest"
-        )
+    for name, operator_, parts in kernel.parallel.reductions:
+        when = position if operator_ == "latest" else None
+        found = ((part.phi.type, k, when) for k, part in enumerate(parts, position) if k != when)
+        places.setdefault(name, []).extend(found)
+        position += len(parts)
+    readers = {name: _reader(*own[0], is_complex=len(own) == 2) for name, own in places.items()}
     return [readers.get(name, lambda _: UNASSIGNED) for name in region.outputs]
 
 
-def _reader(type_: Scalar, position: int, is_latest: bool) -> Callable[[Any], object]:
+def _reader(type_: Scalar, position: int, when: int | None, is_complex: bool) -> Callable[[Any], object]:
     dtype = numpy_type(type_)
     unpack = struct.Struct(dtype.char).unpack_from
-    convert: Callable[[Any], object] = (lambda value: value) if type_.weak else dtype.type
+    kind = np.dtype(dtype.char.upper()) if is_complex else dtype
+    convert: Callable[[Any], object] = (lambda value: value) if type_.weak else kind.type
 
     def read(words: Any) -> object:
-        if is_latest and words[position - 1] >> 63:
+        if when and words[when] >> 63:
             return UNASSIGNED
-        return convert(unpack(words, 8 * position)[0])
+        value = unpack(words, 8 * position)[0]
+        return convert(complex(value, unpack(words, 8 * position + 8)[0]) if is_complex else value)
 
     return read

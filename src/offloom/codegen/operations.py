@@ -114,7 +114,9 @@ def identity(reduction: ir.Reduction) -> list[Reg]:
     type_ = reduction.parts[-1].phi.type
     element = register_type(type_)
     if reduction.operator == "latest":
-        return [i64(-1), constant(element, 0)]
+        return [i64(-1), *(constant(element, 0) for _ in reduction.parts[1:])]
+    if reduction.operator == "product":
+        return [constant(element, 1), constant(element, 0)]
     return [constant(element, ir.identity(reduction.operator, type_))]
 
 
@@ -128,7 +130,12 @@ def combine(
         x, y = first[k], second[k]
         if reduction.operator == "latest":
             later = f.compare("sgt", y, x)
-            combined += [f.select(later, y, x), f.select(later, second[k + 1], first[k + 1])]
+            combined += [f.select(later, second[j], first[j]) for j in range(k, k + len(reduction.parts))]
+        elif reduction.operator == "product":
+            ac, ad, bc, bd = (
+                binary(f, "mul", type_, p, q) for p in first[k : k + 2] for q in second[k : k + 2]
+            )
+            combined += [binary(f, "sub", type_, ac, bd), binary(f, "add", type_, ad, bc)]
         elif reduction.operator in ("all", "any"):
             # A value that settles the result wins; else the first, which holds the variable's own value.
             settles = compare(f, "eq" if reduction.operator == "all" else "ne", type_, y, 0)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from offloom.errors import CompileError
-from offloom.frontend import indexing, library, liveness, source
+from offloom.frontend import library, liveness, source
 from offloom.frontend.builder import const
-from offloom.frontend.captures import Captures, numpy_type, scalar_type
+from offloom.frontend.captures import Captures, scalar_type
 from offloom.frontend.constructs import Constructs
 from offloom.frontend.expressions import SCALAR_METHODS, Frame, is_tuple
 from offloom.frontend.joins import RESULT
@@ -64,8 +64,9 @@ class Translator(Constructs):
     def call(self, node: ast.Call) -> Bound:
         callee = self.expression(node.func)
         self.refuse_directive(callee)
-        if isinstance(callee, Host) and callee.value is print:
-            self.refuse("'print' is not supported in a region. Store the values in an array.")
+        return self.call_with(callee, node)
+
+    def call_with(self, callee: Bound, node: ast.Call) -> Bound:
         args = list(self.sequence(node.args))
         keywords = {}
         for keyword in node.keywords:
@@ -92,9 +93,9 @@ class Translator(Constructs):
             if function in (min, max) and len(args) == 1:
                 args = list(self.items(args[0]))
             numbers = {name: self.number(value) for name, value in keywords.items()}
-            return self._checked(callee, rule, self, *map(self.number, args), **numbers)
+            return self.checked(callee, rule, self, *map(self.number, args), **numbers)
         if special := self._special(function):
-            return self._checked(callee, special, *args, **keywords)
+            return self.checked(callee, special, *args, **keywords)
         if isinstance(function, Compiled):
             return self.apply(part("__wrapped__"), args, keywords)
         if isinstance(function, MethodType):
@@ -109,7 +110,7 @@ class Translator(Constructs):
             "the numeric builtins, 'math', and NumPy's functions of scalars."
         )
 
-    def _checked(
+    def checked(
         self, callee: Host, rule: Callable[..., Bound], /, *args: object, **keywords: object
     ) -> Bound:
         try:
@@ -123,8 +124,6 @@ class Translator(Constructs):
         if isinstance(function, FunctionType) and function in QUERIES:
             return functools.partial(self._ask, QUERIES[function])
         rules: list[tuple[object, Callable[..., Bound]]] = [
-            *((np.empty, functools.partial(self._filled, None)), (np.full, self._full)),
-            *((f, functools.partial(self._filled, const(k))) for k, f in enumerate((np.zeros, np.ones))),
             *((len, self._len), (math.dist, self._distance)),
             (sum, functools.partial(self._fold, "add", 0)),
             (math.prod, functools.partial(self._fold, "mul", 1)),
@@ -140,22 +139,6 @@ class Translator(Constructs):
             return const(int(name == "num_threads"))
         return self.query(name) if name == "thread_num" else self.team_size()
 
-    def _filled(self, fill: ir.Value | None, /, shape: Bound, dtype: Bound | None = None) -> Bound:
-        element = scalar_type(self._dtype(dtype or Host(float, "float")))
-        lengths = [
-            indexing.integer(self, n, "a length") for n in (self.items(shape) if is_tuple(shape) else [shape])
-        ]
-        known = [length for n in lengths if (length := self.captures.known(n)) is not None and length >= 0]
-        if element is None or len(known) != len(lengths):
-            self.refuse(
-                "scratch needs a type of real numbers, and a shape that is the same throughout the region."
-            )
-        return self.scratch("", element, known, fill)
-
-    def _full(self, shape: Bound, fill_value: Bound, dtype: Bound | None = None) -> Bound:
-        fill = self.number(fill_value)
-        return self._filled(fill, shape, dtype or Host(numpy_type(fill.type), "dtype"))
-
     def _len(self, value: Bound, /) -> Bound:
         if isinstance(value, View) and value.spans:
             return value.spans[0].length
@@ -167,8 +150,10 @@ class Translator(Constructs):
         return const(len(self.items(value)))
 
     def _fold(self, name: str, start: int, values: Bound, /) -> Bound:
-        numbers = map(self.number, self.items(values))
-        return functools.reduce(functools.partial(self.binary, name), numbers, self.literal(start))
+        total: Bound = self.literal(start)
+        for item in self.items(values):
+            total = self.operate(ast.Add() if name == "add" else ast.Mult(), total, item)
+        return total
 
     def _distance(self, p: Bound, q: Bound, /) -> Bound:
         if len(self.items(p)) != len(self.items(q)):
@@ -178,22 +163,22 @@ class Translator(Constructs):
             Host(math.hypot, "math.dist"), [self.operate(ast.Sub(), *side) for side in sides], {}
         )
 
-    def _dtype(self, value: Bound) -> np.dtype[Any]:
+    def dtype_named(self, value: Bound) -> np.dtype[Any]:
         if not isinstance(value, Host) or not isinstance(value.value, type | np.dtype):
             self.refuse(f"a NumPy type is needed here, and this is {describe(value)}.")
         return np.dtype(value.value)
 
     def _limits(self, function: Callable[[np.dtype[Any]], object], dtype: Bound, /) -> Bound:
         try:
-            return Host(function(self._dtype(dtype)), f"np.{function.__name__}(...)")
+            return Host(function(self.dtype_named(dtype)), f"np.{function.__name__}(...)")
         except ValueError as error:
             self.refuse(str(error))
 
     def _astype(self, value: Bound, dtype: Bound, /) -> Bound:
-        return self.apply(Host(self._dtype(dtype).type, "astype"), [value], {})
+        return self.apply(Host(self.dtype_named(dtype).type, "astype"), [value], {})
 
     def _view(self, value: Bound, dtype: Bound, /) -> Bound:
-        number, type_ = self.number(value), scalar_type(self._dtype(dtype))
+        number, type_ = self.number(value), scalar_type(self.dtype_named(dtype))
         if type_ is None or type_.bits != number.type.bits or type_.is_bool or number.type.is_bool:
             self.refuse(f"view() needs an integer or float type of {number.type.bits} bits.")
         return self.op("bits", type_, number)

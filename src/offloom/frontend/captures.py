@@ -1,6 +1,8 @@
 """What a kernel takes from Python, and the generated code that fetches it at each launch."""
 
+import cmath
 import enum
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,15 +12,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offloom.frontend.builder import Builder, const, python_type
-from offloom.frontend.values import Bound, Host, Method, Span, View
+from offloom.frontend.values import Bound, Complex, Composite, Host, Method, Span, View
 from offloom.ir import nodes as ir
-from offloom.ir.types import PY_INT, Scalar
+from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
 
 AnyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 # From a region's inputs to its kernel's arrays and scalars; None if they do not suit this kernel.
 Fetch: TypeAlias = Callable[..., tuple[tuple[AnyArray, ...], tuple[Any, ...]] | None]
 
-_FIXED_MODULES = (math, np)
+_FIXED_MODULES = (math, cmath, np, np.linalg)
 _BY_IDENTITY = (type, ModuleType, BuiltinFunctionType, np.ufunc, enum.Enum, type(None), type(np.clip))
 _BY_VALUE = (str, np.dtype)
 
@@ -28,6 +30,20 @@ _INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
     "min": min,
     "max": max,
 }
+_FORESEEN: dict[str, Callable[..., int]] = {
+    **_INTEGER_OPERATIONS,
+    **{name: getattr(operator, name) for name in ir.COMPARISONS},
+    "floordiv": lambda x, y: x // (y or 1),
+    "mod": lambda x, y: x % (y or 1),
+    "select": lambda condition, x, y: x if condition else y,
+    "trips": lambda start, stop, step: max(0, -((start - stop) // (step or 1))),
+}
+_LONGEST_EXPRESSION = 2000
+
+
+@functools.cache
+def _wrapping(name: str, type_: Scalar) -> Callable[..., int]:
+    return lambda *args: type_.wrap(_FORESEEN[name](*args))
 
 
 def _snapshot(value: Any) -> Any:
@@ -44,15 +60,40 @@ def numpy_type(type_: Scalar) -> np.dtype[Any]:
     return np.dtype(f"{type_.kind}{type_.nbytes}")
 
 
+def part_type(dtype: np.dtype[Any]) -> Scalar | None:
+    """The type of a complex dtype's parts."""
+    return Scalar("f", 4 * dtype.itemsize) if dtype.isnative and dtype.char in "FD" else None
+
+
+def new_array(
+    name: str, dtype: np.dtype[Any], shape: tuple[ir.Value, ...], writeable: bool
+) -> ir.Array | None:
+    if element := scalar_type(dtype):
+        return ir.Array(name, element, shape, writeable)
+    if part_type(dtype) or (dtype.names and not dtype.hasobject):
+        return Composite(name, part_type(dtype) or Scalar("u", 8), shape, writeable, dtype=dtype)
+    return None
+
+
 def array_problem(array: AnyArray) -> str | None:
     """Why the array's memory does not mean what a kernel would take it to mean."""
-    if type(array).__getitem__ not in (np.ndarray.__getitem__, np.memmap.__getitem__):
+    if type(array).__getitem__ not in (
+        np.ndarray.__getitem__,
+        np.memmap.__getitem__,
+        np.recarray.__getitem__,
+    ):
         return f"is a {type(array).__name__}, which indexes in its own way. Pass np.asarray() of it"
-    if not array.dtype.isnative:
+    if not array.dtype.isnative and not array.dtype.names:
         return f"is byte-swapped ({array.dtype.str}). Convert it with .astype('{array.dtype.name}')"
-    if scalar_type(array.dtype) is None:
-        return f"has the dtype {array.dtype}. Use bool, an integer type, float32 or float64"
+    if new_array("", array.dtype, (), False) is None:
+        return f"has the dtype {array.dtype}. Use bool, an integer, float32, float64, complex, or records"
     return None
+
+
+def _part_of(value: object) -> Scalar | None:
+    if isinstance(value, np.generic):
+        return part_type(value.dtype)
+    return PY_FLOAT if isinstance(value, complex) else None
 
 
 class Captures:
@@ -67,10 +108,14 @@ class Captures:
         self._constants: dict[str, object] = {}
         self._seen: dict[str, Bound] = {}
         self.made: dict[str, ir.Array] = {}
+        self.fields: list[ir.Array] = []  # of the arrays above; the planner works out where they are
+        self._samples: dict[ir.Array, AnyArray] = {}
+        self._foreseen: dict[ir.Value, tuple[str, int] | None] = {}
         self._now: dict[ir.Value, tuple[str, int]] = {}  # each integer parameter's path and present value
 
     def _name(self, value: object) -> str:
-        name = f"c{len(self._constants)}"
+        known = (name for name, constant in self._constants.items() if constant is value)
+        name = next(known, f"c{len(self._constants)}")
         self._constants[name] = value
         return name
 
@@ -90,6 +135,8 @@ class Captures:
     def _constant(self, value: Any, text: str) -> Bound:
         if isinstance(value, np.generic) and (type_ := scalar_type(value.dtype)):
             return const(value.item(), type_)
+        if part := _part_of(value):
+            return Complex(const(value.real, part), const(value.imag, part))
         if isinstance(value, int | float):
             return self._builder.literal(value)
         return Host(value, text)
@@ -109,6 +156,10 @@ class Captures:
         if isinstance(value, _BY_VALUE) or (isinstance(value, int) and python_type(value) is None):
             self._guard(f"{path} != {self._name(value)}")
             return self._constant(value, text)
+        if part := _part_of(value):
+            number = Complex(ir.Param(part), ir.Param(part))
+            self.scalars |= {number.real: f"{path}.real", number.imag: f"{path}.imag"}  # type: ignore[dict-item]
+            return number
         if isinstance(value, np.generic | int | float):
             return self._scalar(value, text, path)
         if isinstance(value, tuple):
@@ -129,12 +180,16 @@ class Captures:
         return param
 
     def _array(self, value: AnyArray, text: str, path: str) -> View:
-        element = scalar_type(value.dtype)
-        if (problem := array_problem(value)) or element is None:
+        array = new_array(
+            text, value.dtype, tuple(ir.Param(PY_INT) for _ in value.shape), value.flags.writeable
+        )
+        if (problem := array_problem(value)) or array is None:
             self._builder.refuse(f"the array '{text}' {problem}.")
         dtype = self._name(value.dtype)
         self._guard(f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}")
-        array = ir.Array(text, element, tuple(ir.Param(PY_INT) for _ in value.shape), value.flags.writeable)
+        if isinstance(array, Composite):
+            array.has_attributes = isinstance(value, np.recarray) or value.dtype.type is np.record
+        self._samples[array] = value
         self.arrays[array] = path
         self._now |= {n: (f"{path}.shape[{k}]", value.shape[k]) for k, n in enumerate(array.shape)}
         return View(array, (), tuple(Span(axis, length) for axis, length in enumerate(array.shape)))
@@ -167,7 +222,41 @@ class Captures:
             return None
         return value.type.wrap(_INTEGER_OPERATIONS[value.name](*args))
 
+    def foresee(self, value: ir.Value) -> tuple[str, int] | None:
+        """An expression by which the host can compute an integer, and its value now. Nothing is assumed."""
+        if value not in self._foreseen:
+            self._foreseen[value] = self._foresee(value)
+        return self._foreseen[value]
+
+    def _foresee(self, value: ir.Value) -> tuple[str, int] | None:
+        if isinstance(value, ir.Const):
+            return None if value.type.is_float else (str(int(value.value)), int(value.value))
+        if not isinstance(value, ir.Op) or value.name not in _FORESEEN or value.type.is_float:
+            return self._now.get(value)
+        args = [found for arg in value.args if (found := self.foresee(arg))]
+        if len(args) != len(value.args) or sum(len(text) for text, _ in args) > _LONGEST_EXPRESSION:
+            return None
+        if value.type.is_bool and value.name == "cast":
+            return args[0]
+        operation = _wrapping(value.name, value.type)
+        texts, values = zip(*args, strict=True)
+        return f"{self._name(operation)}({', '.join(texts)})", operation(*values)
+
+    def assume(self, condition: str) -> None:
+        if f"if not ({condition}): return None" not in self._lines:
+            self._guard(f"not ({condition})")
+
+    def may_overlap(self, first: ir.Array, second: ir.Array) -> bool:
+        """Whether two different arguments may share memory. If not, the kernel is only for those that do not."""
+        if first not in self._samples or second not in self._samples:
+            return False
+        if np.may_share_memory(self._samples[first], self._samples[second]):
+            return True
+        self.assume(f"not {self._name(np.may_share_memory)}({self.arrays[first]}, {self.arrays[second]})")
+        return False
+
     def assume_writeable_as_now(self, array: ir.Array) -> None:
+        array = array.whole
         line = f"if {self.arrays[array]}.flags.writeable is not {array.writeable}: return None"
         if line not in self._lines:
             self._lines.append(line)
@@ -217,6 +306,8 @@ class Captures:
         return self.capture(value, name, path and f"{path}.{source}")
 
     def fetch(self, arrays: list[ir.Array]) -> Fetch:
+        arrays = [array for array in arrays if array in self.arrays]
+        self._samples.clear()
         results = [
             "".join(f"{path}, " for path in p) for p in (map(self.arrays.get, arrays), self.scalars.values())
         ]

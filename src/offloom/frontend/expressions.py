@@ -18,7 +18,18 @@ from offloom.frontend.joins import RESULT
 from offloom.frontend.liveness import Liveness, Names
 from offloom.frontend.region import Region
 from offloom.frontend.source import Source
-from offloom.frontend.values import NONE, Bound, Environment, Host, Maybe, Method, View, describe
+from offloom.frontend.values import (
+    NONE,
+    Bound,
+    Elements,
+    Environment,
+    Host,
+    Maybe,
+    Method,
+    Vector,
+    View,
+    describe,
+)
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT
 
@@ -51,7 +62,7 @@ _UNSUPPORTED: dict[type[ast.AST], str] = {
     ast.List: "a list is not supported in a region. Use a tuple",
     ast.Dict: "a dict cannot be made in a region",
     ast.Set: "a set cannot be made in a region",
-    ast.JoinedStr: "an f-string is not supported in a region",
+    ast.JoinedStr: "in a region, an f-string must stand directly in print(), 'assert' or 'raise'",
     ast.Lambda: "a function cannot be defined in a region. Define it before the region",
     **dict.fromkeys(
         (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
@@ -89,6 +100,18 @@ class Expressions(Arithmetic):
     @abstractmethod
     def free_variable(self, name: str) -> Bound: ...
 
+    @abstractmethod
+    def operate(self, op: ast.operator, x: Bound, y: Bound) -> Bound: ...
+
+    @abstractmethod
+    def operate_on(self, name: str, value: Bound) -> Bound: ...
+
+    @abstractmethod
+    def relate(self, name: str, x: Bound, y: Bound) -> Bound: ...
+
+    @abstractmethod
+    def index_array(self, base: View | Vector | Elements, node: ast.Subscript) -> Bound: ...
+
     def locate(self, node: ast.stmt | ast.expr) -> None:
         if not self.frame.hidden:
             self.location = self.frame.source.location(node)
@@ -114,8 +137,6 @@ class Expressions(Arithmetic):
     def expression(self, node: ast.expr) -> Bound:
         self.locate(node)
         match node:
-            case ast.Constant(value=complex()):
-                self.refuse("complex numbers are not supported in a region.")
             case ast.Constant(value=value):
                 return NONE if value is None else self.captures.capture(value, repr(value), None)
             case ast.Name(id=name):
@@ -135,7 +156,7 @@ class Expressions(Arithmetic):
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return self.negate(self.condition(operand))
             case ast.UnaryOp(op=op, operand=operand):
-                return self.unary(OPERATORS[type(op)], self.number(self.expression(operand)))
+                return self.operate_on(OPERATORS[type(op)], self.expression(operand))
             case ast.BinOp(left=left, op=op, right=right):
                 return self.operate(op, self.expression(left), self.expression(right))
             case ast.BoolOp(op=op, values=values):
@@ -157,11 +178,6 @@ class Expressions(Arithmetic):
                 else [self.expression(node)]
             )
         return tuple(values)
-
-    def operate(self, op: ast.operator, x: Bound, y: Bound) -> ir.Value:
-        if isinstance(op, ast.MatMult):
-            self.refuse("'@' is not supported in a region. Write the sum as a loop.")
-        return self.binary(OPERATORS[type(op)], self.number(x), self.number(y))
 
     def set_variable(self, name: str, value: Bound) -> None:
         self.frame.variables[name] = value
@@ -227,7 +243,7 @@ class Expressions(Arithmetic):
             return first
         return self._unless_settled(True, first, lambda: self._chain(right, ops[1:], nodes[1:]))
 
-    def _comparison(self, op: ast.cmpop, x: Bound, y: Bound) -> ir.Value:
+    def _comparison(self, op: ast.cmpop, x: Bound, y: Bound) -> Bound:
         constants = [side.value for side in (x, y) if isinstance(side, Host) and side.path is None]
         if isinstance(op, ast.Is | ast.IsNot):
             if len(constants) < 2 and not any(constant is None for constant in constants):
@@ -235,7 +251,7 @@ class Expressions(Arithmetic):
             same = len(constants) == 2 and constants[0] is constants[1]
             return const(same == isinstance(op, ast.Is), PY_BOOL)
         if isinstance(op, ast.In | ast.NotIn):
-            tests = (self.cast(self._comparison(ast.Eq(), x, item), PY_BOOL) for item in self.items(y))
+            tests = (self._equal(x, item) for item in self.items(y))
             found = functools.reduce(functools.partial(self.binary, "or"), tests, self.literal(False))
             return found if isinstance(op, ast.In) else self.negate(found)
         if len(constants) == 2 and isinstance(op, ast.Eq | ast.NotEq):
@@ -244,9 +260,12 @@ class Expressions(Arithmetic):
             firsts, seconds = self.items(x), self.items(y)
             equal = self.literal(len(firsts) == len(seconds))
             for pair in zip(firsts, seconds, strict=False):
-                equal = self.binary("and", equal, self.cast(self._comparison(ast.Eq(), *pair), PY_BOOL))
+                equal = self.binary("and", equal, self._equal(*pair))
             return equal if isinstance(op, ast.Eq) else self.negate(equal)
-        return self.compare(OPERATORS[type(op)], self.number(x), self.number(y))
+        return self.relate(OPERATORS[type(op)], x, y)
+
+    def _equal(self, x: Bound, y: Bound) -> ir.Value:
+        return self.cast(self.number(self._comparison(ast.Eq(), x, y)), PY_BOOL)
 
     def attribute(self, value: Bound, name: str) -> Bound:
         match value, name:
@@ -301,9 +320,8 @@ class Expressions(Arithmetic):
         base = self.expression(node.value)
         if isinstance(base, Host) and base.value is None:  # an optional array, perhaps behind a flag
             self.fail(TypeError, f"cannot index '{ast.unparse(node.value)}', which is None")
-        if isinstance(base, View):
-            view = self.element(base, node)
-            return view if view.spans else indexing.load(self, view)
+        if isinstance(base, View | Vector | Elements):
+            return self.index_array(base, node)
         key, *more = self.keys(node.slice) or [NONE]
         if isinstance(base, Host) and isinstance(base.value, tuple | list | dict) and not more:
             if isinstance(key, ir.Const) and key.type.is_integer:

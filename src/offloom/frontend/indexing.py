@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from offloom.frontend.builder import Builder, Wide, const, template
-from offloom.frontend.values import Bound, Host, Span, View, describe
+from offloom.frontend.values import Bound, Composite, Host, Span, View, describe
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
 
@@ -85,11 +85,18 @@ def _slice(b: Builder, span: Span, key: Slice) -> Span:
     )
 
 
+def _require_real(b: Builder, view: View) -> None:
+    if isinstance(view.array, Composite):
+        b.refuse(f"a real number is needed here, and this is {describe(view)}.")
+
+
 def load(b: Builder, view: View) -> ir.Value:
+    _require_real(b, view)
     return b.add(ir.Load(view.array.element, view.array, tuple(index for _, index in view.fixed), b.location))
 
 
 def store(b: Builder, view: View, value: ir.Value) -> None:
+    _require_real(b, view)
     array = view.array
     if not array.writeable:
         b.fail(ValueError, f"cannot write to '{array.name}', which is read-only. Pass a copy of it")

@@ -1,12 +1,28 @@
 """Gives a variable one type, and one IR value, where paths of control meet."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias, cast
 
 from offloom.frontend.builder import Builder, Unreachable, const
-from offloom.frontend.values import Bound, Environment, Host, Maybe, Method, Span, View, describe
+from offloom.frontend.values import (
+    Bound,
+    Complex,
+    Elements,
+    Environment,
+    Host,
+    Maybe,
+    Method,
+    Number,
+    Span,
+    Vector,
+    View,
+    complex_part,
+    describe,
+    parts,
+)
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT, Scalar, join
 from offloom.location import Location
@@ -27,12 +43,24 @@ class _View:
 
 
 @dataclass(frozen=True)
+class _Complex:
+    part: Scalar
+
+
+@dataclass(frozen=True)
+class _Vector:
+    shape: tuple[int, ...]
+    item: "Form"
+    origins: frozenset[Location]
+
+
+@dataclass(frozen=True)
 class _Maybe:
     form: "Form"
 
 
 # A value without its IR values. None: the variable has no value.
-Form: TypeAlias = Scalar | _Tuple | _View | _Maybe | Host | Method | None
+Form: TypeAlias = Scalar | _Complex | _Tuple | _View | _Vector | Elements | _Maybe | Host | Method | None
 
 
 class _Mismatch(Exception):
@@ -43,6 +71,10 @@ def _form(value: Bound | None) -> Form:
     match value:
         case ir.Value():
             return value.type
+        case Complex():
+            return _Complex(value.real.type)
+        case Vector():
+            return _Vector(value.shape, _form(value.items[0]), value.origins)
         case tuple():
             return _Tuple(tuple(map(_form, value)))
         case View():
@@ -61,6 +93,12 @@ def _unify(a: Form, b: Form) -> Form:
         return _Maybe(functools.reduce(_unify, known))
     if isinstance(a, Scalar) and isinstance(b, Scalar):
         return join(a, b)
+    if isinstance(a, _Complex) and isinstance(b, Scalar | _Complex):
+        return _Complex(complex_part(a.part, b.part if isinstance(b, _Complex) else b))
+    if isinstance(a, Scalar) and isinstance(b, _Complex):
+        return _unify(b, a)
+    if isinstance(a, _Vector) and isinstance(b, _Vector) and a.shape == b.shape:
+        return _Vector(a.shape, _unify(a.item, b.item), a.origins | b.origins)
     if isinstance(a, _Tuple) and isinstance(b, _Tuple) and len(a.items) == len(b.items):
         return _Tuple(tuple(map(_unify, a.items, b.items)))
     if isinstance(a, Host) and isinstance(b, Host) and a.path == b.path and a.value is b.value:
@@ -72,6 +110,10 @@ def leaves(value: Bound) -> Iterator[ir.Value]:
     match value:
         case ir.Value():
             yield value
+        case Complex():
+            yield from parts(value)
+        case Vector():
+            yield from leaves(value.items)
         case tuple():
             for item in value:
                 yield from leaves(item)
@@ -84,6 +126,20 @@ def leaves(value: Bound) -> Iterator[ir.Value]:
             yield from (*leaves(value.value), value.defined)
 
 
+def _widened(value: Bound, form: Form) -> Bound:
+    """With an imaginary part wherever the form has one."""
+    match value, form:
+        case ir.Value() as real, _Complex():
+            return Complex(real, const(0))
+        case Maybe(inner, defined), _Maybe(inner_form):
+            return Maybe(_widened(inner, inner_form), defined)
+        case Vector(items=numbers), _Vector(item=item):
+            return tuple(_widened(number, item) for number in numbers)
+        case tuple() as items, _Tuple(forms):
+            return tuple(map(_widened, items, forms))
+    return value
+
+
 def _constants(value: Bound) -> Iterator[str | None]:
     return (repr(leaf.value) if isinstance(leaf, ir.Const) else None for leaf in leaves(value))
 
@@ -94,6 +150,11 @@ def _build(form: Form, leaf: Callable[[Scalar], ir.Value]) -> Bound:
     match form:
         case Scalar():
             return leaf(form)
+        case _Complex():
+            return Complex(leaf(form.part), leaf(form.part))
+        case _Vector():
+            items = (cast(Number, _build(form.item, leaf)) for _ in range(math.prod(form.shape)))
+            return Vector(form.shape, tuple(items), form.origins)
         case _Tuple():
             return tuple(_build(item, leaf) for item in form.items)
         case _View():
@@ -140,7 +201,8 @@ class Flow(Builder):
                 what = name if name == RESULT else f"'{name}'"
                 self.refuse(
                     f"{what} is {kinds[0]} on one path and {kinds[-1]} on another. Only numbers, "
-                    "tuples of one length, and like views of one array can differ from path to path."
+                    "tuples of one length, like views of one array, and small new arrays of one shape (such as "
+                    "a row's .copy()) can differ from path to path."
                 )
         return forms
 
@@ -152,7 +214,7 @@ class Flow(Builder):
             value = environment.get(name)
             if value is not None and isinstance(form, _Maybe) and not isinstance(value, Maybe):
                 value = Maybe(value, const(True, PY_BOOL))
-            found = blank if value is None else leaves(value)
+            found = blank if value is None else leaves(_widened(value, form))
             flat += [self.cast(leaf, model.type) for leaf, model in zip(found, blank, strict=True)]
         return flat
 

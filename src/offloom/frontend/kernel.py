@@ -9,14 +9,14 @@ from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend import liveness, reductions, sharing
 from offloom.frontend.builder import Unreachable, const
-from offloom.frontend.calls import Translator
 from offloom.frontend.captures import Fetch
 from offloom.frontend.constructs import holds_parallel_loop
 from offloom.frontend.expressions import Frame
 from offloom.frontend.joins import leaves
+from offloom.frontend.messages import Messages, Wording
 from offloom.frontend.places import NeedsTeams, Place, Widened
 from offloom.frontend.region import Region
-from offloom.frontend.values import Environment, View
+from offloom.frontend.values import Environment, Number, View
 from offloom.ir import nodes as ir
 from offloom.ir import teams
 from offloom.ir.prune import prune
@@ -36,6 +36,7 @@ class Translation(NamedTuple):
     cells: dict[str, ir.Array]  # the arrays that hold the shared scalars
     hidden: set[ir.Array]  # those, and the others that each launch makes for itself
     has_threads: bool
+    wording: Wording
 
 
 def translate(region: Region, inputs: Sequence[object], options: Options) -> Translation:
@@ -74,7 +75,7 @@ class _Outermost:
         self.hidden: set[ir.Array] = set()
         assert isinstance(region.node, ast.With)
         frame = Frame(region.source, None, liveness.assigned(region.node.body), region.liveness([]), {})
-        self.b = Translator(region, frame, options.boundscheck, cell_types)
+        self.b = Messages(region, frame, options.boundscheck, cell_types)
 
     def translate(self, inputs: Sequence[object], is_flat: bool) -> Translation:
         b, region, construct = self.b, self.region, self.region.construct
@@ -85,7 +86,7 @@ class _Outermost:
         except Unreachable:  # a range always raises
             parallel = ir.Parallel([], [], [], [])
         kernel = ir.Kernel(
-            arrays=list(b.captures.arrays),
+            arrays=[*b.captures.arrays, *b.wording.buffers, *b.captures.fields],
             scalars=list(b.captures.scalars),
             prologue=b.block,
             parallel=parallel,
@@ -116,6 +117,7 @@ class _Outermost:
             cells,
             self.hidden | set(b.captures.made.values()),
             _flat_has_threads(region) if is_flat else bool(kernel.forks),
+            b.wording,
         )
 
     def _receive(self, inputs: Sequence[object]) -> None:
@@ -128,7 +130,7 @@ class _Outermost:
             if isinstance(bound, View) and argument not in b.captures.arguments:
                 self.hidden.add(bound.array)
             category = (
-                "aggregate" if isinstance(bound, View) else "scalar" if isinstance(bound, ir.Value) else ""
+                "aggregate" if isinstance(bound, View) else "scalar" if isinstance(bound, Number) else ""
             )
             if construct.default_map.get(category) == "none" and name not in named:
                 raise DirectiveError(
@@ -183,9 +185,9 @@ class _Outermost:
         parts, body, results = b.iterate(region, outer, entry, team)
         parallel = ir.Parallel([], latest, [], body, region.location)
         for name, value in results.items():
-            for part in (part for leaf in leaves(value) for part in parts if part.result is leaf):
-                part.operator = reductions.operator_for(declared[name], part.phi.type)
-                parallel.reductions.append(ir.Reduction(name, part.operator, (part,)))
+            own = [part for leaf in leaves(value) for part in parts if part.result is leaf]
+            for reduction in reductions.declare(name, declared[name], own, region.location):
+                parallel.reductions.append(reduction)
                 b.claims += [(parallel, parallel.reductions[-1], region)] if has_teams else []
         return parallel
 

@@ -12,7 +12,16 @@ from offloom.frontend.joins import leaves
 from offloom.frontend.liveness import Names
 from offloom.frontend.region import Region
 from offloom.frontend.statements import Statements
-from offloom.frontend.values import Bound, Environment, Maybe, View, describe
+from offloom.frontend.values import (
+    Bound,
+    Complex,
+    Environment,
+    Maybe,
+    Number,
+    View,
+    describe,
+)
+from offloom.frontend.values import parts as parts_of
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT
 
@@ -43,11 +52,11 @@ class Parallels(Statements):
         finally:
             self.frame = outer
 
-    def scalar(self, region: Region, name: str, value: Bound | None) -> ir.Value:
+    def scalar(self, region: Region, name: str, value: Bound | None) -> Number:
         self.location = region.location
         if value is None or isinstance(value, Maybe):
             self.refuse(f"'{name}' must have a value before this construct, and at the end of its body.")
-        if not isinstance(value, ir.Value):
+        if not isinstance(value, Number):
             self.refuse(f"'{name}' passes between threads, so it must be a number. It is {describe(value)}.")
         return value
 
@@ -92,13 +101,13 @@ class Parallels(Statements):
         parallel = ir.Parallel(ranges, latest, [], body, region.location)
         by_result: dict[ir.Value, ir.Carried] = {part.result: part for part in parts}
         for name, value in results.items():
-            for part in map(by_result.__getitem__, leaves(value)):
-                if name in declared:
-                    part.operator = reductions.operator_for(declared[name], part.phi.type)
-                    parallel.reductions.append(ir.Reduction(name, part.operator, (part,)))
-                    self.claims.append((parallel, parallel.reductions[-1], region))
-                else:
-                    parallel.private.append(part)
+            own = [by_result[leaf] for leaf in leaves(value)]
+            if name in declared:
+                found = reductions.declare(name, declared[name], own, region.location)
+                parallel.reductions += found
+                self.claims += [(parallel, reduction, region) for reduction in found]
+            else:
+                parallel.private += own
         return parallel, results
 
     def latest(self, region: Region, name: str, value: Bound, ranges: list[ir.Range]) -> ir.Reduction:
@@ -110,11 +119,11 @@ class Parallels(Statements):
         now: ir.Value = const(0)
         for range_ in ranges:
             now = self.op("add", PY_INT, self.op("mul", PY_INT, now, range_.trips), range_.counter)
-        when, kept = ir.Phi(PY_INT), ir.Phi(number.type)
+        when = ir.Phi(PY_INT)
         replaces = self.op("and", PY_BOOL, assigned_now, self.test("gt", now, when))
         parts = (
             ir.Carried(phi, const(initial, phi.type), self.select(replaces, new, phi), ir.Phi(phi.type))
-            for phi, initial, new in ((when, -1, now), (kept, 0, number))
+            for phi, initial, new in ((when, -1, now), *((ir.Phi(v.type), 0, v) for v in parts_of(number)))
         )
         return ir.Reduction(name, "latest", tuple(parts))
 
@@ -124,7 +133,8 @@ class Parallels(Statements):
         for name, operator, parts in parallel.reductions:
             if operator != "latest":
                 continue
-            when, kept = (part.result for part in parts)
+            when, *last = (part.result for part in parts)
+            kept = Complex(*last) if len(last) == 2 else last[0]
             assigned = self.test("ge", when, 0)
             if parallel.teams and name in region.always_assigned:
                 total: ir.Value = const(1)

@@ -1,6 +1,7 @@
 """Checks that a reduction variable is only accumulated, so that reordering keeps Python's answer."""
 
 from offloom.errors import CompileError
+from offloom.frontend.complex_products import only_multiplied
 from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 from offloom.ir.types import Scalar
@@ -27,14 +28,29 @@ def operator_for(declared: str, type_: Scalar) -> str:
     return _ON_BOOLEANS.get(declared, declared) if type_.is_bool else declared
 
 
+def declare(name: str, declared: str, parts: list[ir.Carried], location: Location) -> list[ir.Reduction]:
+    """The reductions for a variable that is carried as one part or, if it is complex, as two."""
+    if len(parts) == 2 and declared == "mul":
+        return [ir.Reduction(name, "product", tuple(parts))]
+    if len(parts) == 2 and declared != "add":
+        raise CompileError(location.describe(f"'{name}' is complex, so its reduction must be '+' or '*'."))
+    for part in parts:
+        part.operator = operator_for(declared, part.phi.type)
+    return [ir.Reduction(name, operator_for(declared, part.phi.type), (part,)) for part in parts]
+
+
 def verify(parallel: ir.Parallel, reduction: ir.Reduction, declared: str, location: Location) -> None:
     """Also marks the values that inner loops carry for the reduction."""
-    name, (part,) = reduction.name, reduction.parts
+    name, part = reduction.name, reduction.parts[0]
     if part.phi.type.is_float and declared in ("and", "or", "xor"):
         raise CompileError(location.describe(f"'{name}' is a float, and this reduction needs integers."))
-    dependence = Divergence(parallel.body, [part.phi])
+    dependence = Divergence(parallel.body, [part.phi for part in reduction.parts])
     chain = _Chain(parallel, reduction, dependence)
-    if not chain.accumulates(part.next) or any(map(chain.picks_wrongly, ir.walk(parallel.body))):
+    is_product = reduction.operator == "product"
+    is_right = (
+        only_multiplied(parallel, reduction, dependence) if is_product else chain.accumulates(part.next)
+    )
+    if not is_right or any(map(chain.picks_wrongly, ir.walk(parallel.body))):
         update = _UPDATES[declared].format(name)
         message = f"the loop does not update '{name}' as its reduction says. Update it only as in: {update}"
         raise CompileError(location.describe(message))

@@ -4,6 +4,7 @@ import ast
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NoReturn
 
 from offloom.errors import DirectiveError
 from offloom.frontend import indexing, liveness
@@ -13,7 +14,7 @@ from offloom.frontend.joins import RESULT
 from offloom.frontend.liveness import Names
 from offloom.frontend.markers import Directives
 from offloom.frontend.region import Region
-from offloom.frontend.values import NONE, Bound, Environment, Host, View, describe
+from offloom.frontend.values import NONE, Bound, Environment, Host, View
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
 
@@ -39,6 +40,33 @@ class Statements(Expressions):
     @abstractmethod
     def loop_built(self, node: ast.stmt, loop: ir.Loop, results: Environment) -> None: ...
 
+    @abstractmethod
+    def settled(self, value: Bound) -> Bound:
+        """The value in a form that can outlast its statement."""
+
+    @abstractmethod
+    def changed_in_place(self, loop: ast.stmt) -> Names:
+        """The variables that get new values when the loop assigns to their elements."""
+
+    @abstractmethod
+    def destination(self, target: ast.expr) -> View:
+        """The real element that an `atomic` changes."""
+
+    @abstractmethod
+    def assign_part(self, target: ast.expr, value: Bound) -> None: ...
+
+    @abstractmethod
+    def unpack(self, targets: list[ast.expr], value: Bound) -> None: ...
+
+    @abstractmethod
+    def update(self, node: ast.AugAssign) -> None: ...
+
+    @abstractmethod
+    def require(self, holds: ir.Value, error: type[Exception], message: ast.expr) -> None: ...
+
+    @abstractmethod
+    def throw(self, error: type[Exception], message: ast.expr) -> NoReturn: ...
+
     def statements(self, body: list[ast.stmt]) -> None:
         for node in body:
             self.locate(node)
@@ -58,16 +86,19 @@ class Statements(Expressions):
                 self.expression(value)
             case ast.Assign(targets=targets, value=value):
                 result = self.expression(value)
+                if len(targets) > 1 or not isinstance(targets[0], ast.Subscript | ast.Attribute):
+                    result = self.settled(result)
                 if (
                     isinstance(result, View) and not result.array.name
                 ):  # new scratch takes its variable's name
                     result.array.name = ast.unparse(targets[0])
-                for target in targets:
-                    self._assign(target, result)
+                if len(targets) > 1:
+                    return self.unpack(targets, (result,) * len(targets))
+                self.assign(targets[0], result)
             case ast.AnnAssign(target=target, value=ast.expr() as value):
-                self._assign(target, self.expression(value))
+                self.assign(target, self.expression(value))
             case ast.AugAssign():
-                self._update(node)
+                self.update(node)
             case ast.If():
                 self._if(node)
             case ast.For() | ast.While():
@@ -80,11 +111,11 @@ class Statements(Expressions):
                 self.leave(frame.loops[-1][2], self.live(self._live_at_top(frame.loops[-1][0])))
             case ast.Return(value=value):
                 assert frame.returns
-                self.leave(frame.returns, {RESULT: self.expression(value) if value else NONE})
+                self.leave(frame.returns, {RESULT: self.settled(self.expression(value)) if value else NONE})
             case ast.Assert(test=test, msg=message):
                 if __debug__:
-                    self.check(
-                        self.condition(test), AssertionError, self._message(message, "assertion failed")
+                    self.require(
+                        self.condition(test), AssertionError, message or ast.Constant("assertion failed")
                     )
             case ast.Raise(exc=ast.expr() as exception, cause=None):
                 self._raise(exception)
@@ -102,12 +133,6 @@ class Statements(Expressions):
             message = "build this directive's text only from literals, globals and closure variables."
             raise DirectiveError(self.location.describe(message))
 
-    def _message(self, node: ast.expr | None, default: str) -> str:
-        value = self.expression(node) if node else Host(default, "")
-        if not isinstance(value, Host) or not isinstance(value.value, str):
-            self.refuse("in a region, the message of an error must be a fixed string.")
-        return value.value
-
     def _raise(self, node: ast.expr) -> None:
         call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
         error = self.expression(call.func)
@@ -117,54 +142,15 @@ class Statements(Expressions):
             self.refuse("'raise' needs an exception class, as in raise ValueError('why').")
         if call.keywords or len(call.args) > 1:
             self.refuse("in a region, an exception takes one message and nothing else.")
-        self.fail(error.value, self._message(call.args[0] if call.args else None, "raised in a region"))
+        self.throw(error.value, call.args[0] if call.args else ast.Constant("raised in a region"))
 
-    def _assign(self, target: ast.expr, value: Bound) -> None:
+    def assign(self, target: ast.expr, value: Bound) -> None:
         if isinstance(target, ast.Name):
             self.set_variable(target.id, value)
         elif isinstance(target, ast.Tuple | ast.List):
-            for part, item in zip(target.elts, self._unpack(value, len(target.elts)), strict=True):
-                self._assign(part, item)
+            self.unpack(target.elts, value)
         else:
-            indexing.store(self, self.destination(target), self.number(value))
-
-    def _unpack(self, value: Bound, count: int) -> tuple[Bound, ...]:
-        if isinstance(value, View) and value.spans:
-            name = value.array.name
-            message = f"cannot unpack this part of '{name}', as its length is not {count}"
-            self.check(self.test("eq", value.spans[0].length, count), ValueError, message)
-            views = [indexing.subscript(self, value, [const(k)], name) for k in range(count)]
-            return tuple(view if view.spans else indexing.load(self, view) for view in views)
-        items = self.items(value)
-        if len(items) != count:
-            self.refuse(f"cannot unpack {len(items)} values into {count}.")
-        return items
-
-    def destination(self, target: ast.expr) -> View:
-        if not isinstance(target, ast.Subscript):
-            hint = "Assign a local variable, and store it after the region."
-            self.refuse(f"cannot assign to '{ast.unparse(target)}' in a region. {hint}")
-        base = self.expression(target.value)
-        if not isinstance(base, View):
-            self.refuse(f"cannot assign to an item of {describe(base)}. Use a NumPy array.")
-        view = self.element(base, target)
-        if view.spans:
-            self.refuse("assigning to a row or slice is not supported in a region. Loop over its elements.")
-        if view.array.space is ir.Space.ARGUMENT:
-            self.captures.assume_writeable_as_now(view.array)
-        return view
-
-    def _update(self, node: ast.AugAssign) -> None:
-        if isinstance(node.target, ast.Name):
-            old = self.variable(node.target.id)
-            if isinstance(old, View):
-                self.refuse(f"cannot update the whole array '{node.target.id}' in a region. Index it.")
-            self._assign(node.target, self.operate(node.op, old, self.expression(node.value)))
-        else:
-            view = self.destination(node.target)
-            indexing.store(
-                self, view, self.operate(node.op, indexing.load(self, view), self.expression(node.value))
-            )
+            self.assign_part(target, value)
 
     def _if(self, node: ast.If) -> None:
         condition = self.condition(node.test)
@@ -213,7 +199,7 @@ class Statements(Expressions):
     def _loop(self, node: ast.For | ast.While) -> None:
         frame = self.frame
         bounds = self.loop_range(node) if isinstance(node, ast.For) else None
-        before, assigned = frame.variables, liveness.assigned([node])
+        before, assigned = frame.variables, liveness.assigned([node]) | self.changed_in_place(node)
         changing = assigned & frame.liveness.loop_top[node]
         fixed = {name: value for name, value in before.items() if name not in assigned}
 
@@ -229,7 +215,7 @@ class Statements(Expressions):
                     frame.variables = dict(tested)
                     frame.variables = self.branch(condition, lambda: tested, lambda: finish(scope))
                 elif range_:
-                    self._assign(node.target, range_.index)
+                    self.assign(node.target, range_.index)
                 end = self.iteration(node, scope, node.body)
                 return {name: value for name, value in end.items() if name in changing}
 

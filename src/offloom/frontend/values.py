@@ -1,9 +1,68 @@
 """What a name can stand for while a region is translated."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from offloom.ir import nodes as ir
+from offloom.ir.types import FLOAT32, FLOAT64, PY_FLOAT, Scalar, promote
+from offloom.location import Location
+
+
+@dataclass(frozen=True)
+class Complex:
+    """Both parts have one float type, which is weak for Python's own `complex`."""
+
+    real: ir.Value
+    imag: ir.Value
+
+
+Number: TypeAlias = ir.Value | Complex
+
+
+def parts(number: Number) -> tuple[ir.Value, ...]:
+    return (number.real, number.imag) if isinstance(number, Complex) else (number,)
+
+
+def complex_part(part: Scalar, other: Scalar) -> Scalar:
+    """The type of the result's parts, when a complex number meets a real one or another's part."""
+    if part.weak and not other.is_float:
+        return PY_FLOAT if other.weak else FLOAT64
+    type_ = promote(part, other)
+    return type_ if type_.bits == 64 else FLOAT32
+
+
+@dataclass(eq=False)
+class Composite(ir.Array):
+    """An array of complex numbers or of records. The kernel accesses only its fields, which are real arrays."""
+
+    dtype: np.dtype[Any] = field(kw_only=True)
+    has_attributes: bool = False  # as a recarray does
+    fields: dict[str, ir.Array] = field(default_factory=dict)  # those that are used
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small array that the kernel has made, as values in C order.
+
+    Two can share elements only if they have an origin, a line that made them, in common.
+    """
+
+    shape: tuple[int, ...]
+    items: tuple[Number, ...]
+    origins: frozenset[Location]
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """An array of any length whose elements are computed where they are needed, within its statement."""
+
+    shape: tuple[ir.Value, ...]
+    at: Callable[[Sequence[ir.Value]], Number]
+    reads: tuple["View", ...]
+    stores: int  # how many the kernel had when it was evaluated
 
 
 @dataclass(frozen=True)
@@ -51,7 +110,7 @@ class Maybe:
     defined: ir.Value
 
 
-Bound: TypeAlias = ir.Value | View | Host | Method | Maybe | tuple["Bound", ...]
+Bound: TypeAlias = Number | View | Vector | Elements | Host | Method | Maybe | tuple["Bound", ...]
 Environment: TypeAlias = dict[str, Bound]  # lacks the names that have no value
 NONE = Host(None, "None")
 
@@ -60,8 +119,16 @@ def describe(value: Bound) -> str:
     match value:
         case ir.Value():
             return f"a number ({value.type})"
+        case View(array=Composite(dtype=dtype), spans=()):
+            return f"a {'record' if dtype.names else 'complex element'} of '{value.array.name}'"
         case View():
             return f"an array ('{value.array.name}', {len(value.spans)}-D)"
+        case Complex():
+            return "a complex number"
+        case Vector():
+            return f"a new array of shape {value.shape}"
+        case Elements():
+            return f"a new array ({len(value.shape)}-D)"
         case tuple():
             return f"a tuple of {len(value)}"
         case Host(value=None):

@@ -60,6 +60,15 @@ class Space(Enum):
     TEAM_COPIES = auto()  # likewise, for each team
 
 
+class Field(NamedTuple):
+    """Where an array lies within the elements of another. It has that one's axes, and then its own."""
+
+    whole: "Array"
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Array:
     name: str
@@ -67,6 +76,12 @@ class Array:
     shape: tuple[Value, ...]  # Params or Consts
     writeable: bool
     space: Space = Space.ARGUMENT
+    within: Field | None = None
+
+    @property
+    def whole(self) -> "Array":
+        """The array that is mapped for it."""
+        return self.within.whole if self.within else self
 
     @property
     def nbytes(self) -> int:
@@ -238,8 +253,9 @@ class Loop:
 class Reduction(NamedTuple):
     """Carried values that are combined over all threads, to rebind a variable.
 
-    The operator is `add mul min max and or xor all any` on one value, or `latest` on the pair
-    (iteration, value), where iteration -1 means that none assigned the variable.
+    The operator is `add mul min max and or xor all any` on one value; `product` on a complex
+    number's two parts; or `latest` on (iteration, *values), where iteration -1 means that none
+    assigned the variable. A complex sum is two reductions of one name.
     """
 
     name: str

@@ -1,0 +1,250 @@
+"""Complex functions that are written in the kernel language.
+
+All but the divisions and powers work in double precision. The inverse functions follow Kahan's
+"Branch Cuts for Complex Elementary Functions", so the sign of a zero picks the side of a cut.
+"""
+
+import math
+
+_HUGE = 1e150  # squares overflow not far above it
+_LN2 = math.log(2)
+_LN10 = math.log(10)
+
+
+def python_divide(x: complex, y: complex) -> complex:
+    if abs(y.real) >= abs(y.imag):
+        if y.real == 0:
+            return complex(x.real / abs(y.real), x.imag / abs(y.imag))
+        ratio = y.imag / y.real
+        scale = y.real + y.imag * ratio
+        return complex((x.real + x.imag * ratio) / scale, (x.imag - x.real * ratio) / scale)
+    ratio = y.real / y.imag
+    scale = y.real * ratio + y.imag
+    return complex((x.real * ratio + x.imag) / scale, (x.imag * ratio - x.real) / scale)
+
+
+def numpy_divide(a: float, b: float, c: float, d: float) -> tuple[float, float]:
+    if abs(c) >= abs(d):
+        if c == 0:
+            return a / abs(c), b / abs(d)
+        ratio = d / c
+        scale = 1.0 / (c + d * ratio)
+        return (a + b * ratio) * scale, (b - a * ratio) * scale
+    ratio = c / d
+    scale = 1.0 / (d + c * ratio)
+    return (a * ratio + b) * scale, (b * ratio - a) * scale
+
+
+def whole_power(z: complex, n: int, one: complex) -> complex:
+    result, left = one, abs(n)
+    while left:
+        if left & 1:
+            result *= z
+        z *= z
+        left >>= 1
+    return one / result if n < 0 else result
+
+
+def polar_power(z: complex, w: complex) -> complex:
+    if z == 0:
+        return 0j if w.real > 0 else complex(math.nan, math.nan)
+    size, angle = abs(z), phase(z)
+    length, turn = math.pow(size, w.real), angle * w.real
+    if w.imag != 0:
+        length /= math.exp(angle * w.imag)
+        turn += w.imag * math.log(size)
+    return complex(length * math.cos(turn), length * math.sin(turn))
+
+
+def power(z: complex, w: complex, one: complex) -> complex:
+    if w.imag == 0 and abs(w.real) <= 100 and w.real == int(w.real):
+        return whole_power(z, int(w.real), one)
+    return polar_power(complex(z), complex(w))
+
+
+def phase(z: complex) -> float:
+    return math.atan2(z.imag, z.real)
+
+
+def polar(z: complex) -> tuple[float, float]:
+    return abs(z), phase(z)
+
+
+def rect(r: float, phi: float) -> complex:
+    return complex(r * math.cos(phi), phi * math.copysign(1.0, r) if phi == 0 else r * math.sin(phi))
+
+
+def isclose(a: complex, b: complex, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+    if rel_tol < 0 or abs_tol < 0:
+        raise ValueError("tolerances must be non-negative")
+    if a == b or math.isinf(abs(a)) or math.isinf(abs(b)):
+        return a == b
+    return abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol)
+
+
+def sign(z: complex) -> complex:
+    size = abs(z)
+    return 0j if size == 0 else complex(z.real / size, z.imag / size)
+
+
+def sqrt(z: complex) -> complex:
+    x, y = abs(z.real), abs(z.imag)
+    if y == math.inf or (x == 0 and y == 0):
+        return complex(y, z.imag)
+    if x < 1e-300 and y < 1e-300:
+        root = math.sqrt(x * 2.0**107 + math.hypot(x * 2.0**107, y * 2.0**107)) * 2.0**-54
+    else:
+        root = 2.0 * math.sqrt(x / 8.0 + math.hypot(x / 8.0, y / 8.0))
+    other = y / (2.0 * root)
+    if z.real >= 0:
+        return complex(root, math.copysign(other, z.imag))
+    return complex(other, math.copysign(root, z.imag))
+
+
+def exp(z: complex) -> complex:
+    if z.imag == 0:
+        return complex(math.exp(z.real), z.imag)
+    if z.real == -math.inf and not math.isfinite(z.imag):
+        return 0j
+    shift, factor = (1.0, math.e) if z.real > 708 else (0.0, 1.0)
+    size = math.exp(z.real - shift)
+    return complex(size * math.cos(z.imag) * factor, size * math.sin(z.imag) * factor)
+
+
+def exp2(z: complex) -> complex:
+    return rect(math.exp2(z.real), z.imag * _LN2)
+
+
+def expm1(z: complex) -> complex:
+    half = math.sin(z.imag / 2)
+    return complex(
+        math.expm1(z.real) * math.cos(z.imag) - 2 * half * half, math.exp(z.real) * math.sin(z.imag)
+    )
+
+
+def log_abs(z: complex) -> float:
+    x, y = abs(z.real), abs(z.imag)
+    shift = -2.0 if x > 1e307 or y > 1e307 else 54.0 if x < 1e-300 and y < 1e-300 else 0.0
+    scale = 0.25 if shift < 0 else 2.0**54 if shift > 0 else 1.0
+    size = math.hypot(x * scale, y * scale)
+    if 0.71 <= size <= 1.73:
+        large, small = max(x, y), min(x, y)
+        return math.log1p((large - 1) * (large + 1) + small * small) / 2
+    return math.log(size) - shift * _LN2
+
+
+def log(z: complex) -> complex:
+    return complex(log_abs(z), phase(z))
+
+
+def log_to_base(z: complex, base: complex) -> complex:
+    return log(z) / log(base)
+
+
+def log2(z: complex) -> complex:
+    return complex(log_abs(z) / _LN2, phase(z) / _LN2)
+
+
+def log10(z: complex) -> complex:
+    return complex(log_abs(z) / _LN10, phase(z) / _LN10)
+
+
+def log1p(z: complex) -> complex:
+    return complex(math.log(math.hypot(z.real + 1, z.imag)), math.atan2(z.imag, z.real + 1))
+
+
+def times(x: float, y: float) -> float:
+    """A product in which an exact zero outweighs an overflow."""
+    return x * math.copysign(1.0, y) if x == 0 else x * y
+
+
+def hyperbolic(x: float) -> tuple[float, float, float]:
+    """sinh and cosh, with a factor taken out where they would overflow before their products do."""
+    shift, factor = (math.copysign(1.0, x), math.e) if abs(x) > 708 else (0.0, 1.0)
+    return math.sinh(x - shift), math.cosh(x - shift), factor
+
+
+def sinh(z: complex) -> complex:
+    odd, even, factor = hyperbolic(z.real)
+    return complex(math.cos(z.imag) * odd * factor, times(math.sin(z.imag), even) * factor)
+
+
+def cosh(z: complex) -> complex:
+    odd, even, factor = hyperbolic(z.real)
+    return complex(math.cos(z.imag) * even * factor, times(math.sin(z.imag), odd) * factor)
+
+
+def tanh(z: complex) -> complex:
+    if abs(z.real) > 708:
+        return complex(math.copysign(1.0, z.real), 0.0 * math.sin(2 * z.imag))
+    tx, ty, cx = math.tanh(z.real), math.tan(z.imag), 1.0 / math.cosh(z.real)
+    scale = 1.0 + (tx * ty) * (tx * ty)
+    return complex(tx * (1.0 + ty * ty) / scale, ty / scale * cx * cx)
+
+
+def times_i(z: complex) -> complex:
+    return complex(-z.imag, z.real)
+
+
+def over_i(z: complex) -> complex:
+    return complex(z.imag, -z.real)
+
+
+def sin(z: complex) -> complex:
+    return over_i(sinh(times_i(z)))
+
+
+def cos(z: complex) -> complex:
+    return cosh(times_i(z))
+
+
+def tan(z: complex) -> complex:
+    return over_i(tanh(times_i(z)))
+
+
+def is_huge(z: complex) -> bool:
+    return abs(z.real) > _HUGE or abs(z.imag) > _HUGE
+
+
+def asinh(z: complex) -> complex:
+    if is_huge(z):
+        return complex(math.copysign(log_abs(z) + _LN2, z.real), math.atan2(z.imag, abs(z.real)))
+    s, t = sqrt(complex(1.0 + z.imag, -z.real)), sqrt(complex(1.0 - z.imag, z.real))
+    return complex(
+        math.asinh(s.real * t.imag - t.real * s.imag), math.atan2(z.imag, s.real * t.real - s.imag * t.imag)
+    )
+
+
+def acosh(z: complex) -> complex:
+    if is_huge(z):
+        return complex(log_abs(z) + _LN2, phase(z))
+    s, t = sqrt(complex(z.real - 1.0, z.imag)), sqrt(complex(z.real + 1.0, z.imag))
+    return complex(math.asinh(s.real * t.real + s.imag * t.imag), 2.0 * math.atan2(s.imag, t.real))
+
+
+def atanh(z: complex) -> complex:
+    side = math.copysign(1.0, z.real)
+    x, y = abs(z.real), z.imag
+    if is_huge(z):
+        half = math.hypot(x / 2, y / 2)
+        return complex(
+            side * (0.0 if half == math.inf else x / 4 / half / half), math.copysign(math.pi / 2, y)
+        )
+    if x == 1 and abs(y) < 1 / _HUGE:
+        angle = y if y == 0 else math.copysign(math.pi / 4, y)
+        return complex(-side * math.log(math.sqrt(abs(y) / 2)), angle)
+    real = math.log1p(4 * x / ((1 - x) * (1 - x) + y * y)) / 4
+    return complex(side * real, math.atan2(2 * y, (1 - x) * (1 + x) - y * y) / 2)
+
+
+def asin(z: complex) -> complex:
+    return over_i(asinh(times_i(z)))
+
+
+def acos(z: complex) -> complex:
+    w = acosh(z)
+    return complex(abs(w.imag), -math.copysign(w.real, z.imag))
+
+
+def atan(z: complex) -> complex:
+    return over_i(atanh(times_i(z)))
