@@ -244,7 +244,7 @@ def recurse(n):
     [
         ("a[i] = [1, 2][0]", "list is not supported"),
         ("a[i] = sum(k for k in range(3))", "comprehension"),
-        ("a[i] = np.mean(a)", "cannot call 'np.mean'"),
+        ("a[i] = np.median(a)", "cannot call 'np.median'"),
         ("a[i] = f(i)", "cannot recurse"),
         ("a[i] = a[1.0]", "must be an integer"),
         ("a[i] = a[i, 0]", "too many indices"),
