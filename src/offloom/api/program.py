@@ -36,6 +36,7 @@ class Program:
             Transcript(translation.wording, region.location) if translation.wording.buffers else None
         )
         self.hidden = {k for k, array in enumerate(self.kernel.arrays) if array in translation.hidden}
+        self.in_place: list[int] = []  # the arrays that are on a device already
         self._deciding = operator.itemgetter(*planner.deciding) if planner.deciding else len
         self._plans: dict[tuple[Launch, object], Plan] = {}
         self._outputs = _output_readers(region, self.kernel)

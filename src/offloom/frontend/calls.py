@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from offloom.errors import CompileError
-from offloom.frontend import library, liveness, source
+from offloom.frontend import library, liveness, queries, source
 from offloom.frontend.builder import const
 from offloom.frontend.captures import Captures, scalar_type
 from offloom.frontend.constructs import Constructs
@@ -45,6 +45,7 @@ class Translator(Constructs):
         self.place, self.would_fork, self.cell_types = Place(), False, cell_types
         self.claims, self.forks, self.cell_keys, self.reduced, self.own_accesses = [], {}, {}, {}, set()
         self._in_order = {}
+        self.asks_threads = False  # whether the user's code asks for a thread's number, or how many there are
 
     def free_variable(self, name: str) -> Bound:
         function = self.frame.function
@@ -122,7 +123,7 @@ class Translator(Constructs):
     def _special(self, function: Any) -> Callable[..., Bound] | None:
         """Functions whose arguments are not all numbers."""
         if isinstance(function, FunctionType) and function in QUERIES:
-            return functools.partial(self._ask, QUERIES[function])
+            return queries.rule(self, QUERIES[function])
         rules: list[tuple[object, Callable[..., Bound]]] = [
             *((len, self._len), (math.dist, self._distance)),
             (sum, functools.partial(self._fold, "add", 0)),
@@ -131,13 +132,6 @@ class Translator(Constructs):
             *((getattr(np.generic, name), getattr(self, f"_{name}")) for name in SCALAR_METHODS),
         ]
         return next((rule for known, rule in rules if known is function), None)
-
-    def _ask(self, name: str) -> Bound:
-        if name not in ("thread_num", "num_threads"):
-            return self.query(name)
-        if not self.place.in_threads:
-            return const(int(name == "num_threads"))
-        return self.query(name) if name == "thread_num" else self.team_size()
 
     def _len(self, value: Bound, /) -> Bound:
         if isinstance(value, View) and value.spans:

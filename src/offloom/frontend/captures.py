@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from offloom.frontend.builder import Builder, const, python_type
+from offloom.frontend.markers import DeviceMemory
 from offloom.frontend.values import Bound, Complex, Composite, Host, Method, Span, View
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
@@ -24,14 +25,11 @@ _FIXED_MODULES = (math, cmath, np, np.linalg)
 _BY_IDENTITY = (type, ModuleType, BuiltinFunctionType, np.ufunc, enum.Enum, type(None), type(np.clip))
 _BY_VALUE = (str, np.dtype)
 
-_INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
+_FORESEEN: dict[str, Callable[..., int]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     "cast": int,
     "min": min,
     "max": max,
-}
-_FORESEEN: dict[str, Callable[..., int]] = {
-    **_INTEGER_OPERATIONS,
     **{name: getattr(operator, name) for name in ir.COMPARISONS},
     "floordiv": lambda x, y: x // (y or 1),
     "mod": lambda x, y: x % (y or 1),
@@ -151,6 +149,9 @@ class Captures:
             fixed = isinstance(value, enum.Enum) or value in _FIXED_MODULES or not hasattr(value, "__dict__")
             return Host(value, text, None if fixed else path)
         self._guard(f"type({path}) is not {self._name(type(value))}")
+        if isinstance(value, DeviceMemory):
+            self._lines.append(f"{path} = {path}._alias()")
+            value = value._alias()
         if isinstance(value, np.ndarray):
             return self._array(value, text, path)
         if isinstance(value, _BY_VALUE) or (isinstance(value, int) and python_type(value) is None):
@@ -206,21 +207,6 @@ class Captures:
     def snapshot(self, value: Any, expression: str) -> tuple[Any, str]:
         """An array as the host has it now, whatever the device holds. Other values stay as they are."""
         return _snapshot(value), f"{self._name(_snapshot)}({expression})"
-
-    def known(self, value: ir.Value) -> int | None:
-        """An integer's value in this launch, if the host can tell. The kernel is then for that value only."""
-        if isinstance(value, ir.Const):
-            return int(value.value)
-        if value in self._now:
-            path, now = self._now[value]
-            self._guard(f"{path} != {now}")
-            return now
-        if not isinstance(value, ir.Op) or value.name not in _INTEGER_OPERATIONS or not value.type.is_integer:
-            return None
-        args = [self.known(arg) if arg.type.is_integer else None for arg in value.args]
-        if None in args or (value.name in ("floordiv", "mod") and not args[1]):
-            return None
-        return value.type.wrap(_INTEGER_OPERATIONS[value.name](*args))
 
     def foresee(self, value: ir.Value) -> tuple[str, int] | None:
         """An expression by which the host can compute an integer, and its value now. Nothing is assumed."""

@@ -21,6 +21,7 @@ def whole(array: ir.Array) -> View:
 
 class Memory(Parallels):
     place: Place
+    asks_threads: bool
     cell_types: dict[Hashable, Scalar]  # kept from one translation to the next
     cell_keys: dict[ir.Array, Hashable]
     reduced: dict[ir.Array, str]  # copies that only accumulate, with the operator
@@ -48,7 +49,8 @@ class Memory(Parallels):
         array = ir.Array(name, element, tuple(map(const, shape)), True, space)
         if array.nbytes > MAX_SCRATCH_NBYTES:
             self.refuse(
-                f"scratch of {array.nbytes} bytes is over the limit of {MAX_SCRATCH_NBYTES}. Make the array outside, and name it in 'private'."
+                f"scratch of {array.nbytes} bytes is over the limit of {MAX_SCRATCH_NBYTES}. "
+                "Make the array outside, and name it in 'private'."
             )
         view = whole(array)
         if fill is not None:
