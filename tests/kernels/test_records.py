@@ -50,6 +50,13 @@ def test_recarrays_and_whole_records(anywhere):
     agrees(kernel, p, np.zeros(9, dtype))
 
 
+def test_a_fields_own_axes_are_checked(anywhere, tmp_path):
+    kernel = loop_over(tmp_path, "p", "p['v'][i, i] = 1")
+    agrees(kernel, particles(3))
+    with pytest.raises(IndexError, match=r"index 3 .* size 3"):
+        kernel(particles(4))
+
+
 def test_read_only(on_host, tmp_path):
     kernel, p = loop_over(tmp_path, "p", "p[i]['x'] = 1"), particles(3)
     kernel(p)

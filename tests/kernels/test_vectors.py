@@ -3,7 +3,7 @@ import pytest
 
 from offloom import CompileError, jit, omp
 from offloom.ir import nodes as ir
-from tests.oracle import LOOP, agrees, loop_over, random
+from tests.oracle import LOOP, agrees, loop_over, module_from, random
 
 
 def whole_numbers(*shape, seed=0):
@@ -44,6 +44,56 @@ def test_arguments_that_overlap(anywhere):
     shift(y[1:], y[:-1].view())
     shift(y[2:], y[:-2])
     assert y[2:].tolist() == list(range(1, 39))
+
+
+@pytest.mark.parametrize(
+    "directive",
+    [
+        "omp('parallel for')",
+        "omp('simd')",
+        "omp('target teams distribute')",
+        "acc('kernels')",
+        "acc('parallel loop')",
+    ],
+)
+def test_overlap_and_print_under_each_construct(on_host, tmp_path, capsys, directive):
+    source = f"""
+        @jit
+        def kernel(z):
+            with {directive}:
+                for i in range(len(z)):
+                    z[i, 1:] += z[i, :-1]
+                    z[i] = z[i] - z[i, ::-1].real
+                    print(i)
+    """
+    agrees(module_from(tmp_path, source).kernel, random((19, 25)) * (1 + 2j))
+    assert sorted(map(int, capsys.readouterr().out.split())) == sorted([*range(19)] * 2)
+
+
+def test_lanes_do_not_share_a_temporary(anywhere):
+    @jit
+    def kernel(a):
+        with omp("target teams distribute"):
+            for i in range(len(a)):
+                with omp("parallel for num_threads(2)"):
+                    for j in range(3):
+                        with omp("simd"):
+                            for k in range(9):
+                                a[i, j, k] = a[i, j, k, ::-1]
+                a[i, 0, 0, 2:] = a[i, 0, 0, :-2]
+
+    agrees(kernel, random((2, 3, 9, 18)))
+
+
+def test_reduction_over_a_slice(anywhere):
+    @jit
+    def kernel(a, total):
+        with omp(f"{LOOP} reduction(+: total)"):
+            for i in range(len(a)):
+                total[:] += a[i] * 2
+
+    for length in 3, 20:
+        agrees(kernel, whole_numbers(50, length), np.ones(length))
 
 
 def test_forces_need_no_memory(anywhere, monkeypatch):
@@ -96,6 +146,7 @@ def bump(v):
         "f = a[i] + 1\nbump(f)[1] = 5\na[i] = f",
         "f = a[i] + 1\nt = (f, 1)\nfor k in range(3):\n    f[k] = k\na[i] = t[0]",
         "f = a[i] + 1\nf[0], g = 9, f\na[i] = g",
+        "f = a[i] + 1\ng = f.conj()\ng += 1\na[i] = f",
         "f = g = np.ones(3)\nf[i % 3] = 4\na[i] = g",
         "f = a[i] + 1\nf[1:] += f[:-1]\nf[: i % 3] = 0\na[i] = f",
         "f = a[i].copy()\nfor k in range(i):\n    old = f\n    f = f * 2 + old[::-1]\na[i] = f",

@@ -49,6 +49,8 @@ class ArrayFunctions(Assignment):
         return super().call_with(callee, node)
 
     def attribute(self, value: Bound, name: str) -> Bound:
+        if is_array(value) and name in ("conj", "conjugate") and self.dtype(self.elements(value)).kind != "c":
+            return Method(Host(np.real, name), value)  # the array itself, and not a copy
         if is_array(value) and name in _METHODS:
             return Method(Host(_METHODS[name], name), value)
         return super().attribute(value, name)
@@ -86,6 +88,8 @@ class ArrayFunctions(Assignment):
             np.mean: self._mean,
             np.min: partial(self._extreme, np.minimum),
             np.max: partial(self._extreme, np.maximum),
+            np.amin: partial(self._extreme, np.minimum),
+            np.amax: partial(self._extreme, np.maximum),
             np.any: partial(self._quantify, "or"),
             np.all: partial(self._quantify, "and"),
             np.dot: self._dot,
