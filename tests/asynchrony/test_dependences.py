@@ -249,3 +249,16 @@ def test_random_dependences_give_the_sequential_answer(configure, seed):
     configure(OFFLOOM_VIRTUAL_DEVICES=2)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(run(mix), run(mix.py_func))
+
+
+def test_a_deferred_region_prints_and_raises(anywhere, capsys):
+    @jit
+    def check(a):
+        with omp("target nowait"):
+            print("first", a[0])
+            assert a[0] < 0, f"{a[0]} is too large"
+
+    check(np.ones(1))
+    with pytest.raises(AssertionError, match=r"1\.0 is too large"):
+        omp("taskwait")
+    assert capsys.readouterr().out == "first 1.0\n"

@@ -60,7 +60,7 @@ class Program:
 
     def prepare(self, launch: Launch, scalars: tuple[Any, ...]) -> Callable[[], object]:
         """Compiles and plans now, and gives the `run` to be called later."""
-        key = launch, self._deciding(scalars)
+        key = self._transcript.rehearsal(launch) if self._transcript else launch, self._deciding(scalars)
         if key not in self._plans:
             self._plan(key, scalars)
         return functools.partial(self.run, launch, scalars)

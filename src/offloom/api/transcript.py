@@ -48,13 +48,24 @@ class _Buffer:
 class Transcript:
     def __init__(self, wording: Wording, location: Location) -> None:
         self._wording, self._location = wording, location
+        self._sizes = {
+            wording.output: (MAX_WORDS, FIRST_RECORD),
+            wording.details: (wording.detail_words,) * 2,
+        }
+
+    def rehearsal(self, launch: Launch) -> Launch:
+        """The launch with buffers that have no memory, which is enough to compile it."""
+        buffers = [  # apart from each other and from any array
+            View((k + 1) << 60, (self._sizes[array][0],), (8,), 8)
+            for k, array in enumerate(self._wording.buffers)
+        ]
+        return launch._replace(views=(*launch.views, *buffers))
 
     def around(self, launch: Launch, run: Callable[[Launch], Sequence[object]]) -> Sequence[object]:
         """Runs a launch with the buffers as its next arrays, and prints what it printed even if it fails."""
         wording = self._wording
         with contextlib.ExitStack() as cleanup:
-            sizes = {wording.output: (MAX_WORDS, FIRST_RECORD), wording.details: (wording.detail_words,) * 2}
-            buffers = {array: _Buffer(launch, *sizes[array], cleanup) for array in wording.buffers}
+            buffers = {array: _Buffer(launch, *self._sizes[array], cleanup) for array in wording.buffers}
             error: Failure | None = None
             try:
                 outputs = run(launch._replace(views=(*launch.views, *(b.view for b in buffers.values()))))
