@@ -110,9 +110,13 @@ def compile_kernel(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> Image
 
     def build() -> bytes:
         with backend.lock:
-            ptx: str = backend.machine(target).emit_assembly(
-                backend.optimised(text, target, simt.ENTRY, libraries)
-            )
+            try:
+                optimised = backend.optimised(text, target, simt.ENTRY, libraries)
+            except backend.UnreadableLibrary as error:
+                raise CompileError(
+                    f"LLVM cannot read libdevice: {error}. Upgrade llvmlite, or reinstall the extra [cuda]."
+                ) from None
+            ptx: str = backend.machine(target).emit_assembly(optimised)
         return ptx.encode()
 
     code, built = cache.fetch(backend.key(text, target, *map(cache.digest, libraries)), build)
