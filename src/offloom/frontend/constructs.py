@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
-from offloom.directives.model import Level
+from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError
 from offloom.frontend import indexing, reductions, sharing
 from offloom.frontend.builder import Unreachable, const
@@ -103,7 +103,10 @@ class Constructs(Synchronisation):
             {n: c for n in construct.reductions if (c := self.frame.cells.get(n))},
         )
         values = {name: indexing.load(self, whole(cell)) for name, cell in borrowed.items()}
-        self.frame.variables = self.at(place, lambda: self.in_place(region, body, {**copies, **values}))
+        before = self.frame.variables | values
+        start = {**copies, **values, **self.identities(region, before)}
+        end = self.at(place, lambda: self.in_place(region, body, start))
+        self.frame.variables = self.with_parts(region, before, end)
         for name in borrowed:
             self.set_variable(name, self.frame.variables.pop(name))
 
@@ -139,9 +142,8 @@ class Constructs(Synchronisation):
         if levels.forks:
             size = asked and self.op("min", PY_INT, asked, self.query("num_threads"))
             place = place._replace(can_fork=False, in_threads=True, together=True, size=size, within="")
-        borrowed = {
-            name: outer.cells[name] for name in construct.named() & outer.cells.keys() - set(region.cells)
-        }
+        own = construct.named().difference(construct.sharing[Sharing.SHARED], region.cells)
+        borrowed = {name: outer.cells[name] for name in sorted(own & outer.cells.keys())}
         outer.variables = outer.variables | {
             name: indexing.load(self, whole(c)) for name, c in borrowed.items()
         }

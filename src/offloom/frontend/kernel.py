@@ -100,7 +100,7 @@ class _Outermost:
         _check_ranges(kernel)
         for node, reduction, owner in b.claims:
             is_plain = not any(reduction.name in inner.cells for inner in owner.descendants())
-            if is_plain and (node is parallel or node in present):
+            if is_plain and reduction.name not in owner.restarted and (node is parallel or node in present):
                 reductions.verify(node, reduction, owner.construct.reductions[reduction.name], owner.location)
         for array, operator in b.reduced.items():
             reductions.verify_array(kernel, array, operator, b.own_accesses)
@@ -203,8 +203,10 @@ class _Outermost:
             b.construct(region)
             end = b.frame.variables
         else:
-            with b.inside(region, region.body, at_end, b.visible_inside(region)):
-                end = b.iteration(None, None, region.body)
+            with b.inside(
+                region, region.body, at_end, b.visible_inside(region) | b.identities(region, before)
+            ):
+                end = b.with_parts(region, before, b.iteration(None, None, region.body))
         b.frame.variables = before
         if copies.keys() & construct.reductions.keys():
 

@@ -172,14 +172,14 @@ class Memory(Parallels):
             so_far, total, body = ir.Phi(element), ir.Phi(element), ir.Block()
             with self.into(body):
                 slot = range_.index if per_team else self._slot(range_.index)
-                following = self._apply(
+                following = self.combined(
                     operator, so_far, indexing.load(self, at(self._copy_of(copy.array, copy, slot)))
                 )
             self.add(ir.Loop(range_, [ir.Carried(so_far, identity, following, total)], body))
 
             def update() -> dict[str, Bound]:
                 indexing.store(
-                    self, at(target), self._apply(operator, indexing.load(self, at(target)), total)
+                    self, at(target), self.combined(operator, indexing.load(self, at(target)), total)
                 )
                 return {}
 
@@ -187,11 +187,6 @@ class Memory(Parallels):
             self.branch(self.test("ne", total, identity), update, dict)
 
         self.each_element(target, fold, shared=True)
-
-    def _apply(self, operator: str, x: ir.Value, y: ir.Value) -> ir.Value:
-        if operator in ("all", "any"):
-            return self.select(self.test("eq" if operator == "all" else "ne", y, 0), y, x)
-        return self.op(operator, x.type, x, y)
 
     def if_last_team(self, body: Callable[[], object]) -> None:
         """Runs the body in the team that gets here last, which sees what all the others have written."""

@@ -14,7 +14,7 @@ from offloom.frontend.region import Region
 from offloom.frontend.statements import Statements
 from offloom.frontend.values import Bound, Environment, Maybe, View, describe
 from offloom.ir import nodes as ir
-from offloom.ir.types import PY_BOOL, PY_INT
+from offloom.ir.types import PY_BOOL, PY_INT, join
 
 ANY_LANES = 64
 
@@ -63,6 +63,32 @@ class Parallels(Statements):
         fresh = own | region.written - region.exposed - set(region.construct.reductions)
         return {name: value for name, value in self.frame.variables.items() if name not in fresh}
 
+    def combined(self, operator: str, x: ir.Value, y: ir.Value) -> ir.Value:
+        if operator in ("all", "any"):
+            return self.select(self.test("eq" if operator == "all" else "ne", y, 0), y, x)
+        return self.op(operator, x.type, x, y)
+
+    def identities(self, region: Region, before: Environment) -> Environment:
+        """What the reductions that are simply assigned start from."""
+        start: Environment = {}
+        for name in sorted(region.restarted):
+            type_ = self.scalar(region, name, before.get(name)).type
+            operator = reductions.operator_for(region.construct.reductions[name], type_)
+            start[name] = const(ir.identity(operator, type_), type_)
+        return start
+
+    def with_parts(self, region: Region, before: Environment, end: Environment) -> Environment:
+        """The variables at the end, with the parts that were assigned folded into the earlier values."""
+        end = dict(end)
+        for name in sorted(region.restarted & end.keys()):
+            old, part = (self.scalar(region, name, variables[name]) for variables in (before, end))
+            type_ = join(old.type, part.type)
+            operator = reductions.operator_for(region.construct.reductions[name], type_)
+            if type_.is_float and operator in ("and", "or", "xor"):
+                self.refuse(f"'{name}' is a float, and this reduction needs integers.")
+            end[name] = self.combined(operator, self.cast(old, type_), self.cast(part, type_))
+        return end
+
     def side_by_side(self, region: Region, ranges: list[ir.Range]) -> tuple[ir.Parallel, Environment]:
         """Gives the node, not yet added, and the variables that it carries as they are after it."""
         outer, declared = self.visible_inside(region), self.scalar_reductions(region)
@@ -78,8 +104,10 @@ class Parallels(Statements):
             for loop, range_ in zip(region.loops, ranges, strict=False):
                 variables |= dict.fromkeys(liveness.assigned([loop.target]), range_.index)
             latest.clear()
-            with self.inside(region, region.body, names.union(outputs), variables):
-                end = self.iteration(None, None, region.body)
+            with self.inside(
+                region, region.body, names.union(outputs), variables | self.identities(region, top)
+            ):
+                end = self.with_parts(region, top, self.iteration(None, None, region.body))
             latest.extend(self.latest(region, name, end[name], ranges) for name in outputs if name in end)
             for name in declared:
                 self.scalar(region, name, end.get(name))

@@ -29,6 +29,8 @@ class Region:
     atomic: atomic_forms.Form | None = None
     max_lanes: int | None = None  # from `safelen` or `simdlen`, where it is known already
     bound_before: Names = _EMPTY  # may have a value where it starts
+    inherited: set[str] = field(default_factory=set)  # reductions that only a construct around it names
+    published: Names = _EMPTY  # what must be in shared memory although the body never reads it first
 
     # What `sharing.classify` decides
     live_after: Names = _EMPTY
@@ -56,6 +58,13 @@ class Region:
 
     def launch_arguments(self) -> dict[str, str]:
         return {key: text for key, text in self.construct.arguments.items() if key not in _NOT_AT_LAUNCH}
+
+    def reconsider(self) -> None:
+        """Forgets what was worked out, here and in the constructs around it, from fields that have changed."""
+        for region in self, *self.ancestors():
+            for name, member in vars(Region).items():
+                if isinstance(member, functools.cached_property):
+                    vars(region).pop(name, None)
 
     def descendants(self) -> Iterator["Region"]:
         for child in self.nested.values():
@@ -107,13 +116,20 @@ class Region:
     @functools.cached_property
     def read_first(self) -> Names:
         """What some path through the body reads before it assigns it."""
-        return self.liveness(self.body).on_entry - self.loop_variables
+        return self.liveness(self.body).on_entry - self.loop_variables | self.published
 
     @functools.cached_property
     def exposed(self) -> Names:
         """What the body takes from outside. Other early reads are checked when they happen."""
         early = self.liveness(self.body, loops_run=True).on_entry if self.loops else self.read_first
+        early |= self.published
         return self.read_first - self.written | early & self.bound_before - self.loop_variables
+
+    @property
+    def restarted(self) -> Names:
+        """Reductions to which each thread or team simply assigns its part, as in `total = mine`."""
+        named = self.construct.reductions.keys() - self.inherited
+        return (self.direct - self.read_first) & named if self.construct.opens and not self.loops else _EMPTY
 
     @functools.cached_property
     def always_assigned(self) -> Names:

@@ -4,7 +4,7 @@ import ast
 
 from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError, DirectiveError
-from offloom.frontend import liveness
+from offloom.frontend import liveness, writers
 from offloom.frontend.liveness import Names
 from offloom.frontend.region import Region
 
@@ -18,6 +18,35 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.And: "and",
     ast.Or: "or",
 }
+
+
+def publish(region: Region, live_after: Names) -> None:
+    """Finds the scalars whose final value depends on which thread writes last, in time and not in loop order."""
+    construct = region.construct
+    if region.is_bare_fork or (region.loops and not runs_in_order(region)) or Level.TEAM in construct.opens:
+        guarded = _guarded(region)
+        own = {*region.privatised, *construct.reductions, *construct.sharing[Sharing.LASTPRIVATE]}
+        for name in region.written - own - region.loop_variables:
+            stores = writers.stores(region.body, name, skip=guarded)
+            is_wanted = name in live_after and name in region.synchronised and not stores
+            if region.is_bare_fork and name in region.direct:
+                is_wanted |= name in construct.sharing[Sharing.SHARED] or (
+                    name in live_after - region.always_assigned
+                    and name not in liveness.read(region.body)
+                    and len(writers.stores(region.body, name)) > 1
+                )
+            region.published |= {name} if is_wanted else set()
+        region.reconsider()
+    at_end = (
+        live_after if region.is_synchronising else live_after - region.privatised - region.always_assigned
+    )
+    live = region.liveness(region.body, at_end | region.published | (live_after & region.synchronised))
+    for node, child in region.nested.items():
+        publish(child, live.after[node])
+
+
+def _guarded(region: Region) -> set[ast.stmt]:
+    return {inner.node for inner in region.descendants() if inner.is_synchronising}
 
 
 def classify(region: Region, live_after: Names, is_outermost: bool, copied_back: Names = frozenset()) -> None:
@@ -81,6 +110,12 @@ class _Classifier:
         for name in sorted(region.written - skipped):
             if name in region.privatised or not self.is_outer_cell(name):
                 self.variable(name)
+            elif self.is_temporary(name):
+                self.output(name)
+                self.sharing[Sharing.PRIVATE].append(name)
+                region.reconsider()
+            else:
+                self.check_updates(name)
         region.inputs = sorted(self.inputs)
 
     def is_outer_cell(self, name: str) -> bool:
@@ -88,6 +123,33 @@ class _Classifier:
             if name in outer.cells or name in outer.privatised or name in outer.construct.reductions:
                 return name in outer.cells
         return False
+
+    def is_temporary(self, name: str) -> bool:
+        """Whether each iteration assigns it before reading it, which makes even a shared name private."""
+        region = self.region
+        return (
+            bool(region.loops)
+            and not runs_in_order(region)
+            and name in region.always_assigned & liveness.read(region.body)
+            and name not in region.read_first.union(region.synchronised, self.construct.named())
+        )
+
+    def check_updates(self, name: str) -> None:
+        """A scalar in shared memory may be updated by several threads only under `atomic` or the like."""
+        region, construct = self.region, self.construct
+        is_shared_out = construct.automatic or construct.is_openacc or construct.shares & ~Level.LANE
+        if not (region.is_bare_fork or (region.loops and is_shared_out and not runs_in_order(region))):
+            return
+        if writers.has_one(region, Level.THREAD) and Level.TEAM not in construct.opens | construct.shares:
+            return
+        updates = [use for use in writers.stores(region.body, name, skip=region.nested) if use.is_update]
+        if region.is_bare_fork and name in self.sharing[Sharing.SHARED]:
+            updates = [use for use in updates if not use.is_conditional]
+        if updates and not (
+            writers.by_one(region, updates, Level.THREAD)
+            or (region.loops and writers.by_one_iteration(region, name))
+        ):
+            raise self.race(name, "is updated by several threads at once", updates[0].node)
 
     def variable(self, name: str) -> None:
         region, construct = self.region, self.construct
@@ -99,6 +161,9 @@ class _Classifier:
             return
         if self.is_cell(name):
             region.cells.append(name)
+            self.check_updates(name)
+        elif self.is_raced_by_teams(name):
+            raise self.race(name, "is read by teams while others assign it")
         elif is_exposed and construct.is_loop:
             if name not in self.sharing[Sharing.FIRSTPRIVATE] and not runs_in_order(region):
                 raise self.race(name, "passes from one iteration to the next")
@@ -139,12 +204,30 @@ class _Classifier:
         ):
             return False
         if region.is_bare_fork:
-            is_meant = name in self.sharing[Sharing.SHARED] or (
-                name in region.exposed and _one_writer(region, name)
+            stores = writers.stores(region.body, name, skip=region.nested)
+            is_meant = name in region.published.union(self.sharing[Sharing.SHARED]) or (
+                name in region.exposed
+                and (writers.has_one(region, Level.THREAD) or writers.by_one(region, stores, Level.THREAD))
             )
             return name in region.synchronised or (is_meant and name in region.direct)
-        has_many = construct.is_loop or Level.TEAM in construct.opens
-        return has_many and name in region.synchronised and name in region.bound_before
+        if not construct.is_loop and Level.TEAM not in construct.opens:
+            return False
+        if name in region.synchronised or name not in region.exposed or runs_in_order(region):
+            return name in region.synchronised and name in region.bound_before | region.published
+        if construct.is_loop:
+            return writers.by_one_iteration(region, name)
+        stores = _stores_by_every_team(region, name)
+        return bool(stores) and writers.by_one(region, stores, Level.TEAM)
+
+    def is_raced_by_teams(self, name: str) -> bool:
+        """An OpenACC gang has its own scalars. Teams share theirs, which matters if the value is kept."""
+        region, construct = self.region, self.construct
+        return (
+            Level.TEAM in construct.opens
+            and not (construct.is_loop or construct.is_openacc or writers.has_one(region, Level.TEAM))
+            and name in region.exposed & region.live_after - region.privatised
+            and bool(_stores_by_every_team(region, name))
+        )
 
     def output(self, name: str) -> None:
         region, construct = self.region, self.construct
@@ -170,28 +253,15 @@ class _Classifier:
         hint = f"Add {keep} to keep the value, or private({name}) to discard it."
         raise _error(region, name, f"is assigned here and read after the region, where that is lost. {hint}")
 
-    def race(self, name: str, problem: str) -> CompileError:
-        return _error(self.region, name, f"{problem}. {_race_hint(self.region, name)}")
+    def race(self, name: str, problem: str, write: ast.Name | None = None) -> CompileError:
+        return _error(self.region, name, f"{problem}. {_race_hint(self.region, name)}", write)
 
 
-def _read_unguarded(region: Region) -> Names:
-    guarded = {
-        node for inner in region.descendants() if inner.is_synchronising for node in ast.walk(inner.node)
-    }
-    nodes = (node for statement in region.body for node in ast.walk(statement) if node not in guarded)
-    return frozenset(
-        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-    )
-
-
-def _one_writer(region: Region, name: str) -> bool:
-    """Whether it is assigned as in `if thread == 0: name = ...`."""
-    branches = (node for statement in region.body for node in ast.walk(statement) if isinstance(node, ast.If))
-    return any(
-        name in liveness.assigned(branch.body)
-        and any(isinstance(node, ast.Eq) for node in ast.walk(branch.test))
-        for branch in branches
-    )
+def _stores_by_every_team(region: Region, name: str) -> list[writers.Use]:
+    """Those that are in no loop that the teams share."""
+    loops = (r for r in region.descendants() if r.construct.automatic or Level.TEAM in r.construct.shares)
+    private = (r for r in region.descendants() if name in r.privatised)
+    return writers.stores(region.body, name, skip={inner.node for inner in (*loops, *private)})
 
 
 def _plain_assignments(region: Region) -> list[ast.AST]:
@@ -203,6 +273,10 @@ def _plain_assignments(region: Region) -> list[ast.AST]:
 def _race_hint(region: Region, name: str) -> str:
     if operator := _likely_operator(region, name):
         return f"Add reduction({operator}: {name})."
+    if region.is_bare_fork:
+        return (
+            f"Add firstprivate({name}) for a copy in each thread, or shared({name}) if barriers order them."
+        )
     return f"Use a reduction or 'atomic' for it, or private({name}) if each thread sets it first."
 
 
@@ -234,7 +308,6 @@ def _compared_extremum(region: Region, name: str) -> str | None:
     return None
 
 
-def _error(region: Region, name: str, message: str) -> CompileError:
-    nodes = (node for root in [*region.loops, *region.body] for node in ast.walk(root))
-    write = next(n for n in nodes if isinstance(n, ast.Name) and n.id == name and type(n.ctx) is ast.Store)
+def _error(region: Region, name: str, message: str, write: ast.Name | None = None) -> CompileError:
+    write = write or writers.stores([*region.loops, *region.body], name)[0].node
     return CompileError(region.source.location(write).describe(f"'{name}' {message}"))

@@ -41,6 +41,9 @@ class Survey:
                 self._apply_default(each)
         for found in self.regions.values():
             self._settle_reductions(found)
+        after = region.liveness_with(self.regions, self.body, also_reads=self._data_reads).after
+        for node, found in self.regions.items():
+            sharing.publish(found, after[node] | escaping)
         self.liveness = region.liveness_with(self.regions, self.body, also_reads=self._data_reads)
         for node, found in self.regions.items():
             live_after = self.liveness.after[node] | escaping
@@ -197,3 +200,4 @@ class Survey:
                     & inner.written - inner.synchronised - inner.construct.named()
                 ):
                     own[name] = around.construct.reductions[name]
+                    inner.inherited.add(name)

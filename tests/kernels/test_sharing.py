@@ -1,0 +1,199 @@
+"""Which scalars threads and teams share, and which writes to them are races."""
+
+import numpy as np
+import pytest
+
+from offloom import CompileError, jit, omp
+from tests.oracle import LOOP, agrees, module_from
+
+
+@pytest.mark.parametrize(
+    "directive", ["parallel for schedule(static, 50)", f"{LOOP} num_teams(2) num_threads(5) map(best, where)"]
+)
+def test_values_that_a_critical_sets_together_stay_together(anywhere, directive):
+    @jit
+    def largest(a):
+        best, where = 0.0, -1
+        with omp(directive):
+            for i in range(len(a)):
+                with omp("critical"):
+                    if a[i] > best:
+                        best, where = a[i], i
+        return float(best), where
+
+    a = np.ones(400)
+    a[:3], a[199], a[200:] = 0, 9, 2
+    assert largest(a) == (9, 199)
+    assert largest(0 * a) == (0, -1)
+
+
+def test_the_same_within_each_team(anywhere):
+    @jit
+    def kernel(a, out):
+        with omp("target teams distribute"):
+            for i in range(len(a)):
+                best, where = 0.0, -1
+                with omp("parallel for num_threads(4) schedule(static)"):
+                    for j in range(a.shape[1]):
+                        value = a[i, j]
+                        with omp("critical"):
+                            if value > best:
+                                best, where = value, j
+                out[i] = where
+
+    agrees(kernel, np.array([[0, 0, 9, 5, 0, 0, 6, 0, 0, 7, 0, 0], [0] * 12], float), np.zeros(2))
+
+
+@pytest.mark.parametrize("directive", ["parallel", "target parallel map(x, y)"])
+def test_the_write_after_the_barrier_wins(anywhere, directive):
+    @jit
+    def kernel(first, second):
+        x = y = 0
+        with omp(f"{directive} num_threads(3)"):
+            if omp.get_thread_num() == first:
+                x = 1
+            with omp("masked filter(first)"):
+                y = 1
+            omp("barrier")
+            if omp.get_thread_num() == second:
+                x = 2
+            with omp("masked filter(second)"):
+                y = 2
+        return x, y
+
+    assert [kernel(0, 2), kernel(2, 0), kernel(1, 7), kernel(7, 7)] == [(2, 2), (2, 2), (1, 1), (0, 0)]
+
+
+def test_shared_holds_though_every_thread_assigns_first(anywhere):
+    @jit
+    def kernel(tickets):
+        with omp("target parallel num_threads(5) shared(left)"):
+            left = 5
+            omp("barrier")
+            with omp("critical"):
+                left -= 1
+                tickets[left] += 1
+
+    kernel(tickets := np.zeros(5))
+    assert tickets.tolist() == [1] * 5
+
+
+def test_shared_may_be_repeated_at_each_level(anywhere):
+    @jit
+    def kernel():
+        count = 1
+        with omp("target teams num_teams(3) shared(count) map(count)"):
+            with omp("parallel num_threads(4) shared(count)"), omp("atomic"):
+                count += 1
+        return count
+
+    assert kernel() == 13
+
+
+def test_a_loops_temporary_is_private_though_the_name_was_shared(anywhere):
+    @jit
+    def kernel(a, out):
+        with omp("target parallel num_threads(4)"):
+            with omp("single"):
+                x = a[1]
+            scale = x
+            with omp("for simd"):
+                for i in range(len(a)):
+                    x = a[i] * scale
+                    out[i] = x
+
+    agrees(kernel, np.arange(99.0), np.zeros(99))
+
+
+@pytest.mark.parametrize("directive", ["parallel for", f"{LOOP} map(s)", "target teams distribute map(s)"])
+def test_one_iteration_may_update_a_scalar(anywhere, directive):
+    @jit
+    def kernel(a):
+        s = 40
+        with omp(directive):
+            for i in range(len(a)):
+                a[i] = i
+                if i == len(a) - 7 and a[i] > 0:
+                    s += i
+        return s
+
+    agrees(kernel, np.zeros(100))
+    agrees(kernel, np.zeros(3))
+
+
+@pytest.mark.parametrize("team", [0, 2, 9])
+def test_one_team_may_update_a_scalar(anywhere, team):
+    @jit
+    def kernel():
+        s = 40
+        with omp("target teams num_teams(4) map(s)"):
+            if omp.get_team_num() == team:
+                s += 2
+        return s
+
+    assert kernel() == (42 if team < 4 else 40)
+
+
+@pytest.mark.parametrize(
+    "directive", ["parallel num_threads(4)", "target parallel num_threads(4)", "target teams num_teams(4)"]
+)
+def test_a_thread_may_simply_assign_its_part_of_a_reduction(anywhere, directive):
+    @jit
+    def kernel():
+        total, product, most, every = 10, 3, -5.0, 1
+        with omp(
+            f"{directive} reduction(+: total) reduction(*: product) reduction(max: most) reduction(&&: every)"
+        ):
+            me = omp.get_thread_num() + omp.get_team_num()
+            total, product, every = me + 0.5, 2, 3 - me
+            if me == 2:
+                most = -1.0
+        return total, product, most, every
+
+    assert kernel() == (18, 48, -1, 0)
+
+
+def test_an_assigned_part_in_nested_regions(anywhere):
+    @jit
+    def kernel(a):
+        total = 100.0
+        with omp("target parallel num_threads(3) reduction(+: total)"):
+            total = 1.0
+            with omp("for"):
+                for i in range(len(a)):
+                    total += a[i]
+            with omp("parallel reduction(+: total)"):
+                total = 10.0
+        return total
+
+    assert kernel(np.ones(50)) == 183
+
+
+@pytest.mark.parametrize(
+    ("outer", "body"),
+    [
+        ("target teams map(s)", "s += 1"),
+        ("target teams map(s)", "with omp('parallel reduction(+: s)'): s += 1"),
+        ("target teams map(s)", "if a[0] == 0: s += 1"),
+        ("teams", "s += 1"),
+        ("parallel", "if a[omp.get_thread_num()] == 0: s += 1"),
+        ("parallel", "if omp.get_thread_num() % 2 == 0: s = 1|a[0] = s"),
+        ("parallel", "if omp.get_thread_num() == 0: s = 1|s += 1"),
+        ("parallel shared(s)", "s += 1"),
+        ("parallel", "with omp('single'): s = 0|with omp('for'):| for i in range(9): s += a[0]"),
+        ("parallel", "with omp('single'): s = 0|with omp('for'):| for i in range(9):|  if i > s: s = i"),
+        ("parallel", "with omp('atomic'): s += 1|s += 1"),
+        ("parallel for", "for i in range(9):| if i % 2 == 0: s += 1"),
+        ("parallel for", "for i in range(9):| if i == 0: s += 1| if i == 8: s += 1"),
+        ("parallel for", "for i in range(9):| if i == 0: s += 1| a[0] = s"),
+        ("parallel for", "for i in range(9):| k = i| if i == k: s += 1"),
+        ("parallel for collapse(2)", "for i in range(9):| for j in range(9):|  if i == 0: s += 1"),
+        ("teams reduction(+: s)", "with omp('parallel'): s = 1"),
+        ("parallel for reduction(+: s)", "for i in range(9): s = 1"),
+    ],
+)
+def test_races_are_refused(on_virtual, tmp_path, outer, body):
+    lines = "".join(f"        {line}\n" for line in body.split("|"))
+    source = f"@jit\ndef f(a):\n    s = 0\n    with omp({outer!r}):\n{lines}    return s\n"
+    with pytest.raises(CompileError, match=r"'s'.*(reduction|firstprivate)"):
+        module_from(tmp_path, source).f(np.zeros(9))
