@@ -71,7 +71,7 @@ class Constructs(Synchronisation):
         if levels.teams and (
             stray := self.scalar_reductions(region).keys() - self.region.construct.reductions.keys()
         ):
-            message = f"'{min(stray)}' is reduced across teams, so only the code after the region can have it. Assign it before the region."
+            message = f"'{min(stray)}' is reduced across teams, so it must start before the region, and end after it."
             raise CompileError(region.location.describe(message))
         if any(levels):
             self._shared(region, levels)
@@ -93,7 +93,7 @@ class Constructs(Synchronisation):
             raise NeedsTeams
         copies = self.make_copies(region, per_team=place.can_fork, with_reductions=False)
         if Level.THREAD in construct.opens:  # inside another `parallel`, it has one thread
-            place = Place()
+            place = Place(around=place)
         elif Level.LANE in construct.shares and not construct.is_openacc:
             place = place._replace(can_fork=False, together=False, within=construct.name)
         self._in_order.update(dict.fromkeys(region.loops[-1:], region))
