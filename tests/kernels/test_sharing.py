@@ -197,3 +197,111 @@ def test_races_are_refused(on_virtual, tmp_path, outer, body):
     source = f"@jit\ndef f(a):\n    s = 0\n    with omp({outer!r}):\n{lines}    return s\n"
     with pytest.raises(CompileError, match=r"'s'.*(reduction|firstprivate)"):
         module_from(tmp_path, source).f(np.zeros(9))
+
+
+def test_an_earlier_region_may_give_a_shared_scalar_its_first_value(on_host):
+    @jit
+    def kernel():
+        with omp("parallel"), omp("single"):
+            count = 5
+        with omp("parallel for"):
+            for i in range(24):
+                with omp("atomic"):
+                    count += 1
+        return count
+
+    assert kernel() == 29
+
+
+def test_what_a_critical_sets_beside_a_shared_scalar_needs_a_first_value(on_host):
+    @jit
+    def kernel(a):
+        best = 0.0
+        with omp("parallel for"):
+            for i in range(len(a)):
+                with omp("critical"):
+                    if a[i] > best:
+                        best, where = a[i], i
+        return where
+
+    with pytest.raises(CompileError, match="'where' is shared.*Assign it before"):
+        kernel(np.ones(9))
+
+
+def test_a_thread_keeps_what_only_some_of_its_iterations_assign(anywhere):
+    @jit
+    def kernel(a, out):
+        with omp("target parallel num_threads(3)"):
+            mine = -1
+            with omp("for schedule(static)"):
+                for i in range(len(a)):
+                    if a[i]:
+                        mine = i
+            out[omp.get_thread_num()] = mine
+
+    kernel(np.array([1, 0, 0, 0, 0, 1]), out := np.zeros(3))
+    assert out.tolist() == [0, -1, 5]
+
+
+def test_a_team_may_reduce_its_own_iterations(anywhere):
+    @jit
+    def kernel(a):
+        total = 0.0
+        with omp("target teams num_teams(3) map(total)"):
+            part = 0.0
+            with omp("distribute parallel for reduction(+: part)"):
+                for i in range(len(a)):
+                    part += a[i]
+            with omp("atomic"):
+                total += part
+        return total
+
+    agrees(kernel, np.arange(99.0))
+
+
+@pytest.mark.parametrize("inner", ["parallel for", "loop", "simd"])
+def test_an_array_reduction_holds_at_the_levels_inside(anywhere, inner):
+    @jit
+    def kernel(a, sums):
+        with omp("target teams distribute num_teams(3) reduction(+: sums)"):
+            for k in range(len(a)):
+                with omp(inner):
+                    for i in range(a.shape[1]):
+                        sums[i % 2] += a[k, i]
+
+    agrees(kernel, np.arange(280.0).reshape(4, 70), np.zeros(2))
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [("target parallel num_threads(3)", "for"), ("target teams num_teams(3)", "distribute")],
+)
+def test_a_number_asked_before_the_loop_still_picks_an_own_slot(anywhere, outer, inner):
+    @jit
+    def kernel(a, sums):
+        with omp(outer):
+            me = omp.get_thread_num() + omp.get_team_num()
+            with omp(inner):
+                for i in range(len(a)):
+                    sums[me] += np.sqrt(a[i]) / np.sqrt(a[i])
+
+    kernel(np.ones(600), sums := np.zeros(3))
+    assert sums.sum() == 600
+
+
+def test_what_is_private_to_a_target_is_shared_by_its_teams(anywhere):
+    @jit
+    def kernel(counter, seen):
+        total = 1
+        with omp("target firstprivate(counter, total)"):
+            with omp("teams distribute parallel for num_teams(2) num_threads(3) reduction(+: total)"):
+                for i in range(6):
+                    with omp("atomic capture"):
+                        ticket = counter[0]
+                        counter[0] += 1
+                    seen[ticket] = 1
+                    total += 1
+        return total
+
+    assert kernel(counter := np.zeros(1, int), seen := np.zeros(6)) == 1
+    assert (counter[0], seen.all()) == (0, True)

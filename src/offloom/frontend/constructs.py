@@ -68,15 +68,21 @@ class Constructs(Synchronisation):
         if region.is_synchronising:
             return self.synchronise(region)
         levels = self.levels(region)
-        if levels.teams and (
-            stray := self.scalar_reductions(region).keys() - self.region.construct.reductions.keys()
-        ):
+        if levels.teams and (stray := self._reduced_across_teams(region)):
             message = f"'{min(stray)}' is reduced across teams, so it must start before the region, and end after it."
             raise CompileError(region.location.describe(message))
         if any(levels):
             self._shared(region, levels)
         else:
             self._in_one_thread(region)
+
+    def _reduced_across_teams(self, region: Region) -> set[str]:
+        """What no team could have, as opposed to a team's own variable, which takes the team's part."""
+        outermost, construct = self.region, region.construct
+        names = self.scalar_reductions(region).keys() - outermost.construct.reductions.keys()
+        if construct.automatic or construct.is_openacc:
+            return names
+        return names - (outermost.direct | outermost.privatised).difference(outermost.outputs)
 
     def at(self, place: Place, body: Callable[[], Environment]) -> Environment:
         outer, self.place = self.place, place

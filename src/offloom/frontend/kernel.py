@@ -121,9 +121,14 @@ class _Outermost:
 
     def _receive(self, inputs: Sequence[object]) -> None:
         b, region, construct = self.b, self.region, self.region.construct
-        named = construct.named().union(construct.visible, (item.variable for item in construct.items()))
+        named = construct.named().union(
+            construct.visible, region.per_launch, (item.variable for item in construct.items())
+        )
         for name, value, argument in zip(region.inputs, inputs, b.captures.arguments, strict=True):
-            if name in construct.sharing[Sharing.FIRSTPRIVATE] and construct.offloaded:
+            if (
+                name in region.per_launch.union(construct.sharing[Sharing.FIRSTPRIVATE])
+                and construct.offloaded
+            ):
                 value, argument = b.captures.snapshot(value, argument)
             b.frame.variables[name] = bound = b.captures.capture(value, name, argument)
             if isinstance(bound, View) and argument not in b.captures.arguments:

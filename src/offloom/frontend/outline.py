@@ -113,7 +113,8 @@ class _Outliner(_Rewriter):
         arguments += [f"{key}=({text})" for key, text in found.launch_arguments().items()]
         lines = [f"{_RESULT} = {self.runner_name(node)}({', '.join(arguments)})"]
         for k, name in enumerate(found.outputs):
-            lines.append(f"if {_RESULT}[{k}] is not {_UNASSIGNED}: {name} = {_RESULT}[{k}]")
+            if name not in found.per_launch:
+                lines.append(f"if {_RESULT}[{k}] is not {_UNASSIGNED}: {name} = {_RESULT}[{k}]")
         # The region's own variables stay local to the function.
         lines += [f"if False: {name} = None" for name in sorted(liveness.assigned(node.body))]
         module = ast.parse("\n".join(lines))

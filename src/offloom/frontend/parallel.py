@@ -60,7 +60,7 @@ class Parallels(Statements):
     def visible_inside(self, region: Region) -> Environment:
         """The variables at the start of the body. Those that it assigns have no value, unless it reads them first."""
         own = region.written.intersection(region.construct.sharing[Sharing.PRIVATE])
-        fresh = own | region.written - region.exposed - set(region.construct.reductions)
+        fresh = own | region.written - region.exposed - {*region.construct.reductions, *region.carried}
         return {name: value for name, value in self.frame.variables.items() if name not in fresh}
 
     def combined(self, operator: str, x: ir.Value, y: ir.Value) -> ir.Value:

@@ -29,6 +29,7 @@ class Region:
     atomic: atomic_forms.Form | None = None
     max_lanes: int | None = None  # from `safelen` or `simdlen`, where it is known already
     bound_before: Names = _EMPTY  # may have a value where it starts
+    per_launch: Names = _EMPTY  # private to a `target`, and so shared by the `teams` that is merged with it
     inherited: set[str] = field(default_factory=set)  # reductions that only a construct around it names
     published: Names = _EMPTY  # what must be in shared memory although the body never reads it first
 
@@ -145,7 +146,7 @@ class Region:
         construct = self.construct
         # A loop may be empty, and not every thread enters a `single` or `masked`.
         may_skip = self.loops or construct.kind in (Kind.SINGLE, Kind.MASKED)
-        killed = _EMPTY if may_skip else self.always_assigned - self.privatised
+        killed = _EMPTY if may_skip else self.always_assigned - self.privatised - self.per_launch
         reads = self.read_first if self.is_synchronising else self.exposed
         reads -= self.written.intersection(construct.sharing[Sharing.PRIVATE])
         return (live - killed).union(reads, self.header_reads, clause_reads(construct), construct.reductions)

@@ -2,7 +2,7 @@
 
 import ast
 
-from offloom.directives.model import Level, Sharing
+from offloom.directives.model import Kind, Level, Sharing
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend import liveness, writers
 from offloom.frontend.liveness import Names
@@ -22,13 +22,15 @@ _OPERATORS: dict[type[ast.AST], str] = {
 
 def publish(region: Region, live_after: Names) -> None:
     """Finds the scalars whose final value depends on which thread writes last, in time and not in loop order."""
-    construct = region.construct
+    construct, live_after = region.construct, live_after - region.per_launch
     if region.is_bare_fork or (region.loops and not runs_in_order(region)) or Level.TEAM in construct.opens:
-        guarded = _guarded(region)
+        guarded = writers.guarded(region)
         own = {*region.privatised, *construct.reductions, *construct.sharing[Sharing.LASTPRIVATE]}
         for name in region.written - own - region.loop_variables:
             stores = writers.stores(region.body, name, skip=guarded)
             is_wanted = name in live_after and name in region.synchronised and not stores
+            if name in live_after - region.synchronised - region.always_assigned and not stores:
+                _check_companions(region, name)
             if region.is_bare_fork and name in region.direct:
                 is_wanted |= name in construct.sharing[Sharing.SHARED] or (
                     name in live_after - region.always_assigned
@@ -45,13 +47,18 @@ def publish(region: Region, live_after: Names) -> None:
         publish(child, live.after[node])
 
 
-def _guarded(region: Region) -> set[ast.stmt]:
-    return {inner.node for inner in region.descendants() if inner.is_synchronising}
+def _check_companions(region: Region, name: str) -> None:
+    """Refuses what a `critical` sets beside a shared scalar, if memory could not show that it never did."""
+    for inner in region.descendants():
+        if inner.construct.kind is Kind.CRITICAL and name in inner.written and inner.synchronised:
+            raise _error(
+                region, name, "is shared by the threads that assign it. Assign it before the region."
+            )
 
 
 def classify(region: Region, live_after: Names, is_outermost: bool, copied_back: Names = frozenset()) -> None:
     """Also classifies the constructs inside it. `copied_back` names what data clauses bring back."""
-    region.live_after = at_end = live_after
+    region.live_after = at_end = live_after - region.per_launch
     if not region.is_synchronising:
         _check_names(region)
         _Classifier(region, is_outermost, copied_back).run()
@@ -101,6 +108,7 @@ class _Classifier:
         self.copied_back = copied_back.union(item.text for item in self.construct.data if item.from_device)
         if self.construct.default_map.get("scalar") in ("from", "tofrom"):
             self.copied_back |= region.live_after
+        self.copied_back -= region.per_launch
         self.inputs = set(region.exposed - region.written | region.header_reads).union(
             self.construct.reductions
         )
@@ -199,9 +207,7 @@ class _Classifier:
         region, construct = self.region, self.construct
         if name in region.privatised or name in self.sharing[Sharing.LASTPRIVATE]:
             return False
-        # Which write under a lock comes last is a matter of time, and not of the order of iterations.
-        is_kept = name in region.live_after | self.copied_back and name in region.synchronised
-        if name not in region.read_first and not (is_kept and name not in _read_unguarded(region)):
+        if name not in region.read_first:
             return False
         if region.is_bare_fork:
             stores = writers.stores(region.body, name, skip=region.nested)

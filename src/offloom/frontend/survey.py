@@ -6,7 +6,7 @@ from typing import Any
 
 from offloom.directives.model import COMPILED, Construct, Kind, Level, Sharing
 from offloom.errors import DirectiveError
-from offloom.frontend import kernels_construct, liveness, region, sharing
+from offloom.frontend import kernels_construct, liveness, region, sharing, writers
 from offloom.frontend.liveness import Names
 from offloom.frontend.region import Region
 from offloom.frontend.scope import FunctionScope
@@ -41,7 +41,11 @@ class Survey:
                 each.bound_before = self._bound_before(each) | escaping
                 self._apply_default(each)
         for found in self.regions.values():
+            for each in found, *found.descendants():
+                each.reconsider()
             self._settle_reductions(found)
+            for each in found, *found.descendants():
+                each.reconsider()
         after = region.liveness_with(self.regions, self.body, also_reads=self._data_reads).after
         for node, found in self.regions.items():
             sharing.publish(found, after[node] | escaping)
@@ -104,8 +108,9 @@ class Survey:
                 )
             if isinstance(node, ast.With) and node.items[0].optional_vars:
                 raise DirectiveError("this directive gives no value. Remove 'as'.")
+            per_launch: Names = frozenset()
             if construct.name == "target" and isinstance(node, ast.With):
-                construct = self._with_teams(node, construct)
+                construct, per_launch = self._with_teams(node, construct)
             if construct.is_openacc and construct.offloaded:
                 construct = self._within_data(construct)
             counts = {key: self._count(construct, key) for key in ("collapse", "safelen", "simdlen")}
@@ -113,6 +118,7 @@ class Survey:
                 raise DirectiveError("'collapse' needs a positive integer that is known by the first call.")
         found = region.shape(construct, self.scope.source, node, counts["collapse"] or 1)
         found.parent, found.max_lanes = parent, counts["safelen"] or counts["simdlen"]
+        found.per_launch = per_launch
         (parent.nested if parent else self.regions)[node] = found
         self._search(found.body, found, frozenset())
         *_, outermost = found, *found.ancestors()
@@ -126,21 +132,20 @@ class Survey:
         value = self.scope.static_value(ast.parse(construct.arguments.get(key, "None"), mode="eval").body)
         return value if isinstance(value, int) and value > 0 else None
 
-    def _with_teams(self, node: ast.With, target: Construct) -> Construct:
-        """A `target` that holds only `teams` is the same as their combined form."""
+    def _with_teams(self, node: ast.With, target: Construct) -> tuple[Construct, Names]:
+        """A `target` that holds only `teams` is their combined form, but for what is private to the first."""
         code = region.statements(node.body)
         teams = self._construct(code[0]) if len(code) == 1 else None
         if not (teams and isinstance(code[0], ast.With) and teams.name.startswith("teams")):
-            return target
+            return target, frozenset()
         node.body = code[0].body
-        names = {kind: [*target.sharing[kind], *teams.sharing[kind]] for kind in Sharing}
         kept = {
             f: getattr(target, f) for f in ("data", "device_pointers", "default_map", "nowait", "depends")
         }
         arguments = target.arguments | teams.arguments
-        return dataclasses.replace(
-            teams, name=f"target {teams.name}", offloaded=True, sharing=names, arguments=arguments, **kept
-        )
+        name = f"target {teams.name}"
+        merged = dataclasses.replace(teams, name=name, offloaded=True, arguments=arguments, **kept)
+        return merged, frozenset(target.named())
 
     def _bound_before(self, found: Region) -> Names:
         """What can have been assigned by then: higher up, or anywhere in a loop around it."""
@@ -159,6 +164,7 @@ class Survey:
             if other is found or not (other in around or other.is_synchronising)
         ]
         hidden = {inner for other in others for inner in ast.walk(other.node)}
+        guarded = liveness.assigned(r.node for r in (found, *found.descendants()) if r.is_synchronising)
         names = set(liveness.parameters(self.definition.args))
         for node in ast.walk(self.definition):
             if isinstance(node, ast.Name) and type(node.ctx) is ast.Store and node not in hidden:
@@ -171,6 +177,8 @@ class Survey:
                 names.update(item.text for item in other.construct.data if item.from_device)
                 if other.construct.default_map.get("scalar") in ("from", "tofrom"):
                     names.update(liveness.assigned(other.body))
+                if not (other.parent or other.construct.offloaded):  # its shared scalars were rebound
+                    names.update(guarded & other.written - other.always_assigned - other.privatised)
         return frozenset(names)
 
     def _apply_default(self, found: Region) -> None:
@@ -209,10 +217,8 @@ class Survey:
                 for name in own.keys() & outer.construct.reductions.keys() if outer.is_bare_fork else ():
                     del own[name]  # each thread has its part already
                 continue
+            updated = inner.written - inner.synchronised | writers.arrays_updated(inner)
             for around in inner.ancestors():
-                for name in (
-                    around.construct.reductions.keys()
-                    & inner.written - inner.synchronised - inner.construct.named()
-                ):
+                for name in around.construct.reductions.keys() & updated - inner.construct.named():
                     own[name] = around.construct.reductions[name]
                     inner.inherited.add(name)

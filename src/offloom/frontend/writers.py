@@ -47,6 +47,23 @@ def stores(body: list[ast.stmt], name: str, skip: Container[ast.stmt] = ()) -> l
     return [use for use in uses(body, name, skip) if use.is_store]
 
 
+def guarded(region: Region) -> set[ast.stmt]:
+    """The constructs inside it that threads enter one at a time, or only one of them."""
+    return {inner.node for inner in region.descendants() if inner.is_synchronising}
+
+
+def arrays_updated(region: Region) -> Names:
+    """The names that its threads index or pass on unguarded, as they would to update an array."""
+    return frozenset(
+        name
+        for name in liveness.read(region.body) - region.written
+        for use in uses(region.body, name, skip=guarded(region))
+        for node in ast.walk(use.statement)
+        if (isinstance(node, ast.Subscript) and node.value is use.node)
+        or (isinstance(node, ast.Call) and use.node in (*node.args, *(k.value for k in node.keywords)))
+    )
+
+
 def _conjuncts(test: ast.expr) -> Iterator[ast.expr]:
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         for value in test.values:

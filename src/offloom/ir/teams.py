@@ -13,6 +13,7 @@ from offloom.ir.divergence import Divergence
 
 def lower(kernel: ir.Kernel) -> None:
     body = kernel.parallel.body
+    _keep_own_slots_in_order(body)
     if kernel.forks:
         _check_barriers(body, _ThreadDivergence(body), apart=False)
         body[:] = _as_one(body, _private_accesses(body))
@@ -24,6 +25,19 @@ def lower(kernel: ir.Kernel) -> None:
         if isinstance(statement, ir.Guarded):
             used = _used(kernel.body, leaving_out=statement)
             statement.values = [value for value in ir.defined(statement) if value in used]
+
+
+def _keep_own_slots_in_order(body: ir.Block) -> None:
+    """Iterations may all update the element that their thread's number picks, wherever it asked for that."""
+    statements = list(ir.walk(body))
+    tickets = [s for s in statements if isinstance(s, ir.Atomic) and ir.writes(s)]
+    loops = [s for s in statements if isinstance(s, ir.Parallel) and s.ranges and s.max_lanes > 1]
+    for loop in loops:
+        number = "thread_num" if loop.threads else "team_num"
+        seeds = [s for s in statements if isinstance(s, ir.Op) and s.name == number]
+        own = Divergence(body, [*seeds, *tickets]).varying if seeds or tickets else set()
+        if any(isinstance(s, ir.Store) and not own.isdisjoint(s.indices) for s in ir.walk(loop.body)):
+            loop.max_lanes = 1
 
 
 def _used(block: ir.Block, leaving_out: ir.Statement) -> set[ir.Value]:
