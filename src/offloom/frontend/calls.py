@@ -122,7 +122,8 @@ class Translator(Constructs):
     def _special(self, function: Any) -> Callable[..., Bound] | None:
         """Functions whose arguments are not all numbers."""
         if isinstance(function, FunctionType) and function in QUERIES:
-            return queries.rule(self, QUERIES[function])
+            name = QUERIES[function]
+            return self._shared_array if name == "omp_shared_array" else queries.rule(self, name)
         rules: list[tuple[object, Callable[..., Bound]]] = [
             *((np.empty, functools.partial(self._filled, None)), (np.full, self._full)),
             *((f, functools.partial(self._filled, const(k))) for k, f in enumerate((np.zeros, np.ones))),
@@ -145,6 +146,18 @@ class Translator(Constructs):
                 "scratch needs a type of real numbers, and a shape that is the same throughout the region."
             )
         return self.scratch("", element, known, fill)
+
+    def _shared_array(self, size: Bound, dtype: Bound) -> Bound:
+        """A team's scratch, even where each of its threads asks for it."""
+        place = self.place
+        if place.in_threads and not (place.together and self.region.construct.offloaded):
+            self.refuse(
+                "a shared array must be made before the 'parallel'. For one in each thread, use np.empty."
+            )
+        view = self._filled(None, size, dtype)
+        if place.in_threads and isinstance(view, View):
+            view.array.space = ir.Space.TEAM
+        return view
 
     def _full(self, shape: Bound, fill_value: Bound, dtype: Bound | None = None) -> Bound:
         fill = self.number(fill_value)
