@@ -183,6 +183,10 @@ def test_an_assigned_part_in_nested_regions(anywhere):
         ("parallel", "with omp('single'): s = 0|with omp('for'):| for i in range(9): s += a[0]"),
         ("parallel", "with omp('single'): s = 0|with omp('for'):| for i in range(9):|  if i > s: s = i"),
         ("parallel", "with omp('atomic'): s += 1|s += 1"),
+        ("parallel", "with omp('simd reduction(+: s)'):| for i in range(9): s += i"),
+        ("parallel", "with omp('parallel reduction(+: s)'): s += 1"),
+        ("target teams map(s)", "with omp('atomic'): s += 1|s += 1"),
+        ("target teams map(s)", "with omp('parallel'), omp('single'): s += 1"),
         ("parallel for", "for i in range(9):| if i % 2 == 0: s += 1"),
         ("parallel for", "for i in range(9):| if i == 0: s += 1| if i == 8: s += 1"),
         ("parallel for", "for i in range(9):| if i == 0: s += 1| a[0] = s"),
@@ -305,3 +309,64 @@ def test_what_is_private_to_a_target_is_shared_by_its_teams(anywhere):
 
     assert kernel(counter := np.zeros(1, int), seen := np.zeros(6)) == 1
     assert (counter[0], seen.all()) == (0, True)
+
+
+def test_variables_pass_through_constructs_that_one_thread_runs(anywhere):
+    @jit
+    def kernel(a):
+        with omp(f"{LOOP} lastprivate(x)"):
+            for i in range(len(a)):
+                x = a[i] + 1
+                with omp("parallel"):
+                    with omp("single"):
+                        a[i] += 1
+                    with omp("atomic"):
+                        a[i] *= 3
+        return x
+
+    agrees(kernel, np.arange(9.0))
+
+
+@pytest.mark.parametrize("length", [0, 30])
+def test_lastprivate_of_a_shared_scalar(anywhere, length):
+    @jit
+    def kernel(a):
+        with omp("target parallel num_threads(4) map(from: x)"):
+            with omp("single"):
+                x = -1
+            with omp("for lastprivate(x)"):
+                for i in range(len(a)):
+                    x = i
+                    a[i] = x
+        return x
+
+    agrees(kernel, np.zeros(length))
+
+
+def test_what_a_single_assigns_first_belongs_to_its_team(anywhere):
+    @jit
+    def kernel(a, out):
+        x = "used earlier"
+        with omp("target teams distribute num_teams(3)"):
+            for k in range(len(a)):
+                with omp("parallel num_threads(2)"):
+                    with omp("single"):
+                        x = a[k]
+                    with omp("masked"):
+                        a[k] = 2 * x
+                out[k] = x
+
+    agrees(kernel, np.arange(9.0), np.zeros(9))
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("target", "loop"), ("target parallel", "for")])
+def test_a_reduction_directly_inside_a_target_rebinds_its_name(on_virtual, outer, inner):
+    @jit
+    def kernel(a):
+        total = 1.0
+        with omp(outer), omp(f"{inner} reduction(+: total)"):
+            for i in range(len(a)):
+                total += a[i]
+        return total
+
+    agrees(kernel, np.arange(99.0))

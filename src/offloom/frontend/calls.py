@@ -141,10 +141,9 @@ class Translator(Constructs):
             self.refuse(
                 "a shared array must be made before the 'parallel'. For one in each thread, use np.empty."
             )
-        view = self.apply(Host(np.empty, "omp_shared_array"), [size, dtype], {})
-        if place.in_threads and isinstance(view, View):
-            view.array.space = ir.Space.TEAM
-        return view
+        as_team = place._replace(can_fork=place.can_fork or place.in_threads)
+        empty = Host(np.empty, "omp_shared_array")
+        return self.at(as_team, lambda: {RESULT: self.apply(empty, [size, dtype], {})})[RESULT]
 
     def _len(self, value: Bound, /) -> Bound:
         if isinstance(value, View) and value.spans:

@@ -104,10 +104,8 @@ class Constructs(Synchronisation):
             place = place._replace(can_fork=False, together=False, within=construct.name)
         self._in_order.update(dict.fromkeys(region.loops[-1:], region))
         assert isinstance(region.node, ast.With)
-        body, borrowed = (
-            region.node.body,
-            {n: c for n in construct.reductions if (c := self.frame.cells.get(n))},
-        )
+        body, rebound = region.node.body, (*construct.reductions, *construct.sharing[Sharing.LASTPRIVATE])
+        borrowed = {name: self.frame.cells[name] for name in rebound if name in self.frame.cells}
         values = {name: indexing.load(self, whole(cell)) for name, cell in borrowed.items()}
         before = self.frame.variables | values
         start = {**copies, **values, **self.identities(region, before)}

@@ -38,14 +38,13 @@ class Parallels(Statements):
     ) -> Iterator[None]:
         """Translates statements of the region, on variables that are the frame's own again afterwards."""
         outer = self.frame
-        hidden = region.privatised | region.loop_variables | set(region.construct.reductions)
         self.frame = dataclasses.replace(
             outer,
             liveness=region.liveness(body, at_end),
             variables=variables,
             regions=region.nested,
             loops=[],
-            cells={name: cell for name, cell in outer.cells.items() if name not in hidden},
+            cells={name: cell for name, cell in outer.cells.items() if name not in region.own_names},
         )
         try:
             yield
@@ -56,6 +55,8 @@ class Parallels(Statements):
         self.location = region.location
         if value is None or isinstance(value, Maybe):
             self.refuse(f"'{name}' must have a value before this construct, and at the end of its body.")
+        if isinstance(value, View):
+            self.refuse(f"'{name}' is an array that threads share. Update it as {name}[...].")
         if not isinstance(value, Number):
             self.refuse(f"'{name}' passes between threads, so it must be a number. It is {describe(value)}.")
         return value
@@ -81,7 +82,8 @@ class Parallels(Statements):
         """What the reductions that are simply assigned start from."""
         start: Environment = {}
         for name in sorted(region.restarted):
-            type_ = self.scalar(region, name, before.get(name)).type
+            old = self.scalar(region, name, before.get(name))
+            type_ = PY_INT if isinstance(old, Complex) else old.type
             operator = reductions.operator_for(region.construct.reductions[name], type_)
             start[name] = const(ir.identity(operator, type_), type_)
         return start
@@ -91,6 +93,10 @@ class Parallels(Statements):
         end = dict(end)
         for name in sorted(region.restarted & end.keys()):
             old, part = (self.scalar(region, name, variables[name]) for variables in (before, end))
+            if isinstance(old, Complex) or isinstance(part, Complex):
+                is_product = region.construct.reductions[name] == "mul"
+                end[name] = self.operate(ast.Mult() if is_product else ast.Add(), old, part)
+                continue
             type_ = join(old.type, part.type)
             operator = reductions.operator_for(region.construct.reductions[name], type_)
             if type_.is_float and operator in ("and", "or", "xor"):
@@ -101,10 +107,9 @@ class Parallels(Statements):
     def side_by_side(self, region: Region, ranges: list[ir.Range]) -> tuple[ir.Parallel, Environment]:
         """Gives the node, not yet added, and the variables that it carries as they are after it."""
         outer, declared = self.visible_inside(region), self.scalar_reductions(region)
-        carried = [
-            name for name in region.carried if name not in self.frame.cells or name in region.privatised
-        ]
-        outputs = [name for name in region.assigned_outputs if name not in self.frame.cells]
+        cells = self.frame.cells.keys() - region.own_names
+        carried = [name for name in region.carried if name not in cells]
+        outputs = [name for name in region.assigned_outputs if name not in cells]
         names = frozenset([*declared, *carried])
         latest: list[ir.Reduction] = []
 

@@ -88,6 +88,14 @@ class Region:
         own = {*sharing[Sharing.PRIVATE], *sharing[Sharing.FIRSTPRIVATE]}
         return frozenset(own.difference(sharing[Sharing.LASTPRIVATE]))
 
+    @property
+    def own_names(self) -> Names:
+        """Those that never mean a shared scalar inside it."""
+        construct = self.construct
+        return self.privatised.union(
+            self.loop_variables, construct.reductions, construct.sharing[Sharing.LASTPRIVATE]
+        )
+
     @functools.cached_property
     def direct(self) -> Names:
         """What it assigns, other than in the loops and forks inside it."""
@@ -123,8 +131,22 @@ class Region:
     def exposed(self) -> Names:
         """What the body takes from outside. Other early reads are checked when they happen."""
         early = self.liveness(self.body, loops_run=True).on_entry if self.loops else self.read_first
-        early |= self.published
+        if self.is_bare_fork:
+            early = early & self.own_names | self._before_as_a_team(self.published)
+        else:
+            early |= self.published
         return self.read_first - self.written | early & self.bound_before - self.loop_variables
+
+    def _before_as_a_team(self, at_end: Names) -> Names:
+        """What is live at its start, given that some thread runs each `single` and unfiltered `masked`."""
+
+        def summarize(node: ast.stmt, live: Names) -> Names | None:
+            if (child := self.nested.get(node)) is None:
+                return None
+            is_sure = child.is_synchronising and "filter" not in child.construct.arguments
+            return child.live_before(live - (child.always_assigned - child.privatised) if is_sure else live)
+
+        return Liveness(self.body, at_end, summarize).on_entry
 
     @property
     def restarted(self) -> Names:
@@ -146,7 +168,10 @@ class Region:
         construct = self.construct
         # A loop may be empty, and not every thread enters a `single` or `masked`.
         may_skip = self.loops or construct.kind in (Kind.SINGLE, Kind.MASKED)
-        killed = _EMPTY if may_skip else self.always_assigned - self.privatised - self.per_launch
+        killed = _EMPTY if may_skip else self.always_assigned
+        if self.is_bare_fork:
+            killed |= self.synchronised - self._before_as_a_team(self.synchronised)
+        killed -= self.privatised | self.per_launch
         reads = self.read_first if self.is_synchronising else self.exposed
         reads -= self.written.intersection(construct.sharing[Sharing.PRIVATE])
         return (live - killed).union(reads, self.header_reads, clause_reads(construct), construct.reductions)

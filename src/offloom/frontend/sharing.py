@@ -2,7 +2,7 @@
 
 import ast
 
-from offloom.directives.model import Kind, Level, Sharing
+from offloom.directives.model import SYNCHRONISING, Kind, Level, Sharing
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend import liveness, writers
 from offloom.frontend.liveness import Names
@@ -116,7 +116,7 @@ class _Classifier:
     def run(self) -> None:
         region, skipped = self.region, {*self.construct.reductions, *self.sharing[Sharing.PRIVATE]}
         for name in sorted(region.written - skipped):
-            if name in region.privatised or not self.is_outer_cell(name):
+            if name in region.own_names - region.loop_variables or not self.is_outer_cell(name):
                 self.variable(name)
             elif self.is_temporary(name):
                 self.output(name)
@@ -144,18 +144,12 @@ class _Classifier:
 
     def check_updates(self, name: str) -> None:
         """A scalar in shared memory may be updated by several threads only under `atomic` or the like."""
-        region, construct = self.region, self.construct
-        is_shared_out = construct.automatic or construct.is_openacc or construct.shares & ~Level.LANE
-        if not (region.is_bare_fork or (region.loops and is_shared_out and not runs_in_order(region))):
-            return
-        if writers.has_one(region, Level.THREAD) and Level.TEAM not in construct.opens | construct.shares:
-            return
-        updates = [use for use in writers.stores(region.body, name, skip=region.nested) if use.is_update]
+        region, levels = self.region, _side_by_side(self.region)
+        updates = [use for use in _unordered_stores(region, name, Level.TEAM in levels) if use.is_update]
         if region.is_bare_fork and name in self.sharing[Sharing.SHARED]:
             updates = [use for use in updates if not use.is_conditional]
-        if updates and not (
-            writers.by_one(region, updates, Level.THREAD)
-            or (region.loops and writers.by_one_iteration(region, name))
+        if not all(writers.by_one(region, updates, level) for level in levels) and not (
+            region.loops and writers.by_one_iteration(region, name)
         ):
             raise self.race(name, "is updated by several threads at once", updates[0].node)
 
@@ -177,7 +171,7 @@ class _Classifier:
                 raise self.race(name, "passes from one iteration to the next")
             region.carried.append(name)
         elif is_exposed and region.is_bare_fork and name not in region.privatised:
-            if name in region.direct:
+            if name in region.direct or any(use.is_update for use in _unordered_stores(region, name)):
                 raise self.race(name, "is read by threads while others assign it")
             region.carried.append(name)  # only the loops inside set it, to one value for all threads
         elif (
@@ -210,12 +204,12 @@ class _Classifier:
         if name not in region.read_first:
             return False
         if region.is_bare_fork:
-            stores = writers.stores(region.body, name, skip=region.nested)
+            stores = _unordered_stores(region, name)
             is_meant = name in region.published.union(self.sharing[Sharing.SHARED]) or (
                 name in region.exposed
                 and (writers.has_one(region, Level.THREAD) or writers.by_one(region, stores, Level.THREAD))
             )
-            return name in region.synchronised or (is_meant and name in region.direct)
+            return name in region.synchronised or (is_meant and bool(stores))
         if not construct.is_loop and Level.TEAM not in construct.opens:
             return False
         if name in region.synchronised or name not in region.exposed or runs_in_order(region):
@@ -261,6 +255,32 @@ class _Classifier:
 
     def race(self, name: str, problem: str, write: ast.Name | None = None) -> CompileError:
         return _error(self.region, name, f"{problem}. {_race_hint(self.region, name)}", write)
+
+
+def _side_by_side(region: Region) -> Level:
+    """The levels at which its own statements may run more than once at a time."""
+    construct, levels = region.construct, Level.NONE
+    if runs_in_order(region) or (construct.is_openacc and not construct.is_loop):
+        return levels
+    if Level.TEAM in construct.opens | construct.shares and not writers.has_one(region, Level.TEAM):
+        levels |= Level.TEAM
+    chooses = construct.automatic or construct.is_openacc
+    if (chooses or Level.THREAD in construct.opens | construct.shares) and not writers.has_one(
+        region, Level.THREAD
+    ):
+        levels |= Level.THREAD
+    return levels
+
+
+def _unordered_stores(region: Region, name: str, across_teams: bool = False) -> list[writers.Use]:
+    """Those that its threads make each for itself. A `single` or `masked` is no guard against other teams."""
+    guards = (Kind.ATOMIC, Kind.CRITICAL) if across_teams else SYNCHRONISING
+    skip = {
+        inner.node
+        for inner in region.descendants()
+        if inner.construct.kind in guards or name in inner.privatised or continues_its_threads(inner)
+    }
+    return writers.stores(region.body, name, skip)
 
 
 def _stores_by_every_team(region: Region, name: str) -> list[writers.Use]:

@@ -211,7 +211,7 @@ class Survey:
                 for name in own.keys() - outermost.direct - outermost.privatised:
                     if spans_teams:
                         construct.reductions.setdefault(name, own[name])
-                    elif construct.is_openacc:
+                    elif construct.is_openacc or Level.TEAM not in construct.opens:
                         self._copied_back[outermost.node] |= {name}
             if sharing.continues_its_threads(inner):
                 for name in own.keys() & outer.construct.reductions.keys() if outer.is_bare_fork else ():

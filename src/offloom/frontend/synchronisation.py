@@ -7,6 +7,7 @@ from offloom.directives.model import Kind
 from offloom.errors import DirectiveError
 from offloom.frontend.atomic_forms import LOCATION
 from offloom.frontend.builder import Unreachable, const
+from offloom.frontend.liveness import Names
 from offloom.frontend.memory import Memory, whole
 from offloom.frontend.region import Region
 from offloom.frontend.values import Environment, View, describe
@@ -48,6 +49,10 @@ class Synchronisation(Memory):
         )
         return value
 
+    def live_after(self, region: Region) -> Names:
+        """Where one thread runs the construct around it, the variables of the code beyond pass through too."""
+        return region.live_after.union(self.frame.liveness.after.get(region.node, ()))
+
     def in_place(self, region: Region, body: list[ast.stmt], extra: Environment | None = None) -> Environment:
         """Translates statements of the region as if no directive were there. Gives the variables after them."""
         before, extra = self.frame.variables, extra or {}
@@ -60,7 +65,7 @@ class Synchronisation(Memory):
         with self.inside(
             region,
             body,
-            region.live_after.union(extra) - region.privatised | (extra.keys() & {LOCATION}),
+            self.live_after(region).union(extra) - region.privatised | (extra.keys() & {LOCATION}),
             start | extra,
         ):
             self.statements(body)
@@ -86,7 +91,7 @@ class Synchronisation(Memory):
                     if is_taken
                     else before
                 )
-                return {name: value for name, value in end.items() if name in region.live_after}
+                return {name: value for name, value in end.items() if name in self.live_after(region)}
 
             self.frame.variables = self.branch(is_chosen, lambda: side(True), lambda: side(False))
         if place.together and kind is not Kind.MASKED and not region.construct.nowait:
@@ -200,7 +205,7 @@ class Synchronisation(Memory):
             def attempt(top: Environment) -> Environment:
                 self.frame.variables, seen = before, self.number(top[LOCATION])
                 new = self._changed(region, first, seen)
-                end = self.live(region.live_after)
+                end = self.live(self.live_after(region))
                 self.branch(same(new, seen), lambda: self.leave(scope, end), dict)
                 found = self.add(
                     ir.Atomic(

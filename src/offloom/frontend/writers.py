@@ -75,7 +75,7 @@ def _conjuncts(test: ast.expr) -> Iterator[ast.expr]:
 def has_one(region: Region, level: Level) -> bool:
     """Whether a clause says in so many words that there is a single team, or thread."""
     keys = ("num_teams",) if level is Level.TEAM else ("num_threads", "thread_limit")
-    return any(region.construct.arguments.get(key) == "1" for key in keys)
+    return any(r.construct.arguments.get(key) == "1" for r in (region, *region.ancestors()) for key in keys)
 
 
 def by_one(region: Region, found: Iterable[Use], level: Level) -> bool:
