@@ -1,5 +1,6 @@
 """One region for one set of types: runs its launches, and reads their results and errors."""
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -42,20 +43,33 @@ class Program:
         self._outputs = _output_readers(region, self.kernel)
         outputs = ((k, translation.cells.get(name)) for k, name in enumerate(region.outputs))
         self.cells = [(k, self.kernel.arrays.index(cell)) for k, cell in outputs if cell]
+        reduced = {reduction.name for reduction in self.kernel.parallel.reductions}
+        self.rebinds = bool(
+            self.cells or reduced.intersection(region.outputs)
+        )  # an array's reduction does not
 
     def run(self, launch: Launch, scalars: tuple[Any, ...], is_transcribed: bool = False) -> Sequence[object]:
         """Gives the values of the region's outputs, but for those that `with_cells` adds."""
         if self._transcript and not is_transcribed:
             return self._transcript.around(launch, lambda given: self.run(given, scalars, True))
         key = launch, self._deciding(scalars)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _REMEMBERED_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._planner.plan(launch, scalars)
+        plan = self._plans.get(key) or self._plan(key, scalars)
         return (
             self._with_copies(launch, plan, scalars) if plan.copies else self._launch(launch, plan, scalars)
         )
+
+    def prepare(self, launch: Launch, scalars: tuple[Any, ...]) -> Callable[[], object]:
+        """Compiles and plans now, and gives the `run` to be called later."""
+        key = self._transcript.rehearsal(launch) if self._transcript else launch, self._deciding(scalars)
+        if key not in self._plans:
+            self._plan(key, scalars)
+        return functools.partial(self.run, launch, scalars)
+
+    def _plan(self, key: tuple[Launch, object], scalars: tuple[Any, ...]) -> Plan:
+        if len(self._plans) >= _REMEMBERED_PLANS:
+            self._plans.clear()
+        plan = self._plans[key] = self._planner.plan(key[0], scalars)
+        return plan
 
     def with_cells(self, outputs: Sequence[object], arrays: Sequence[AnyArray]) -> Sequence[object]:
         """Adds the shared scalars, once their arrays are back on the host."""

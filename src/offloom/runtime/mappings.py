@@ -96,6 +96,10 @@ class Held:
         self._mappings = mappings
         self._unit = unit
 
+    @property
+    def mappings(self) -> Collection[Mapping]:
+        return self._mappings
+
     def note_written(self, k: int) -> None:
         """Record that a kernel which stores to item k has finished."""
         if self._places and (place := self._places[k]):

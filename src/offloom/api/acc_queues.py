@@ -1,0 +1,111 @@
+"""OpenACC's routines for its queues, and the `_async` forms of its data routines."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Final
+
+from offloom.api import deferral
+from offloom.api.acc_routines import DataRoutines
+from offloom.api.data import locate
+from offloom.location import Location
+from offloom.runtime import acc_devices, ordering, tasks
+from offloom.runtime.devices import Device
+
+
+def _deferred(routine: Callable[..., object]) -> Callable[..., None]:
+    name = f"{routine.__name__}_async"
+
+    def deferred(*args: Any, **keywords: Any) -> None:
+        if "async_arg" not in keywords:
+            if len(args) < 2:
+                raise TypeError(
+                    f"acc.{name} takes the arguments of acc.{routine.__name__}, and then a queue."
+                )
+            args, keywords["async_arg"] = args[:-1], args[-1]
+        location = _caller()
+        with deferral.in_queue(_device(location), keywords.pop("async_arg"), None, location):
+            routine(*args, **keywords)
+
+    deferred.__name__ = deferred.__qualname__ = name
+    deferred.__doc__ = f"As `{routine.__name__}`, on the queue that is the last argument."
+    return deferred
+
+
+class QueueRoutines:
+    """Queues belong to the current device, and all threads share them."""
+
+    async_noval: Final = ordering.ASYNC_NOVAL
+    async_sync: Final = ordering.ASYNC_SYNC
+    async_default: Final = ordering.ASYNC_DEFAULT
+
+    copyin_async = staticmethod(_deferred(DataRoutines.copyin))
+    create_async = staticmethod(_deferred(DataRoutines.create))
+    copyout_async = staticmethod(_deferred(DataRoutines.copyout))
+    copyout_finalize_async = staticmethod(_deferred(DataRoutines.copyout_finalize))
+    delete_async = staticmethod(_deferred(DataRoutines.delete))
+    delete_finalize_async = staticmethod(_deferred(DataRoutines.delete_finalize))
+    update_device_async = staticmethod(_deferred(DataRoutines.update_device))
+    update_self_async = staticmethod(_deferred(DataRoutines.update_self))
+    memcpy_to_device_async = staticmethod(_deferred(DataRoutines.memcpy_to_device))
+    memcpy_from_device_async = staticmethod(_deferred(DataRoutines.memcpy_from_device))
+    memcpy_device_async = staticmethod(_deferred(DataRoutines.memcpy_device))
+    memcpy_d2d_async = staticmethod(_deferred(DataRoutines.memcpy_d2d))
+
+    @staticmethod
+    def wait(wait_arg: int) -> None:
+        """Returns when the queue's work has ended, or raises its error."""
+        _join([wait_arg], ordering.ASYNC_SYNC)
+
+    @staticmethod
+    def wait_all() -> None:
+        _join([], ordering.ASYNC_SYNC)
+
+    @staticmethod
+    def wait_async(wait_arg: int, async_arg: int) -> None:
+        """Makes the second queue's later work follow what is in the first now. Python goes on."""
+        _join([wait_arg], async_arg)
+
+    @staticmethod
+    def wait_all_async(async_arg: int) -> None:
+        _join([], async_arg)
+
+    @staticmethod
+    def async_test(wait_arg: int) -> bool:
+        """Whether the queue's work has ended. If it ended in an error, this raises that."""
+        return _test([wait_arg])
+
+    @staticmethod
+    def async_test_all() -> bool:
+        return _test([])
+
+    @staticmethod
+    def get_default_async() -> int:
+        """The queue that this thread's `async` with no argument means."""
+        return ordering.default_queue()
+
+    @staticmethod
+    def set_default_async(async_arg: int) -> None:
+        number = deferral.queue_number(async_arg, _caller())
+        ordering.set_default_queue(0 if async_arg == ordering.ASYNC_DEFAULT else number)
+
+
+def _caller() -> Location:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return locate(frame)
+
+
+def _device(location: Location) -> Device:
+    return acc_devices.current(str(location))
+
+
+def _join(waits: list[Any], number: Any) -> None:
+    location = _caller()
+    with deferral.in_queue(_device(location), number, waits, location):
+        pass
+
+
+def _test(numbers: list[Any]) -> bool:
+    location = _caller()
+    return tasks.poll(deferral.queues(_device(location), numbers, location))
