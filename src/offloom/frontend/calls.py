@@ -123,7 +123,8 @@ class Translator(Constructs):
     def _special(self, function: Any) -> Callable[..., Bound] | None:
         """Functions whose arguments are not all numbers."""
         if isinstance(function, FunctionType) and function in QUERIES:
-            return queries.rule(self, QUERIES[function])
+            name = QUERIES[function]
+            return self._shared_array if name == "omp_shared_array" else queries.rule(self, name)
         rules: list[tuple[object, Callable[..., Bound]]] = [
             *((len, self._len), (math.dist, self._distance)),
             (sum, functools.partial(self._fold, "add", 0)),
@@ -132,6 +133,17 @@ class Translator(Constructs):
             *((getattr(np.generic, name), getattr(self, f"_{name}")) for name in SCALAR_METHODS),
         ]
         return next((rule for known, rule in rules if known is function), None)
+
+    def _shared_array(self, size: Bound, dtype: Bound) -> Bound:
+        """A team's scratch, even where each of its threads asks for it."""
+        place = self.place
+        if place.in_threads and not (place.together and self.region.construct.offloaded):
+            self.refuse(
+                "a shared array must be made before the 'parallel'. For one in each thread, use np.empty."
+            )
+        as_team = place._replace(can_fork=place.can_fork or place.in_threads)
+        empty = Host(np.empty, "omp_shared_array")
+        return self.at(as_team, lambda: {RESULT: self.apply(empty, [size, dtype], {})})[RESULT]
 
     def _len(self, value: Bound, /) -> Bound:
         if isinstance(value, View) and value.spans:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
-from offloom.directives.model import Level
+from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError
 from offloom.frontend import indexing, reductions, sharing
 from offloom.frontend.builder import Unreachable, const
@@ -68,15 +68,21 @@ class Constructs(Synchronisation):
         if region.is_synchronising:
             return self.synchronise(region)
         levels = self.levels(region)
-        if levels.teams and (
-            stray := self.scalar_reductions(region).keys() - self.region.construct.reductions.keys()
-        ):
+        if levels.teams and (stray := self._reduced_across_teams(region)):
             message = f"'{min(stray)}' is reduced across teams, so it must start before the region, and end after it."
             raise CompileError(region.location.describe(message))
         if any(levels):
             self._shared(region, levels)
         else:
             self._in_one_thread(region)
+
+    def _reduced_across_teams(self, region: Region) -> set[str]:
+        """What no team could have, as opposed to a team's own variable, which takes the team's part."""
+        outermost, construct = self.region, region.construct
+        names = self.scalar_reductions(region).keys() - outermost.construct.reductions.keys()
+        if construct.automatic or construct.is_openacc:
+            return names
+        return names - (outermost.direct | outermost.privatised).difference(outermost.outputs)
 
     def at(self, place: Place, body: Callable[[], Environment]) -> Environment:
         outer, self.place = self.place, place
@@ -98,12 +104,13 @@ class Constructs(Synchronisation):
             place = place._replace(can_fork=False, together=False, within=construct.name)
         self._in_order.update(dict.fromkeys(region.loops[-1:], region))
         assert isinstance(region.node, ast.With)
-        body, borrowed = (
-            region.node.body,
-            {n: c for n in construct.reductions if (c := self.frame.cells.get(n))},
-        )
+        body, rebound = region.node.body, (*construct.reductions, *construct.sharing[Sharing.LASTPRIVATE])
+        borrowed = {name: self.frame.cells[name] for name in rebound if name in self.frame.cells}
         values = {name: indexing.load(self, whole(cell)) for name, cell in borrowed.items()}
-        self.frame.variables = self.at(place, lambda: self.in_place(region, body, {**copies, **values}))
+        before = self.frame.variables | values
+        start = {**copies, **values, **self.identities(region, before)}
+        end = self.at(place, lambda: self.in_place(region, body, start))
+        self.frame.variables = self.with_parts(region, before, end)
         for name in borrowed:
             self.set_variable(name, self.frame.variables.pop(name))
 
@@ -139,9 +146,8 @@ class Constructs(Synchronisation):
         if levels.forks:
             size = asked and self.op("min", PY_INT, asked, self.query("num_threads"))
             place = place._replace(can_fork=False, in_threads=True, together=True, size=size, within="")
-        borrowed = {
-            name: outer.cells[name] for name in construct.named() & outer.cells.keys() - set(region.cells)
-        }
+        own = construct.named().difference(construct.sharing[Sharing.SHARED], region.cells)
+        borrowed = {name: outer.cells[name] for name in sorted(own & outer.cells.keys())}
         outer.variables = outer.variables | {
             name: indexing.load(self, whole(c)) for name, c in borrowed.items()
         }

@@ -102,7 +102,7 @@ class _Outermost:
         _check_ranges(kernel)
         for node, reduction, owner in b.claims:
             is_plain = not any(reduction.name in inner.cells for inner in owner.descendants())
-            if is_plain and (node is parallel or node in present):
+            if is_plain and reduction.name not in owner.restarted and (node is parallel or node in present):
                 reductions.verify(node, reduction, owner.construct.reductions[reduction.name], owner.location)
         for array, operator in b.reduced.items():
             reductions.verify_array(kernel, array, operator, b.own_accesses)
@@ -123,9 +123,14 @@ class _Outermost:
 
     def _receive(self, inputs: Sequence[object]) -> None:
         b, region, construct = self.b, self.region, self.region.construct
-        named = construct.named().union(construct.visible, (item.variable for item in construct.items()))
+        named = construct.named().union(
+            construct.visible, region.per_launch, (item.variable for item in construct.items())
+        )
         for name, value, argument in zip(region.inputs, inputs, b.captures.arguments, strict=True):
-            if name in construct.sharing[Sharing.FIRSTPRIVATE] and construct.offloaded:
+            if (
+                name in region.per_launch.union(construct.sharing[Sharing.FIRSTPRIVATE])
+                and construct.offloaded
+            ):
                 value, argument = b.captures.snapshot(value, argument)
             b.frame.variables[name] = bound = b.captures.capture(value, name, argument)
             if isinstance(bound, View) and argument not in b.captures.arguments:
@@ -210,8 +215,10 @@ class _Outermost:
             b.construct(region)
             end = b.frame.variables
         else:
-            with b.inside(region, region.body, at_end, b.visible_inside(region)):
-                end = b.iteration(None, None, region.body)
+            with b.inside(
+                region, region.body, at_end, b.visible_inside(region) | b.identities(region, before)
+            ):
+                end = b.with_parts(region, before, b.iteration(None, None, region.body))
         b.frame.variables = before
         if copies.keys() & construct.reductions.keys():
 

@@ -23,7 +23,7 @@ from offloom.frontend.values import (
 )
 from offloom.frontend.values import parts as parts_of
 from offloom.ir import nodes as ir
-from offloom.ir.types import PY_BOOL, PY_INT
+from offloom.ir.types import PY_BOOL, PY_INT, join
 
 ANY_LANES = 64
 
@@ -38,14 +38,13 @@ class Parallels(Statements):
     ) -> Iterator[None]:
         """Translates statements of the region, on variables that are the frame's own again afterwards."""
         outer = self.frame
-        hidden = region.privatised | region.loop_variables | set(region.construct.reductions)
         self.frame = dataclasses.replace(
             outer,
             liveness=region.liveness(body, at_end),
             variables=variables,
             regions=region.nested,
             loops=[],
-            cells={name: cell for name, cell in outer.cells.items() if name not in hidden},
+            cells={name: cell for name, cell in outer.cells.items() if name not in region.own_names},
         )
         try:
             yield
@@ -56,6 +55,8 @@ class Parallels(Statements):
         self.location = region.location
         if value is None or isinstance(value, Maybe):
             self.refuse(f"'{name}' must have a value before this construct, and at the end of its body.")
+        if isinstance(value, View):
+            self.refuse(f"'{name}' is an array that threads share. Update it as {name}[...].")
         if not isinstance(value, Number):
             self.refuse(f"'{name}' passes between threads, so it must be a number. It is {describe(value)}.")
         return value
@@ -69,16 +70,46 @@ class Parallels(Statements):
     def visible_inside(self, region: Region) -> Environment:
         """The variables at the start of the body. Those that it assigns have no value, unless it reads them first."""
         own = region.written.intersection(region.construct.sharing[Sharing.PRIVATE])
-        fresh = own | region.written - region.exposed - set(region.construct.reductions)
+        fresh = own | region.written - region.exposed - {*region.construct.reductions, *region.carried}
         return {name: value for name, value in self.frame.variables.items() if name not in fresh}
+
+    def combined(self, operator: str, x: ir.Value, y: ir.Value) -> ir.Value:
+        if operator in ("all", "any"):
+            return self.select(self.test("eq" if operator == "all" else "ne", y, 0), y, x)
+        return self.op(operator, x.type, x, y)
+
+    def identities(self, region: Region, before: Environment) -> Environment:
+        """What the reductions that are simply assigned start from."""
+        start: Environment = {}
+        for name in sorted(region.restarted):
+            old = self.scalar(region, name, before.get(name))
+            type_ = PY_INT if isinstance(old, Complex) else old.type
+            operator = reductions.operator_for(region.construct.reductions[name], type_)
+            start[name] = const(ir.identity(operator, type_), type_)
+        return start
+
+    def with_parts(self, region: Region, before: Environment, end: Environment) -> Environment:
+        """The variables at the end, with the parts that were assigned folded into the earlier values."""
+        end = dict(end)
+        for name in sorted(region.restarted & end.keys()):
+            old, part = (self.scalar(region, name, variables[name]) for variables in (before, end))
+            if isinstance(old, Complex) or isinstance(part, Complex):
+                is_product = region.construct.reductions[name] == "mul"
+                end[name] = self.operate(ast.Mult() if is_product else ast.Add(), old, part)
+                continue
+            type_ = join(old.type, part.type)
+            operator = reductions.operator_for(region.construct.reductions[name], type_)
+            if type_.is_float and operator in ("and", "or", "xor"):
+                self.refuse(f"'{name}' is a float, and this reduction needs integers.")
+            end[name] = self.combined(operator, self.cast(old, type_), self.cast(part, type_))
+        return end
 
     def side_by_side(self, region: Region, ranges: list[ir.Range]) -> tuple[ir.Parallel, Environment]:
         """Gives the node, not yet added, and the variables that it carries as they are after it."""
         outer, declared = self.visible_inside(region), self.scalar_reductions(region)
-        carried = [
-            name for name in region.carried if name not in self.frame.cells or name in region.privatised
-        ]
-        outputs = [name for name in region.assigned_outputs if name not in self.frame.cells]
+        cells = self.frame.cells.keys() - region.own_names
+        carried = [name for name in region.carried if name not in cells]
+        outputs = [name for name in region.assigned_outputs if name not in cells]
         names = frozenset([*declared, *carried])
         latest: list[ir.Reduction] = []
 
@@ -87,8 +118,10 @@ class Parallels(Statements):
             for loop, range_ in zip(region.loops, ranges, strict=False):
                 variables |= dict.fromkeys(liveness.assigned([loop.target]), range_.index)
             latest.clear()
-            with self.inside(region, region.body, names.union(outputs), variables):
-                end = self.iteration(None, None, region.body)
+            with self.inside(
+                region, region.body, names.union(outputs), variables | self.identities(region, top)
+            ):
+                end = self.with_parts(region, top, self.iteration(None, None, region.body))
             latest.extend(self.latest(region, name, end[name], ranges) for name in outputs if name in end)
             for name in declared:
                 self.scalar(region, name, end.get(name))

@@ -29,6 +29,9 @@ class Region:
     atomic: atomic_forms.Form | None = None
     max_lanes: int | None = None  # from `safelen` or `simdlen`, where it is known already
     bound_before: Names = _EMPTY  # may have a value where it starts
+    per_launch: Names = _EMPTY  # private to a `target`, and so shared by the `teams` that is merged with it
+    inherited: set[str] = field(default_factory=set)  # reductions that only a construct around it names
+    published: Names = _EMPTY  # what must be in shared memory although the body never reads it first
 
     # What `sharing.classify` decides
     live_after: Names = _EMPTY
@@ -57,6 +60,13 @@ class Region:
     def launch_arguments(self) -> dict[str, str]:
         return {key: text for key, text in self.construct.arguments.items() if key not in _NOT_AT_LAUNCH}
 
+    def reconsider(self) -> None:
+        """Forgets what was worked out, here and in the constructs around it, from fields that have changed."""
+        for region in self, *self.ancestors():
+            for name, member in vars(Region).items():
+                if isinstance(member, functools.cached_property):
+                    vars(region).pop(name, None)
+
     def descendants(self) -> Iterator["Region"]:
         for child in self.nested.values():
             yield child
@@ -77,6 +87,14 @@ class Region:
         sharing = self.construct.sharing
         own = {*sharing[Sharing.PRIVATE], *sharing[Sharing.FIRSTPRIVATE]}
         return frozenset(own.difference(sharing[Sharing.LASTPRIVATE]))
+
+    @property
+    def own_names(self) -> Names:
+        """Those that never mean a shared scalar inside it."""
+        construct = self.construct
+        return self.privatised.union(
+            self.loop_variables, construct.reductions, construct.sharing[Sharing.LASTPRIVATE]
+        )
 
     @functools.cached_property
     def direct(self) -> Names:
@@ -107,13 +125,34 @@ class Region:
     @functools.cached_property
     def read_first(self) -> Names:
         """What some path through the body reads before it assigns it."""
-        return self.liveness(self.body).on_entry - self.loop_variables
+        return self.liveness(self.body).on_entry - self.loop_variables | self.published
 
     @functools.cached_property
     def exposed(self) -> Names:
         """What the body takes from outside. Other early reads are checked when they happen."""
         early = self.liveness(self.body, loops_run=True).on_entry if self.loops else self.read_first
+        if self.is_bare_fork:
+            early = early & self.own_names | self._before_as_a_team(self.published)
+        else:
+            early |= self.published
         return self.read_first - self.written | early & self.bound_before - self.loop_variables
+
+    def _before_as_a_team(self, at_end: Names) -> Names:
+        """What is live at its start, given that some thread runs each `single` and unfiltered `masked`."""
+
+        def summarize(node: ast.stmt, live: Names) -> Names | None:
+            if (child := self.nested.get(node)) is None:
+                return None
+            is_sure = child.is_synchronising and "filter" not in child.construct.arguments
+            return child.live_before(live - (child.always_assigned - child.privatised) if is_sure else live)
+
+        return Liveness(self.body, at_end, summarize).on_entry
+
+    @property
+    def restarted(self) -> Names:
+        """Reductions to which each thread or team simply assigns its part, as in `total = mine`."""
+        named = self.construct.reductions.keys() - self.inherited
+        return (self.direct - self.read_first) & named if self.construct.opens and not self.loops else _EMPTY
 
     @functools.cached_property
     def always_assigned(self) -> Names:
@@ -129,7 +168,10 @@ class Region:
         construct = self.construct
         # A loop may be empty, and not every thread enters a `single` or `masked`.
         may_skip = self.loops or construct.kind in (Kind.SINGLE, Kind.MASKED)
-        killed = _EMPTY if may_skip else self.always_assigned - self.privatised
+        killed = _EMPTY if may_skip else self.always_assigned
+        if self.is_bare_fork:
+            killed |= self.synchronised - self._before_as_a_team(self.synchronised)
+        killed -= self.privatised | self.per_launch
         reads = self.read_first if self.is_synchronising else self.exposed
         reads -= self.written.intersection(construct.sharing[Sharing.PRIVATE])
         return (live - killed).union(reads, self.header_reads, clause_reads(construct), construct.reductions)
