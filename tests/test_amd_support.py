@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from offloom import CompileError, jit
-from offloom.api import program
+from offloom.api import planner
 from offloom.codegen import amdgpu
 from offloom.plugins import amd_isa
 from offloom.plugins.base import DeviceInfo
@@ -31,7 +31,7 @@ def specialised(function, *args):
         raise Found(kernel, facts)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Found) as found:
-        patch.setattr(program, "_generate", generate)
+        patch.setattr(planner, "_generate", generate)
         jit(function.__wrapped__)(*args)
     return found.value.args
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from offloom import CompileError
-from offloom.api import program
+from offloom.api import planner as launches
 from offloom.codegen import cpu, plan
 from offloom.codegen.strides import Strides
 from offloom.ir import nodes as ir
@@ -113,7 +113,7 @@ def test_no_proof_holds_for_an_array_that_is_one_short(on_host, monkeypatch, tmp
     def generate(kernel, facts, gpu):
         raise Proven(*facts.proven)
 
-    monkeypatch.setattr(program, "_generate", generate)
+    monkeypatch.setattr(launches, "_generate", generate)
     for kernel in map(OneIndex, range(10 * seed, 10 * seed + 10)):
         function = module_from(tmp_path, kernel.source).kernel
         for _ in range(20):
