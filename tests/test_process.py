@@ -144,3 +144,20 @@ def test_an_edited_file_is_never_taken_for_the_running_code(on_host, tmp_path):
     assert x[0] == 2
     with pytest.raises(CompileError, match="has changed"):
         modules[1].saxpy(x)
+
+
+def test_a_failed_compilation_can_be_collected(tmp_path):
+    source = """
+        import gc
+        from offloom.codegen import backend, native, processor
+
+        target = native.target_of(processor.host_processor())
+        for _ in range(3):
+            try:
+                backend.optimised("define i32 @f() { %a = add i32 %a, 1  ret i32 %a }", target)
+            except RuntimeError as error:
+                error.cycle = error
+            gc.collect()
+        print("alive")
+    """
+    assert run_script(tmp_path, source) == "alive\n"

@@ -210,6 +210,21 @@ def test_lastprivate_across_teams(anywhere, sizes):
 
 
 @pytest.mark.parametrize("sizes", SIZES)
+def test_the_last_iteration_to_assign_wins_in_whichever_team(anywhere, sizes):
+    @jit
+    def kernel(a):
+        where = -1
+        with omp(f"target teams map(where) {sizes}"), omp("distribute parallel for"):
+            for i in range(len(a)):
+                if a[i] > 2:
+                    where = i
+        return where
+
+    agrees(kernel, random(500))
+    agrees(kernel, np.zeros(9))
+
+
+@pytest.mark.parametrize("sizes", SIZES)
 def test_private_arrays_of_run_time_size(anywhere, sizes):
     @jit
     def medians(a, work, weights, out):

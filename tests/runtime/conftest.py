@@ -33,7 +33,7 @@ def gpu():
     library = None if REAL_GPU else need(load_double)
     live = library and library.cuda_double_live_allocations()
     device = devices.devices()[0]
-    assert device.kind == "nvidia"
+    assert device.kind in (("nvidia", "amd") if REAL_GPU else ("nvidia",))
     yield device
     assert (len(device.table), len(device.pool)) == (0, 0)
     if library:

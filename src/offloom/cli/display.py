@@ -1,11 +1,10 @@
 """Results for a terminal. What drivers and users wrote is shown as text, never as markup or control codes."""
 
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import typer
 
 from offloom.analysis.machine import Machine
 from offloom.plugins.base import DeviceInfo
@@ -14,64 +13,47 @@ from offloom.runtime.vendors import VENDORS, format_version
 if TYPE_CHECKING:
     from offloom.analysis.doctor import Check
 
-_STYLES = {"ok": "green", "note": "yellow", "passed over": "yellow", "problem": "red", "failed": "red"}
+_COLOURS = {"ok": "green", "note": "yellow", "passed over": "yellow", "problem": "red", "failed": "red"}
 _COLUMNS = ("Device", "Kind", "Name", "ISA", "Memory", "Units", "Driver", "Unified memory")
-_PIPE_WIDTH = 10_000
 
 
 def machine(found: Machine) -> None:
-    console = _console()
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for column in _COLUMNS:
-        table.add_column(
-            column, justify="right" if column in ("Memory", "Units") else "left", overflow="fold"
-        )
-    for number, info in enumerate([*(each.info for each in found.numbered if each.info), found.host]):
-        table.add_row(*map(_text, _row(number, info, number == found.default_device)))
-    if all(
-        driver.cause != "call-failed" for driver in found.drivers
-    ):  # or else not even the host has a number
-        console.print(table)
+    # After a driver's call has failed, not even the host has a number.
+    if all(driver.cause != "call-failed" for driver in found.drivers):
+        infos = [*(each.info for each in found.numbered if each.info), found.host]
+        _table([_row(number, info, number == found.default_device) for number, info in enumerate(infos)])
         if found.unnumbered or found.drivers or found.complaints:
-            console.print()
+            typer.echo()
     for verdict in (*found.unnumbered, *found.drivers):
         reason = verdict.reason or "no device has a number while a driver's calls fail."
-        _line(
-            console,
-            _text(f"{verdict.status:12}", _STYLES.get(verdict.status, "dim")),
-            f"{verdict.subject}: {reason}",
-        )
+        _line(verdict.status, 12, f"{verdict.subject}: {reason}")
         for advice in filter(None, [verdict.fix, verdict.command and f"  {verdict.command}"]):
-            _line(console, _text(" " * 12), advice)
+            _line("", 12, advice)
     for complaint in found.complaints:
-        _line(console, _text(f"{'note':12}", _STYLES["note"]), complaint)
+        _line("note", 12, complaint)
     if found.environment.get("OMP_TARGET_OFFLOAD", "").strip().lower() == "disabled":
-        _line(console, _text("\n"), "OMP_TARGET_OFFLOAD is disabled, so no driver was asked.")
+        typer.echo("\nOMP_TARGET_OFFLOAD is disabled, so no driver was asked.")
 
 
 def diagnosis(results: Iterable["Check"]) -> list["Check"]:
     """Show each check as it comes, then the conclusion and what to type. Return the checks."""
-    console, checks = _console(), []
+    checks = []
     for check in results:
         checks.append(check)
         if check.link == "default-device":
-            console.print(_text(f"\n{check.message}", f"bold {_STYLES[check.status]}"), soft_wrap=True)
+            typer.echo(_text(f"\n{check.message}", _COLOURS[check.status], bold=True))
         else:
-            _line(
-                console,
-                _text(f"{check.status:8}", _STYLES[check.status]),
-                f"{check.subject}: {check.message}",
-            )
+            _line(check.status, 8, f"{check.subject}: {check.message}")
     # With no usable device, a fix for one that was passed over is worth having.
     wanted = ("problem", "note") if checks[-1].cause == "no-device" else ("problem",)
     steps = dict.fromkeys((each.fix, each.command) for each in checks if each.status in wanted)
     for fix, command in steps:
         if fix or command:
-            console.print(_text(f"\n{fix}".rstrip()), soft_wrap=True)
+            typer.echo(_text(f"\n{fix}".rstrip()))
         if command:
-            console.print(_text(f"    {command}", "bold"), soft_wrap=True)
+            typer.echo(_text(f"    {command}", bold=True))
     if all(check.status != "problem" for check in checks):
-        console.print("There is nothing to fix.")
+        typer.echo("There is nothing to fix.")
     return checks
 
 
@@ -89,17 +71,25 @@ def _row(number: int, info: DeviceInfo, is_default: bool) -> tuple[str, ...]:
     )
 
 
-def _console() -> Console:
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _PIPE_WIDTH  # one row a line, for grep
-    return console
+def _table(rows: list[tuple[str, ...]]) -> None:
+    """Laid out here, as importing Rich would add a quarter to the command's time."""
+    cells = [_COLUMNS, *(tuple(_text(cell.replace("\n", " ")) for cell in row) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        columns = zip(_COLUMNS, row, widths, strict=True)
+        padded = (
+            cell.rjust(n) if title in ("Memory", "Units") else cell.ljust(n) for title, cell, n in columns
+        )
+        typer.echo(_text("  ".join(padded).rstrip(), bold=row is _COLUMNS))
 
 
-def _line(console: Console, label: Text, message: str) -> None:
+def _line(status: str, indent: int, message: str) -> None:
     """Left for the terminal to wrap, so that a command can be copied whole."""
-    console.print(Text.assemble(label, _text(message.replace("\n", "\n" + " " * len(label)))), soft_wrap=True)
+    label = _text(status.ljust(indent), _COLOURS.get(status))
+    typer.echo(label + _text(message.replace("\n", "\n" + " " * indent)))
 
 
-def _text(text: str, style: str = "") -> Text:
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style)
+def _text(text: str, colour: str | None = None, bold: bool = False) -> str:
+    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    is_styled = (colour or bold) and not os.environ.get("NO_COLOR")
+    return typer.style(text, fg=colour, bold=bold) if is_styled else text

@@ -12,6 +12,8 @@ from offloom.errors import CompileError
 from offloom.plugins.locks import fork_safe_lock
 
 lock = fork_safe_lock()  # for all use of LLVM
+# Closed in reverse order. Left to the collector, a context can go before its module, which is a crash.
+_open: list[Any] = []
 
 
 class UnreadableLibrary(CompileError):
@@ -46,14 +48,21 @@ def machine(target: Target) -> Any:
 def optimised(
     text: str, target: Target, entry: str = "", libraries: Sequence[bytes] = (), vectorize: bool = False
 ) -> Any:
-    """The module, with what `entry` needs of the bitcode libraries linked in. Call with the lock."""
+    """The module, with what `entry` needs of the bitcode libraries linked in.
+
+    Call with the lock. The module lasts until the next call.
+    """
+    while _open:
+        _open.pop().close()
     target_machine, context = machine(target), binding.create_context()
+    _open.append(context)
     module = binding.parse_assembly(f'target datalayout = "{target_machine.target_data}"\n{text}', context)
+    _open.append(module)
     module.triple = target.triple
     module.verify()
     for bitcode in libraries:
         try:
-            library = binding.parse_bitcode(bitcode, context)
+            _open.append(library := binding.parse_bitcode(bitcode, context))
             library.triple, library.data_layout = module.triple, module.data_layout
             module.link_in(library)
         except RuntimeError as error:

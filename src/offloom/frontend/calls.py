@@ -44,7 +44,7 @@ class Translator(Constructs):
         self._surveys: dict[CodeType, Survey] = {}
         self.place, self.would_fork, self.cell_types = Place(), False, cell_types
         self.claims, self.forks, self.cell_keys, self.reduced, self.own_accesses = [], {}, {}, {}, set()
-        self._in_order = {}
+        self._in_order, self.assigned_when = {}, {}
         self.asks_threads = False  # whether the user's code asks for a thread's number, or how many there are
 
     def free_variable(self, name: str) -> Bound:

@@ -31,6 +31,7 @@ ANY_LANES = 64
 class Parallels(Statements):
     # Reductions to verify once the kernel is complete, each with its region.
     claims: list[tuple[ir.Parallel, ir.Reduction, Region]]
+    assigned_when: dict[ir.Value, ir.Value]  # in which iteration of a loop that teams share
 
     @contextlib.contextmanager
     def inside(
@@ -149,7 +150,7 @@ class Parallels(Statements):
         if isinstance(value, Maybe):
             assigned_now, value = value.defined, value.value
         number = self.scalar(region, name, value)
-        now: ir.Value = const(0)
+        now = self.assigned_when.get(parts_of(number)[0], const(0)) if not ranges else const(0)
         for range_ in ranges:
             now = self.op("add", PY_INT, self.op("mul", PY_INT, now, range_.trips), range_.counter)
         when = ir.Phi(PY_INT)
@@ -175,7 +176,9 @@ class Parallels(Statements):
                     total = self.op("mul", PY_INT, total, range_.trips)
                 is_last = self.test("eq", when, self.op("sub", PY_INT, total, const(1)))
                 assigned = self.op("and", PY_BOOL, assigned, is_last)
-            # Only one team has the value, and the others must not offer an old one in its place.
-            old = {name: before[name]} if name in before and not parallel.teams else {}
+            if parallel.teams:  # the teams that did not assign it must not offer an old value
+                values[name], self.assigned_when[last[0]] = Maybe(kept, assigned), when
+                continue
+            old = {name: before[name]} if name in before else {}
             values |= self.branch(assigned, dict[str, Bound]({name: kept}).copy, old.copy)
         return values

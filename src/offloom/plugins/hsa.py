@@ -8,7 +8,6 @@ from offloom.plugins import amd_isa, hsa_kfd
 from offloom.plugins import hsa_driver as hsa
 from offloom.plugins.base import Cause, DeviceInfo, Verdict
 from offloom.plugins.hsa_agent import AFTER_FORK, Gpu, Host, Pools, Runtime
-from offloom.plugins.hsa_backend import HsaBackend
 from offloom.plugins.hsa_driver import Driver, DriverError, Status
 
 _DRIVER = "AMD driver"
@@ -156,6 +155,8 @@ def _judge(runtime: Runtime, agent: int, ordinal: int, hosts: dict[int, Host]) -
     nearest = driver.optional(hsa.HSA_AMD_AGENT_INFO_NEAREST_CPU, agent) or 0
     gpu = Gpu(runtime, agent, hosts.get(nearest) or next(iter(hosts.values())), info)
     waves = driver.number(hsa.HSA_AMD_AGENT_INFO_MAX_WAVES_PER_CU, agent)
+    from offloom.plugins.hsa_backend import HsaBackend  # slow to import, and most machines have no use for it
+
     return Verdict.usable(HsaBackend(info, gpu, memory.handle, pools.group.nbytes, waves))
 
 
