@@ -170,6 +170,20 @@ def test_a_proof_holds_only_for_its_own_launch(anywhere, tmp_path):
         kernel(np.zeros(20), random(23), 4)
 
 
+def test_rows_whose_bounds_come_from_an_array(anywhere, tmp_path):
+    body = "total = 0.0\nfor p in range(ends[i, 0], ends[i, 1]):\n    total += a[p] * b[p]\nout[i] = total"
+    kernel = loop_over(tmp_path, "out, ends, a, b", body)
+    agrees(
+        kernel,
+        np.zeros(5),
+        np.array([[0, 9], [-4, 3], [700, 2], [1, 400], [398, 400]]),
+        random(500),
+        random(400),
+    )
+    with pytest.raises(IndexError, match="index 400 is out of bounds for axis 0 of 'b'"):
+        kernel(np.zeros(1), np.array([[398, 401]]), random(500), random(400))
+
+
 def test_without_checks_negative_indices_still_wrap(anywhere):
     agrees(jit(boundscheck=False)(smooth.__wrapped__), random((7, 19)), np.zeros((7, 19)))
 

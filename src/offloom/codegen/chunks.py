@@ -20,6 +20,10 @@ _STRIP = 1 << 14
 _SHORT_LOOP = 256  # one of at most this many iterations is charged to the loop around it
 
 
+def _has_loop(body: ir.Block) -> bool:
+    return any(isinstance(statement, ir.Loop | ir.Parallel) for statement in ir.walk(body))
+
+
 def _accumulated(carried: list[ir.Carried]) -> list[ir.Reduction]:
     return [ir.Reduction("", c.operator, (c,)) for c in carried if c.operator]
 
@@ -135,6 +139,13 @@ class CpuEmitter(LanesEmitter):
             self.iteration(parallel.body, parallel.carried, slots)
 
     def loop(self, loop: ir.Loop) -> None:
+        if (
+            loop.range
+            and loop not in self.plan.inner
+            and self.strides is None
+            and (steady := self._steady(loop))
+        ):
+            return self._checked_once(loop, loop.range, steady)
         if loop.range is None or loop not in self.plan.inner:
             return super().loop(loop)
         reductions = _accumulated(loop.carried)
@@ -143,6 +154,33 @@ class CpuEmitter(LanesEmitter):
             self.plan.inner[loop], loop.body, reductions, initial, i64(0), self[loop.range.trips]
         )
         self.values.update(zip((c.result for c in loop.carried), after, strict=True))
+
+    def _steady(self, loop: ir.Loop) -> list[ir.Index]:
+        """Unproven indices that simply count through an innermost loop, as in a sparse row."""
+        if not loop.range or self[loop.range.step] != i64(1) or _has_loop(loop.body):
+            return []
+        indices = (s for s in ir.walk(loop.body) if isinstance(s, ir.Index) and s not in self.proven)
+        return [s for s in indices if s.raw is loop.range.index and isinstance(s.extent, ir.Param | ir.Const)]
+
+    def _checked_once(self, loop: ir.Loop, range_: ir.Range, steady: list[ir.Index]) -> None:
+        """A short run that is wholly in range gets a copy of the loop with no checks on those indices."""
+        f, start, trips = self.f, self[range_.start], self[range_.trips]
+        fits = f.binary("and", f.compare("sge", start, 0), f.compare("ule", trips, _SHORT_LOOP))
+        for index in steady:
+            fits = f.binary("and", fits, f.compare("sle", self[range_.stop], self[index.extent]))
+        slots, done = self.begin_carrying(loop.carried), f.label()
+        with f.when(fits):
+            self.proven.update(steady)
+            with f.count(i64(0), trips) as counter:
+                self.enter_iteration(range_, counter)
+                self.iteration(loop.body, loop.carried, slots)
+            self.proven.difference_update(steady)
+            f.jump(done)
+        super().loop(loop)
+        for carried, slot in zip(loop.carried, slots, strict=True):
+            f.set(slot, self[carried.result])
+        f.start(done)
+        self.values.update((c.result, f.get(slot)) for c, slot in zip(loop.carried, slots, strict=True))
 
     # Stopping
 
@@ -162,7 +200,7 @@ class CpuEmitter(LanesEmitter):
     @contextlib.contextmanager
     def repeat(self, body: ir.Block, start: Reg, stop: Reg, step: int = 1) -> Iterator[Reg]:
         f = self.f
-        if any(isinstance(statement, ir.Loop | ir.Parallel) for statement in ir.walk(body)):
+        if _has_loop(body):
             with f.count(start, stop, step) as counter:
                 self._charge(_SHORT_LOOP)
                 yield counter
