@@ -58,8 +58,6 @@ EDGES = [complex(x, y) for x in (-2.5, -0.5, 1e-9, 3.0) for y in (0.0, -0.0)] + 
 
 
 def test_cmath(anywhere, tmp_path):
-    if anywhere.kind == "virtual":
-        pytest.skip("the same code as the host's, and slow to compile")
     calls = [f"cmath.{name}(z[i])" for name in NAMES]
     calls += [
         "cmath.rect(*cmath.polar(z[i]))",

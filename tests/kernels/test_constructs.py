@@ -193,7 +193,12 @@ def test_a_bad_directive_shows_its_line(on_virtual, tmp_path, text, message):
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [("break", "'break' cannot leave"), ("with omp('target'): pass", "inside a compute region")],
+    [
+        ("break", "'break' cannot leave"),
+        ("i += 1", "index of a parallel loop"),
+        ("with omp('distribute'):\n    for j in range(3): a[j] = 1", "cannot stand inside"),
+        ("with omp('target'): pass", "inside a compute region"),
+    ],
 )
 def test_illegal_bodies(on_host, tmp_path, body, message):
     with pytest.raises(DirectiveError, match=message):

@@ -326,6 +326,7 @@ def test_a_thread_that_fails_leaves_nobody_waiting(anywhere, where):
         ("parallel", "with omp('for'): a[0] = 1", DirectiveError, "needs one loop"),
         ("parallel", "with omp('atomic'): a[0] = a[1]", DirectiveError, "must be like"),
         ("parallel", "with omp('sections'): a[0] = 1", DirectiveError, "'sections' is not supported"),
+        ("target teams", "omp('barrier')", DirectiveError, "cannot wait for each other"),
         ("parallel default(none)", "a[0] = s", DirectiveError, "needs a clause"),
         ("target defaultmap(none)", "a[0] = 1", DirectiveError, "needs a data clause"),
         ("parallel", "s += 1", CompileError, r"reduction\(\+: s\)"),

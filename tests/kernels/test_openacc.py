@@ -110,6 +110,75 @@ def test_kernels_runs_in_order_when_its_arrays_overlap(anywhere):
     assert a.tolist() == list(range(99))
 
 
+@pytest.mark.parametrize("directive", ["serial loop", "serial loop gang vector"])
+def test_serial_runs_every_loop_in_order(anywhere, directive):
+    @jit
+    def kernel(c, x):
+        with acc(f"{directive} copy(x)"):
+            for i in range(1, len(c)):
+                x = 2 * x + 1
+                with acc("loop"):
+                    for j in range(37):
+                        c[i, j % 2] += c[i - 1, 0] + 1
+        return x
+
+    agrees(kernel, np.zeros((6, 2)), 1)
+
+
+def test_a_vector_length_of_one_rules_out_lanes(anywhere):
+    @jit
+    def kernel(b):
+        with acc("parallel loop gang vector_length(1)"):
+            for i in range(len(b)):
+                with acc("loop vector"):
+                    for j in range(37):
+                        b[i, j % 2] += 1
+
+    agrees(kernel, np.zeros((3, 2)))
+
+
+def test_kernels_evaluates_its_clauses_once(anywhere):
+    @jit
+    def kernel(c, queues):
+        error, k = 1.0, 4
+        with acc("kernels if(error > 0) copy(c[:k]) copyout(last) async(queues.pop()) wait(queues: 7)"):
+            error, k = 0.0, k - 1
+            for i in range(k):
+                c[i] += 1
+            last = c[0]
+        acc("wait")
+        return last
+
+    assert kernel(c := np.zeros(5), queues := [1, 2, 3]) == 1
+    assert (c.tolist(), queues) == ([1, 1, 1, 0, 0], [1, 2])
+
+
+def test_gangs_combine_an_inner_array_reduction_without_losing_any(anywhere):
+    @jit
+    def kernel(counts, most):
+        with acc("parallel loop gang"):
+            for i in range(64):
+                with acc("loop vector reduction(+: counts) reduction(max: most)"):
+                    for j in range(30):
+                        counts[j % 3] += 1
+                        most[j % 3] = max(most[j % 3], i * j % 61)
+
+    agrees(kernel, np.zeros(3), np.zeros(3))
+
+
+def test_a_loop_with_no_level_leaves_a_gangs_array_to_one_thread(anywhere):
+    @jit
+    def kernel(a, work, out):
+        with acc("parallel private(work)"), acc("loop"):
+            for i in range(len(a)):
+                for j in range(len(work)):
+                    work[j] = a[i, j]
+                out[i] = work[0]
+
+    kernel(a := random((70, 4)), np.zeros(4), out := np.zeros(70))
+    assert (out == a[:, 0]).all()
+
+
 def test_gangs_repeat_what_no_loop_shares_out(anywhere):
     @jit
     def kernel(gangs):
@@ -149,6 +218,9 @@ def test_too_many_threads_give_a_clause_that_launches(discrete, tmp_path, sizes)
         ("parallel loop", "loop num_gangs(2)", DirectiveError, "not a clause of 'loop'"),
         ("parallel loop", "loop seq vector", DirectiveError, "'seq' takes no level"),
         ("parallel loop vector", "loop gang", DirectiveError, "cannot stand inside"),
+        ("parallel loop vector", "loop worker", DirectiveError, "Nest gang, worker, vector"),
+        ("parallel loop worker", "loop worker", DirectiveError, "Nest gang, worker, vector"),
+        ("parallel loop tile(0)", "loop", DirectiveError, "positive sizes"),
         ("parallel loop", "parallel loop", DirectiveError, "inside a compute region"),
         ("parallel loop", "loop", CompileError, r"reduction\(\+: s\)"),
     ],

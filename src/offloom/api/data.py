@@ -13,14 +13,13 @@ from offloom.api.arrays import named_arrays
 from offloom.api.device_array import check_pointer, on_device
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
 from offloom.errors import DirectiveError
+from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.outline import KEY
 from offloom.frontend.source import mangled
 from offloom.location import Location
 from offloom.runtime import devices, ordering
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Held, Item
-
-_KEY = "__offloom_key__"
 
 
 class Directive:
@@ -203,7 +202,7 @@ class _Names:
     def __init__(self, frame: FrameType, keywords: dict[str, Any], location: Location, standard: str) -> None:
         self._standard = standard
         self.frame, self._keywords, self._location = frame, keywords, location
-        self._locals = {**frame.f_locals, **keywords, _KEY: KEY}
+        self._locals = {**frame.f_locals, **keywords, KEY_NAME: KEY}
 
     def value(self, text: str) -> Any:
         try:
@@ -230,5 +229,5 @@ class _Names:
 
     def item(self, clause: DataItem) -> tuple[Any, Any]:
         return self.value(clause.variable), None if clause.section is None else self.value(
-            f"{_KEY}[{clause.section}]"
+            f"{KEY_NAME}[{clause.section}]"
         )

@@ -159,7 +159,7 @@ class Planner:
         threads = min([*limits, *filter(None, [request.num_threads])], default=None)
         if threads is None or threads >= 1 << 30:
             threads = max(1, *wanted) if wanted else None
-        lanes = 1 if 1 in (request.num_threads, request.thread_limit) else ANY_LANES
+        lanes = 1 if 1 in (request.num_threads, request.thread_limit, request.vector_length) else ANY_LANES
         return request._replace(num_threads=threads), facts._replace(max_lanes=lanes)
 
     def _copy_nbytes(self, views: Sequence[View]) -> dict[ir.Array, int]:

@@ -146,13 +146,13 @@ class Runner:
         if not clauses.get("if_parallel", True):
             sizes[1] = 1
         has_teams = Level.TEAM in construct.opens and construct.form != "seq"
-        has_threads = Level.THREAD in construct.opens or construct.automatic
+        has_threads = Level.THREAD in construct.opens | construct.shares or construct.automatic
         request = Request._make([has_teams, has_threads, *sizes, construct.is_openacc, None])
         if controls.touched and not construct.is_openacc:
             request = controls.applied(request, construct.offloaded, Level.THREAD in construct.opens)
-        if (Level.LANE in construct.shares or construct.automatic or construct.is_openacc) and clauses.get(
-            "if_simd", True
-        ):
+        if request.vector_length == 1:
+            return request, 1
+        if (Level.LANE in construct.shares or construct.automatic) and clauses.get("if_simd", True):
             return request, min(ANY_LANES, values.integer(clauses, "safelen", location) or ANY_LANES)
         return request, 1 if request.is_serial else ANY_LANES
 

@@ -138,7 +138,10 @@ def _add_clause(construct: Construct, word: Word) -> None:
             if word.argument is not None:
                 clauses.set_argument(construct, "queue", clause, clauses.argument(word))
         case "wait":
-            queues = "" if word.argument is None else clauses.argument(word) + ","
+            modifier, queues = (None, "") if word.argument is None else clauses.prefix(word)
+            if modifier is not None:
+                clauses.keyword(modifier, clause, ("queues",))
+            queues += "," if queues else ""
             clauses.set_argument(construct, "waits", clause, f"({queues})")
         case "gang" | "worker" | "vector":
             construct.shares |= _LEVELS[clause]
@@ -146,7 +149,10 @@ def _add_clause(construct: Construct, word: Word) -> None:
                 _add_size(construct, word)
         case "tile":
             # The compiler orders a nest by its memory accesses, so the tiles' sizes do not bind it.
-            clauses.set_argument(construct, "collapse", clause, str(len(split(clauses.argument(word), ","))))
+            sizes = split(clauses.argument(word), ",")
+            if "collapse" in construct.arguments or any(re.fullmatch(r"0*|-.*", size) for size in sizes):
+                raise DirectiveError("'tile' takes positive sizes or '*', and stands in place of 'collapse'.")
+            clauses.set_argument(construct, "collapse", clause, str(len(sizes)))
         case "finalize" | "seq" | "independent" | "auto":
             clauses.no_argument(word)
         case _ if clause in clauses.ATOMIC_FORMS:

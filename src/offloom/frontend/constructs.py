@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError
-from offloom.frontend import indexing, reductions, sharing
+from offloom.frontend import indexing, reductions, sharing, writers
 from offloom.frontend.builder import Unreachable, const
 from offloom.frontend.joins import leaves
 from offloom.frontend.memory import whole
@@ -14,7 +14,7 @@ from offloom.frontend.parallel import ANY_LANES
 from offloom.frontend.places import NeedsTeams, Place
 from offloom.frontend.region import Region
 from offloom.frontend.synchronisation import Synchronisation
-from offloom.frontend.values import Environment, Maybe
+from offloom.frontend.values import Environment, Maybe, View
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
 
@@ -32,7 +32,6 @@ def holds_parallel_loop(region: Region) -> bool:
 
 
 class Constructs(Synchronisation):
-    region: Region  # the outermost
     would_fork: bool  # translating a plain loop, which a fork inside it would rule out
     forks: dict[ir.Fork, ir.Value | None]  # with the number of threads asked for
     _in_order: dict[ast.stmt, Region]
@@ -42,7 +41,8 @@ class Constructs(Synchronisation):
         shares, chooses = construct.shares, construct.automatic or construct.is_openacc
         if Level.TEAM in construct.opens and region is not self.region:
             raise self.misplaced(region, "must be the only statement in its 'target'.")
-        if sharing.runs_in_order(region) or self.region.construct.serial:
+        self._check_nesting(region)
+        if self._is_in_order(region):
             return Levels(False, False, False)
         if Level.TEAM in shares and not place.has_teams and (place.in_threads or place.within):
             raise self.misplaced(
@@ -57,11 +57,40 @@ class Constructs(Synchronisation):
         opens = Level.THREAD in construct.opens
         wants = Level.THREAD in shares or (construct.automatic and shares != Level.LANE)
         if chooses and not opens and place.can_fork:
-            wants = opens = wants and not holds_parallel_loop(region)
+            is_gangs_alone = teams and Level.THREAD not in shares and self._uses_team_array(region)
+            wants = opens = wants and not holds_parallel_loop(region) and not is_gangs_alone
         if opens and self.would_fork:
             raise NeedsTeams
         forks = opens and place.can_fork
         return Levels(teams, forks or (wants and not opens and place.together), forks)
+
+    def _is_in_order(self, region: Region) -> bool:
+        """That includes the loops of a function that `serial` calls."""
+        return sharing.runs_in_order(region) or self.region.construct.serial
+
+    def _uses_team_array(self, region: Region) -> bool:
+        """Whether its iterations may each take an array of the team's for their own."""
+        names = writers.arrays_updated(region) - region.construct.named()
+        views = (self.frame.variables.get(name) for name in names)
+        return any(
+            isinstance(v, View) and v.array.space in (ir.Space.TEAM, ir.Space.TEAM_COPIES) for v in views
+        )
+
+    def _check_nesting(self, region: Region) -> None:
+        construct = region.construct
+        for outer in (each.construct for each in region.ancestors()):
+            if construct.is_openacc:
+                has_no_room = Level.LANE in outer.shares or (
+                    Level.THREAD in outer.shares and Level.LANE not in construct.shares
+                )
+                if Level.THREAD in construct.shares and has_no_room:
+                    raise self.misplaced(
+                        region, "is at too high a level for here. Nest gang, worker, vector."
+                    )
+            elif Level.LANE in outer.shares and not outer.is_openacc and Level.THREAD in construct.opens:
+                raise self.misplaced(region, f"cannot stand inside '{outer.name}'. Put the 'simd' innermost.")
+        if construct.name.startswith("distribute") and Level.TEAM not in self.region.construct.opens:
+            raise self.misplaced(region, "needs a 'teams' around it.")
 
     def construct(self, region: Region) -> None:
         self.location = region.location
@@ -117,7 +146,7 @@ class Constructs(Synchronisation):
     def loop_built(self, node: ast.stmt, loop: ir.Loop, results: Environment) -> None:
         """A loop that a directive has declared independent may run in lanes."""
         region = self._in_order.get(node)
-        if region is None or sharing.runs_in_order(region) or self.arrays_in_clauses(region):
+        if region is None or self._is_in_order(region) or self.arrays_in_clauses(region):
             return
         construct = region.construct
         if not (Level.LANE in construct.shares or construct.automatic or construct.is_openacc):
@@ -164,7 +193,7 @@ class Constructs(Synchronisation):
             outer.variables = before
             parallel.teams, parallel.threads, parallel.size = levels.teams, levels.threads, place.size
             parallel.team_chunk, parallel.thread_chunk = chunks
-            promised = Level.LANE in construct.shares or construct.automatic or construct.is_openacc
+            promised = Level.LANE in construct.shares or construct.automatic
             parallel.max_lanes = self._lanes(region) if promised else self._lanes_unless_alone(region, asked)
             self.add(parallel)
             if levels.threads:

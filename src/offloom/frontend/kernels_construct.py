@@ -2,18 +2,24 @@
 
 import ast
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable
 
 from offloom.directives.model import Construct, DataItem, Kind, Level
-from offloom.frontend import region
+from offloom.directives.scanner import split
+from offloom.frontend import liveness, region
+from offloom.frontend.markers import KEY_NAME
 
 Lookup = Callable[[ast.stmt], Construct | None]
 
 
-def expand(node: ast.With, kernels: Construct, lookup: Lookup) -> tuple[ast.With, dict[ast.stmt, Construct]]:
+def expand(node: ast.With, kernels: Construct, lookup: Lookup) -> tuple[ast.stmt, dict[ast.stmt, Construct]]:
     """Gives what to put in the node's place, and the constructs of the regions in that."""
     parts: dict[ast.stmt, Construct] = {}
+    first_lines: list[str] = []
+    if not kernels.is_loop:
+        kernels = _steadied(kernels, node, first_lines)
 
     def add(body: list[ast.stmt], loop: Construct | None, like: ast.stmt) -> None:
         construct = copy.deepcopy(loop or Construct("", Kind.COMPUTE, is_openacc=True))
@@ -50,12 +56,40 @@ def expand(node: ast.With, kernels: Construct, lookup: Lookup) -> tuple[ast.With
                 add(statements, None, statements[0])
     if not parts:
         add(node.body, None, node)
-    first = next(iter(parts))
-    assert isinstance(first, ast.With)
-    if len(parts) == 1:
-        return first, parts
-    # The parts name the same data again, and find it present.
-    return ast.copy_location(ast.With(_data_directive(node, kernels), list(parts)), node), parts
+    whole = next(iter(parts))
+    if len(parts) > 1:  # they name the same data again, and find it present
+        whole = ast.copy_location(ast.With(_data_directive(node, kernels), list(parts)), node)
+    if first_lines:
+        before = ast.parse("\n".join(first_lines))
+        for inner in ast.walk(before):
+            ast.copy_location(inner, node.items[0].context_expr)
+        whole = ast.copy_location(ast.If(ast.Constant(True), [*before.body, whole], []), node)
+    return whole, parts
+
+
+def _steadied(kernels: Construct, node: ast.With, lines: list[str]) -> Construct:
+    """Each part evaluates the clauses. What could change meanwhile goes into variables, by adding to `lines`."""
+    assigned = liveness.assigned(node.body)
+
+    def steady(text: str) -> str | None:
+        tree = ast.parse(text)
+        if not (liveness.read([tree]) & assigned or any(isinstance(n, ast.Call) for n in ast.walk(tree))):
+            return None
+        name = f"_clause_{node.lineno}_{len(lines)}"
+        lines.append(f"{name} = {text}")
+        return name
+
+    arguments = {key: steady(text) or text for key, text in kernels.arguments.items() if key != "waits"}
+    if "waits" in kernels.arguments:
+        queues = split(kernels.arguments["waits"][1:-1], ",")
+        arguments["waits"] = f"({''.join(f'{steady(queue) or queue},' for queue in queues if queue)})"
+    data = []
+    for item in kernels.data:
+        if item.section and (key := steady(f"{KEY_NAME}[{item.section}][0]")):
+            data.append(dataclasses.replace(item, text=f"{item.variable}[{key}]", section=key))
+        elif item.text not in assigned:  # a scalar is copied with no clause, and may have no value yet
+            data.append(item)
+    return dataclasses.replace(kernels, arguments=arguments, data=data)
 
 
 def _clause(item: DataItem) -> str:

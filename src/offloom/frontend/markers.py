@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 
 from offloom.directives.model import Construct
 
+KEY_NAME = "__offloom_key__"  # in rewritten code, the object that gives a subscript back
+
 # The runtime's routines that a kernel may call, each with the name of its operation.
 QUERIES: dict[object, str] = {}
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Hashable
 
-from offloom.directives.model import Sharing
+from offloom.directives.model import Level, Sharing
 from offloom.frontend import indexing, reductions
-from offloom.frontend.builder import const
+from offloom.frontend.builder import Unreachable, const
 from offloom.frontend.parallel import Parallels
 from offloom.frontend.places import Place, Widened
 from offloom.frontend.region import Region
 from offloom.frontend.values import Bound, Span, View
 from offloom.ir import nodes as ir
-from offloom.ir.types import INT64, PY_BOOL, PY_INT, Scalar, join
+from offloom.ir.types import INT32, INT64, PY_BOOL, PY_INT, Scalar, join
 
 MAX_SCRATCH_NBYTES = 1 << 20
 
@@ -20,6 +20,7 @@ def whole(array: ir.Array) -> View:
 
 
 class Memory(Parallels):
+    region: Region  # the outermost
     place: Place
     asks_threads: bool
     cell_types: dict[Hashable, Scalar]  # kept from one translation to the next
@@ -167,6 +168,8 @@ class Memory(Parallels):
     def _combine(self, target: View, copy: View, per_team: bool) -> None:
         operator, element = self.reduced[copy.array], copy.array.element
         identity = const(ir.identity(operator, element), element)
+        has_teams = Level.TEAM in self.region.construct.opens
+        is_contended = has_teams and not per_team and target.array.space is ir.Space.ARGUMENT
 
         def fold(at: Callable[[View], View]) -> None:
             count = self.query("num_teams") if per_team else self.team_size()
@@ -180,15 +183,28 @@ class Memory(Parallels):
             self.add(ir.Loop(range_, [ir.Carried(so_far, identity, following, total)], body))
 
             def update() -> dict[str, Bound]:
-                indexing.store(
-                    self, at(target), self.combined(operator, indexing.load(self, at(target)), total)
-                )
+                self._add_into(at(target), operator, total, is_contended)
                 return {}
 
             # What no iteration touched is left alone, as it may be outside the section that is mapped.
             self.branch(self.test("ne", total, identity), update, dict)
 
         self.each_element(target, fold, shared=True)
+
+    def _add_into(self, place: View, operator: str, value: ir.Value, is_contended: bool) -> None:
+        """If the teams have no copies of their own, others may be updating the same element."""
+        if is_contended and operator == "add" and place.array.writeable:
+            indices = tuple(index for _, index in place.fixed)
+            self.add(ir.Atomic(value.type, place.array, indices, self.location, "add", (value,)))
+            return
+        block: ir.Block = []
+        with self.into(block):
+            indexing.store(self, place, self.combined(operator, indexing.load(self, place), value))
+        self.block += (
+            [ir.Guarded(block, self.captures.hidden("reduction lock", INT32))] if is_contended else block
+        )
+        if not ir.falls_through(block):
+            raise Unreachable
 
     def if_last_team(self, body: Callable[[], object]) -> None:
         """Runs the body in the team that gets here last, which sees what all the others have written."""

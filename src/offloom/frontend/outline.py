@@ -8,6 +8,7 @@ from types import CellType, CodeType, FunctionType
 
 from offloom.directives.model import DataItem
 from offloom.frontend import liveness
+from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.region import Region
 from offloom.frontend.scope import FunctionScope
 from offloom.frontend.source import Source
@@ -130,7 +131,7 @@ class _Outliner(_Rewriter):
 def _data_argument(found: Region, item: DataItem) -> str:
     if item.text in found.written and item.text not in found.inputs:
         return "(0, None),"  # a scalar that need not have a value yet
-    key = "None" if item.section is None else f"__offloom_key__[{item.section}]"
+    key = "None" if item.section is None else f"{KEY_NAME}[{item.section}]"
     return f"({item.variable}, {key}),"
 
 
@@ -154,4 +155,4 @@ def outline(
     """
     outliner = _Outliner(FunctionScope(function, source, nearby))
     runners = {outliner.runner_name(node): make_runner(found) for node, found in outliner.regions.items()}
-    return outliner.build({_UNASSIGNED: UNASSIGNED, "__offloom_key__": KEY, **runners})
+    return outliner.build({_UNASSIGNED: UNASSIGNED, KEY_NAME: KEY, **runners})

@@ -72,12 +72,9 @@ def _check_names(region: Region) -> None:
     for name in sorted(region.written & region.header_reads - region.loop_variables - region.privatised):
         if name in region.exposed | region.live_after:
             raise _error(region, name, "is assigned in the loop whose range it sets. Use another name.")
-    for name in sorted(
-        liveness.assigned(o.target for o in region.loops[:-1]) & liveness.assigned(region.body)
-    ):
-        raise _error(
-            region, name, "is the index of a collapsed loop, and cannot be assigned. Use another name."
-        )
+    for name in sorted(region.loop_variables & liveness.assigned(region.body)):
+        problem = "is the index of a parallel loop, and cannot be assigned in it. Use another name."
+        raise DirectiveError(str(_error(region, name, problem)))
     for name in sorted(region.loop_variables.intersection(region.construct.reductions)):
         raise DirectiveError(region.location.describe(f"the loop variable '{name}' cannot be a reduction."))
 
@@ -98,7 +95,8 @@ def continues_its_threads(region: Region) -> bool:
 
 def runs_in_order(region: Region) -> bool:
     construct = region.construct
-    return construct.is_loop and (construct.form == "seq" or construct.unproven)
+    is_serial = any(each.construct.serial for each in (region, *region.ancestors()))
+    return construct.is_loop and (construct.form == "seq" or construct.unproven or is_serial)
 
 
 class _Classifier:
@@ -298,7 +296,7 @@ def _plain_assignments(region: Region) -> list[ast.AST]:
 
 def _race_hint(region: Region, name: str) -> str:
     if operator := _likely_operator(region, name):
-        return f"Add reduction({operator}: {name})."
+        return f"Add reduction({operator}: {name}) to the directive on line {region.location.line}."
     if region.is_bare_fork:
         return (
             f"Add firstprivate({name}) for a copy in each thread, or shared({name}) if barriers order them."

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable
 
-from offloom.directives.model import Kind
+from offloom.directives.model import Kind, Level
 from offloom.errors import DirectiveError
 from offloom.frontend.atomic_forms import LOCATION
 from offloom.frontend.builder import Unreachable, const
@@ -79,6 +79,8 @@ class Synchronisation(Memory):
         if kind is Kind.CRITICAL:
             return self._critical(region)
         self.require_all_threads(region)
+        if place.can_fork and Level.TEAM in self.region.construct.opens and kind is Kind.BARRIER:
+            raise self.misplaced(region, "needs a 'parallel' around it. Teams cannot wait for each other.")
         if kind is not Kind.BARRIER:
             number = self.integer_clause(region, "filter", least=0) or const(0)
             is_chosen = self.test("eq", self.query("thread_num") if place.together else const(0), number)
