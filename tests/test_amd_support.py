@@ -1,7 +1,9 @@
 """What the tests of AMD's code generation share."""
 
+import functools
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -43,9 +45,11 @@ def need_ocml():
         lack(missing)
 
 
+@functools.cache
 def need_lld():
-    for folder in os.get_exec_path():
-        for path in sorted(Path(folder).glob("ld.lld*"), reverse=True):
-            if re.fullmatch(r"ld\.lld(-\d+)?", path.name):
-                return path
-    lack("ld.lld was not found. Install the package lld.")
+    """An older one refuses the newer formats and processors."""
+    for path in (path for folder in os.get_exec_path() for path in Path(folder).glob("ld.lld*")):
+        banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+        if (version := re.search(r"LLD (\d+)", banner)) and int(version[1]) >= 22:
+            return path
+    lack("ld.lld 22 or later was not found. Install the package lld-22.")
