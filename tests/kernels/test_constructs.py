@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import offloom
+from examples.heat import relax
 from offloom import DeviceError, DirectiveError, FallbackWarning, jit, omp
 from offloom.directives import openmp
 from offloom.directives.model import Kind
@@ -35,23 +36,6 @@ def test_every_loop_construct(anywhere, directive):
     assert launch.device == (anywhere.number if "target" in directive else omp.get_initial_device())
 
 
-@jit
-def relax(u, v, steps):
-    n, m = u.shape
-    with omp("target data map(tofrom: u, v)"):
-        for _ in range(steps):
-            change = 0.0
-            with omp("target teams distribute parallel for collapse(2) reduction(max: change)"):
-                for i in range(1, n - 1):
-                    for j in range(1, m - 1):
-                        v[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
-                        change = max(change, abs(v[i, j] - u[i, j]))
-            u, v = v, u
-            if change < 1e-6:
-                break
-    return u
-
-
 def test_relax_moves_its_data_once(anywhere):
     u = random((7, 9))
     with offloom.record() as events:
@@ -60,7 +44,7 @@ def test_relax_moves_its_data_once(anywhere):
     assert 10 < kinds.count("launch") < 1000
     assert kinds.count("to_device") == kinds.count("from_device") == (0 if anywhere.is_host else 2)
     assert {(e.name, e.location.rpartition("/")[2]) for e in launches(events)} == {
-        ("relax", f"test_constructs.py:{relax.__wrapped__.__code__.co_firstlineno + 6}")
+        ("relax", f"heat.py:{relax.__wrapped__.__code__.co_firstlineno + 6}")
     }
 
 

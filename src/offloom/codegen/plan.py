@@ -62,15 +62,17 @@ def _trips(range_: ir.Range | None) -> float:
     return range_.trips.value if range_ and isinstance(range_.trips, ir.Const) else _ASSUMED_TRIPS
 
 
+def _is_plain(body: ir.Block) -> bool:
+    """Whether it has nothing that involves other threads, which no lane could do."""
+    return not any(isinstance(s, ir.Atomic | ir.Guarded | ir.Barrier | ir.Parallel) for s in ir.walk(body))
+
+
 def _suits_lanes(loop: ir.Loop | ir.Parallel) -> bool:
     """Whether the lanes could share all that their thread has, given that the iterations are independent."""
     has_threads = isinstance(loop, ir.Loop) or loop.threads
     shared = (ir.Space.ARGUMENT, ir.Space.TEAM, ir.Space.TEAM_COPIES) if has_threads else (ir.Space.ARGUMENT,)
-    return not any(
-        isinstance(s, ir.Atomic | ir.Guarded | ir.Barrier | ir.Parallel)
-        or (isinstance(s, ir.Store) and s.array.space not in shared)
-        for s in ir.walk(loop.body)
-    )
+    stores = (s for s in ir.walk(loop.body) if isinstance(s, ir.Store))
+    return _is_plain(loop.body) and all(store.array.space in shared for store in stores)
 
 
 class _Planner:
@@ -197,10 +199,7 @@ class _Planner:
             in_turn = loop.thread_chunk and not self.facts.lone_threads and _is_one(loop.thread_chunk)
             limit = 1 if in_turn or ir.asks_identity(loop.body) else min(limit, self.facts.max_lanes)
         if limit < 2 or not _suits_lanes(loop):
-            is_plain = not any(
-                isinstance(s, ir.Atomic | ir.Guarded | ir.Barrier | ir.Parallel) for s in ir.walk(loop.body)
-            )
-            if not (is_plain and self.dependence.is_free(range_, loop.body, loop.carried)):
+            if not (_is_plain(loop.body) and self.dependence.is_free(range_, loop.body, loop.carried)):
                 return None
             limit = 64
         return self.lanes(

@@ -270,7 +270,7 @@ class Constructs(Synchronisation):
         if self.frame.cells[name].space is ir.Space.ARGUMENT and Level.TEAM in self.region.construct.opens:
             raise self.misplaced(region, f"combines '{name}' within a team, while other teams update it too.")
         if self.place.together:
-            self.in_one_thread(const(0), lambda: self.set_variable(name, value))
+            self.in_first_thread(lambda: self.set_variable(name, value))
             self.add(ir.Barrier(region.location))
         else:
             self.set_variable(name, value)

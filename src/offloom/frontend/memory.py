@@ -35,12 +35,17 @@ class Memory(Parallels):
     def team_size(self) -> ir.Value:
         return self.place.size or self.query("num_threads")
 
-    def in_one_thread(self, number: ir.Value, body: Callable[[], object]) -> None:
+    def when(self, condition: ir.Value, body: Callable[[], object]) -> None:
+        """A branch whose body assigns no variable."""
+
         def then() -> dict[str, Bound]:
             body()
             return {}
 
-        self.branch(self.test("eq", self.query("thread_num"), number), then, dict)
+        self.branch(condition, then, dict)
+
+    def in_first_thread(self, body: Callable[[], object]) -> None:
+        self.when(self.test("eq", self.query("thread_num"), 0), body)
 
     # Scratch
 
@@ -76,7 +81,7 @@ class Memory(Parallels):
                 )
             )
         elif shared:
-            self.in_one_thread(const(0), lambda: self.block.extend(block))
+            self.in_first_thread(lambda: self.block.extend(block))
         else:
             for range_ in reversed(ranges):
                 block = [ir.Loop(range_, [], block)]
@@ -182,12 +187,11 @@ class Memory(Parallels):
                 )
             self.add(ir.Loop(range_, [ir.Carried(so_far, identity, following, total)], body))
 
-            def update() -> dict[str, Bound]:
-                self._add_into(at(target), operator, total, is_contended)
-                return {}
-
             # What no iteration touched is left alone, as it may be outside the section that is mapped.
-            self.branch(self.test("ne", total, identity), update, dict)
+            self.when(
+                self.test("ne", total, identity),
+                lambda: self._add_into(at(target), operator, total, is_contended),
+            )
 
         self.each_element(target, fold, shared=True)
 
@@ -213,9 +217,4 @@ class Memory(Parallels):
         is_last = self.test(
             "eq", self.op("add", PY_INT, self.cast(taken, PY_INT), const(1)), self.query("num_teams")
         )
-
-        def then() -> dict[str, Bound]:
-            body()
-            return {}
-
-        self.branch(is_last, then, dict)
+        self.when(is_last, body)
