@@ -14,8 +14,7 @@ from offloom.location import callers_line
 from offloom.runtime import acc_devices, devices, memory
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
-
-_VENDORS = {"nvidia": "NVIDIA", "amd": "AMD"}
+from offloom.runtime.vendors import VENDORS, format_version
 
 
 class DeviceRoutines:
@@ -76,12 +75,12 @@ class DeviceRoutines:
     def get_property_string(dev_num: int, dev_type: int, property: int) -> str | None:
         """None for a property that is not a string."""
         info = acc_devices.numbered(operator.index(dev_num), dev_type).info
-        major, minor = divmod(info.driver_version // 10, 100)
-        driver = {"nvidia": "CUDA", "amd": "HSA"}.get(info.kind)
+        vendor = VENDORS.get(info.kind)
+        driver = f"{vendor.interface} {format_version(info.driver_version)}" if vendor else "offloom"
         strings: dict[int, str] = {
             DeviceRoutines.property_name: info.name,
-            DeviceRoutines.property_vendor: _VENDORS.get(info.kind, "offloom"),
-            DeviceRoutines.property_driver: f"{driver} {major}.{minor}" if driver else "offloom",
+            DeviceRoutines.property_vendor: vendor.name if vendor else "offloom",
+            DeviceRoutines.property_driver: driver,
         }
         return strings.get(property)
 

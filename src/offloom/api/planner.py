@@ -68,7 +68,8 @@ class Planner:
         used = {s.array for s in statements if isinstance(s, ir.Access)}
         used.update(s.lock for s in statements if isinstance(s, ir.Guarded) and s.lock)
         self.accessed = [k for k, array in enumerate(kernel.arrays) if array in used]
-        self.written = [k for k, array in enumerate(kernel.arrays) if array in kernel.written_arrays()]
+        written = kernel.written_arrays()
+        self.written = [k for k, array in enumerate(kernel.arrays) if array in written]
         self._asks_device = any(isinstance(s, ir.Op) and s.name == "device_num" for s in statements)
         self._cost, self._copies = _cost(kernel.parallel.body), abi.copies(kernel)
         self._letters: dict[Facts, str] = {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from offloom.frontend import indexing
 from offloom.frontend.assignment import Assignment
-from offloom.frontend.builder import const
+from offloom.frontend.builder import const, counted
 from offloom.frontend.complex_numbers import dtype_of, lookup
 from offloom.frontend.elementwise import Indices, equal, is_array, positions
 from offloom.frontend.expressions import is_tuple
@@ -26,7 +26,6 @@ from offloom.frontend.values import (
     parts,
 )
 from offloom.ir import nodes as ir
-from offloom.ir.types import PY_INT
 
 _METHODS: dict[str, object] = {
     **{
@@ -152,7 +151,7 @@ class ArrayFunctions(Assignment):
         """Combines the terms in C order. The steps must keep the type of `start`."""
         if (fixed := self.fixed_shape(shape)) is not None:
             return functools.reduce(step, map(term, positions(fixed)), start)
-        range_ = ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), shape[0], const(1), shape[0])
+        range_ = counted(shape[0])
         carried = [ir.Carried(ir.Phi(v.type), v, v, ir.Phi(v.type)) for v in parts(start)]
         body: ir.Block = []
         with self.into(body):

@@ -59,6 +59,11 @@ def const(value: bool | int | float, type_: Scalar = PY_INT) -> ir.Const:
         return ir.Const(type_, float(np.float32(value)) if type_.bits == 32 else float(value))
 
 
+def counted(length: ir.Value) -> ir.Range:
+    """`range(length)`, for a length that is not negative."""
+    return ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), length, const(1), length)
+
+
 def template(text: str) -> str:
     """Text as part of a Site's message."""
     return text.replace("{", "{{").replace("}", "}}")

@@ -113,13 +113,6 @@ class Constructs(Synchronisation):
             return names
         return names - (outermost.direct | outermost.privatised).difference(outermost.outputs)
 
-    def at(self, place: Place, body: Callable[[], Environment]) -> Environment:
-        outer, self.place = self.place, place
-        try:
-            return body()
-        finally:
-            self.place = outer
-
     # One thread, or a team as one, runs all of it
 
     def _in_one_thread(self, region: Region) -> None:
@@ -189,7 +182,7 @@ class Constructs(Synchronisation):
             inner = (
                 place._replace(together=False, within=construct.name) if ranges and levels.threads else place
             )
-            parallel, results = self._body_at(inner, region, ranges)
+            parallel, results = self.at(inner, lambda: self.side_by_side(region, ranges))
             outer.variables = before
             parallel.teams, parallel.threads, parallel.size = levels.teams, levels.threads, place.size
             parallel.team_chunk, parallel.thread_chunk = chunks
@@ -211,15 +204,6 @@ class Constructs(Synchronisation):
         } | changed
         for name in borrowed:
             self._give_back(region, name, name in changed)
-
-    def _body_at(
-        self, place: Place, region: Region, ranges: list[ir.Range]
-    ) -> tuple[ir.Parallel, Environment]:
-        outer, self.place = self.place, place
-        try:
-            return self.side_by_side(region, ranges)
-        finally:
-            self.place = outer
 
     def _lanes_unless_alone(self, region: Region, asked: ir.Value | None) -> int:
         """A `parallel for` may count on order if it could have asked for a single thread."""

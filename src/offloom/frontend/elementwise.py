@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from offloom.frontend import indexing
-from offloom.frontend.builder import Unreachable, const
+from offloom.frontend.builder import Unreachable, const, counted
 from offloom.frontend.captures import part_type, scalar_type
 from offloom.frontend.complex_numbers import dtype_of
 from offloom.frontend.composites import Composites, complex_array, element_dtype
@@ -104,7 +104,7 @@ class Elementwise(Composites):
         return at
 
     def for_each(self, shape: Indices, body: Callable[[Indices], object]) -> None:
-        ranges = [ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), n, const(1), n) for n in shape]
+        ranges = [counted(n) for n in shape]
         block: ir.Block = []
         with self.into(block):
             body([range_.index for range_ in ranges])

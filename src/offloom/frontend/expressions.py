@@ -13,7 +13,7 @@ import numpy as np
 from offloom.frontend import indexing
 from offloom.frontend.arithmetic import Arithmetic
 from offloom.frontend.builder import const
-from offloom.frontend.captures import Captures, numpy_type
+from offloom.frontend.captures import Captures
 from offloom.frontend.joins import RESULT
 from offloom.frontend.liveness import Liveness, Names
 from offloom.frontend.region import Region
@@ -111,6 +111,9 @@ class Expressions(Arithmetic):
 
     @abstractmethod
     def index_array(self, base: View | Vector | Elements, node: ast.Subscript) -> Bound: ...
+
+    @abstractmethod
+    def element(self, base: View, node: ast.Subscript) -> View: ...
 
     def locate(self, node: ast.stmt | ast.expr) -> None:
         if not self.frame.hidden:
@@ -282,8 +285,6 @@ class Expressions(Arithmetic):
                 return const(len(view.spans))
             case View() as view, "T":
                 return View(view.array, view.fixed, view.spans[::-1])
-            case View() as view, "dtype":
-                return Host(numpy_type(view.array.element), f"{view.array.name}.dtype")
             case ir.Value() as number, "real" | "value":  # the second is an IntEnum's
                 return self.cast(number, PY_INT if number.type == PY_BOOL else number.type)
             case ir.Value() as number, _ if name in SCALAR_METHODS:
@@ -310,11 +311,6 @@ class Expressions(Arithmetic):
         if isinstance(only, indexing.Slice) or not is_tuple(only):
             return [only]
         return list(self.items(only))
-
-    def element(self, base: View, node: ast.Subscript) -> View:
-        keys = self.keys(node.slice)
-        self.locate(node)
-        return indexing.subscript(self, base, keys, ast.unparse(node.value))
 
     def subscript(self, node: ast.Subscript) -> Bound:
         base = self.expression(node.value)

@@ -1,10 +1,11 @@
 """Arrays that a kernel makes for itself: scratch, shared scalars, and each thread's or team's copy of an array."""
 
 from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 from offloom.directives.model import Level, Sharing
 from offloom.frontend import indexing, reductions
-from offloom.frontend.builder import Unreachable, const
+from offloom.frontend.builder import Unreachable, const, counted
 from offloom.frontend.parallel import Parallels
 from offloom.frontend.places import Place, Widened
 from offloom.frontend.region import Region
@@ -13,6 +14,7 @@ from offloom.ir import nodes as ir
 from offloom.ir.types import INT32, INT64, PY_BOOL, PY_INT, Scalar, join
 
 MAX_SCRATCH_NBYTES = 1 << 20
+T = TypeVar("T")
 
 
 def whole(array: ir.Array) -> View:
@@ -34,6 +36,13 @@ class Memory(Parallels):
 
     def team_size(self) -> ir.Value:
         return self.place.size or self.query("num_threads")
+
+    def at(self, place: Place, body: Callable[[], T]) -> T:
+        outer, self.place = self.place, place
+        try:
+            return body()
+        finally:
+            self.place = outer
 
     def when(self, condition: ir.Value, body: Callable[[], object]) -> None:
         """A branch whose body assigns no variable."""
@@ -67,10 +76,7 @@ class Memory(Parallels):
         self, like: View, body: Callable[[Callable[[View], View]], object], shared: bool = False
     ) -> None:
         """Loops over a shape. The body gets a function that picks the current element of any view of that shape."""
-        ranges = [
-            ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), s.length, const(1), s.length)
-            for s in like.spans
-        ]
+        ranges = [counted(s.length) for s in like.spans]
         block: ir.Block = []
         with self.into(block):
             body(lambda view: indexing.unchecked(self, view, [range_.index for range_ in ranges]))
@@ -178,7 +184,7 @@ class Memory(Parallels):
 
         def fold(at: Callable[[View], View]) -> None:
             count = self.query("num_teams") if per_team else self.team_size()
-            range_ = ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), count, const(1), count)
+            range_ = counted(count)
             so_far, total, body = ir.Phi(element), ir.Phi(element), ir.Block()
             with self.into(body):
                 slot = range_.index if per_team else self._slot(range_.index)

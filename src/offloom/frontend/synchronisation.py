@@ -104,12 +104,7 @@ class Synchronisation(Memory):
 
     def apart(self, region: Region, body: Callable[[], Environment]) -> Environment:
         """Translates what threads do one by one."""
-        place = self.place
-        self.place = place._replace(together=False, within=region.construct.name)
-        try:
-            return body()
-        finally:
-            self.place = place
+        return self.at(self.place._replace(together=False, within=region.construct.name), body)
 
     def _critical(self, region: Region) -> None:
         name = region.construct.form
