@@ -5,35 +5,27 @@ import statistics
 import time
 from collections.abc import Callable
 
-import numpy as np
-
 import offloom
 from bench import kernels, memory, peers
-from bench.baseline.problems import KERNELS, problem
+from bench.applied import kernels as applied_kernels
+from bench.applied import problems as applied
+from bench.baseline import problems as baseline
+from bench.check import check
 from offloom import omp
 
+KERNELS = baseline.KERNELS + applied.KERNELS
 PAUSE_S = 0.03  # lets the last contestant's threads stop spinning
-
-
-def check(who: str, name: str, result: np.ndarray, reference: np.ndarray) -> None:
-    error = np.abs(result - reference)
-    if name == "mandelbrot":  # gcc fuses multiplies and adds, which moves a few points on the boundary
-        right = np.count_nonzero(error) <= (0.001 * error.size if who == "gcc" else 0)
-    else:
-        right = error.max() <= (1e-4 if result.dtype == np.float32 else 1e-11) * np.abs(reference).max()
-    if not right:
-        raise SystemExit(f"{who} got {name} wrong: the largest error is {error.max()}")
 
 
 def race(
     name: str, contestants: dict[str, Callable[..., object]], rounds: int
 ) -> tuple[dict[str, float], int]:
     """Each contestant's best time in seconds, and offloom's memory beyond the arrays."""
-    arrays, reference = problem(name)
+    arrays, reference = (baseline if name in baseline.KERNELS else applied).problem(name)
     for who, function in contestants.items():
         arrays[-1][...] = 0
         function(*arrays)
-        check(who, name, arrays[-1], reference)
+        check(who, name, arrays[-1], reference, fused=who == "gcc")
     best = dict.fromkeys(contestants, float("inf"))
     with omp("target data map(to: arrays)"):  # on a GPU, time the kernel and not the bus
         for _ in range(rounds):
@@ -43,20 +35,21 @@ def race(
                     began = time.perf_counter()
                     function(*arrays)
                     best[who] = min(best[who], time.perf_counter() - began)
-    return best, memory.overhead_nbytes(name, arrays)
+    return best, memory.overhead_nbytes(name, arrays) if name in baseline.KERNELS else 0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("kernels", nargs="*", metavar="KERNEL", help=f"some of: {' '.join(KERNELS)}")
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--peers", nargs="+", choices=["gcc", "numba"], default=["numba"])
     options = parser.parse_args()
     if unknown := set(options.kernels) - set(KERNELS):
         parser.error(f"no such kernel: {', '.join(sorted(unknown))}")
 
     rivals = {}
-    for who, peer in ("gcc", peers.gcc()), ("numba", peers.numba()):
-        if peer:
+    for who in options.peers:
+        if peer := getattr(peers, who)():
             rivals[who] = peer
         else:
             print(f"{who} is not installed, so it is left out.")
@@ -70,7 +63,9 @@ def main() -> None:
     )
     ratios: dict[str, list[float]] = {who: [] for who in rivals}
     for name in options.kernels or KERNELS:
-        contestants = {"offloom": getattr(kernels, name)} | {who: peer(name) for who, peer in rivals.items()}
+        contestants = {"offloom": getattr(kernels if name in baseline.KERNELS else applied_kernels, name)} | {
+            who: peer(name) for who, peer in rivals.items()
+        }
         best, overhead = race(name, contestants, options.rounds)
         for who in rivals:
             ratios[who].append(best[who] / best["offloom"])

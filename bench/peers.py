@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bench import translate
+
 Peer = Callable[[str], Callable[..., object]]
 GCC_FLAGS = ["-O3", "-march=native", "-fopenmp"]
 
@@ -36,6 +38,16 @@ def gcc() -> Peer | None:
 def numba() -> Peer | None:
     if not importlib.util.find_spec("numba"):
         return None
-    from bench import numba_kernels
 
-    return lambda name: getattr(numba_kernels, name)
+    def kernel(name: str) -> Callable[..., object]:
+        compiled = {}
+
+        def call(*arrays: np.ndarray) -> None:
+            if not compiled:
+                float32 = any(array.dtype == np.float32 for array in arrays)
+                exec(translate.Numba("njit(parallel=True)", float32=float32).source(name), compiled)
+            compiled[name](*arrays)
+
+        return call
+
+    return kernel
