@@ -12,6 +12,7 @@ from offloom.codegen import abi, dependence, proofs
 from offloom.codegen.abi import Facts, Layout, Report
 from offloom.codegen.image import Image
 from offloom.codegen.workers import MAX_WORKERS
+from offloom.codegen.workload import Workload
 from offloom.errors import CompileError, LaunchError
 from offloom.frontend.kernel import Translation
 from offloom.frontend.parallel import ANY_LANES
@@ -63,6 +64,7 @@ class Planner:
         kernel = self.kernel
         self._prove, self.deciding = proofs.prover(kernel)
         self._variants: dict[tuple[Backend, Facts], tuple[Function, list[ir.Site]]] = {}
+        self._granted: set[Facts] = set()
         self._is_parallel: dict[Facts, bool] = {}
         statements = list(ir.walk(kernel.body))
         used = {s.array for s in statements if isinstance(s, ir.Access)}
@@ -71,7 +73,7 @@ class Planner:
         written = kernel.written_arrays()
         self.written = [k for k, array in enumerate(kernel.arrays) if array in written]
         self._asks_device = any(isinstance(s, ir.Op) and s.name == "device_num" for s in statements)
-        self._cost, self._copies = _cost(kernel.parallel.body), abi.copies(kernel)
+        self._workload, self._copies = Workload(kernel), abi.copies(kernel)
         self._letters: dict[Facts, str] = {}
         nested = [s for s in ir.walk(kernel.parallel.body) if isinstance(s, ir.Parallel)]
         self._work = Work(
@@ -94,13 +96,16 @@ class Planner:
         kernel, backend, device = self.kernel, launch.backend, launch.device
         views, sections = with_fields(kernel, launch.views, launch.sections)
         launch = launch._replace(views=views)
-        proven, trips, thread_trips, sizes = self._prove([view.shape for view in launch.views], scalars)
+        proven, trips, thread_trips, sizes, lengths = self._prove([view.shape for view in views], scalars)
         if trips is not None and trips >= 1 << 63:
             raise LaunchError(f"the loop has {trips} iterations, and the limit is 2**63 - 1.")
         gpu = device if device and device.kind not in ("host", "virtual") else None
         is_disjoint = self._is_disjoint(launch.views) and all(len(s) < 2 for s in sections)
         facts = Facts(tuple(map(_layout, launch.views, sections)), is_disjoint, proven, launch.max_lanes)
-        if len(self._variants) >= _MAX_VARIANTS and not any(f.proven == proven for _, f in self._variants):
+        large = self._workload.specialised(facts, lengths, views, 0 if gpu else backend.info.compute_units)
+        if large in self._granted or len(self._granted) < _MAX_VARIANTS:
+            self._granted.add(facts := large)
+        elif not any(granted.proven == proven for granted in self._granted):
             facts = facts._replace(proven=(False,) * len(proven))
         request, facts = self._request(launch.request, facts, sizes)
         each = self._copy_nbytes(launch.views)
@@ -119,7 +124,8 @@ class Planner:
 
         threads = geometry.team_size(backend, request, work, function.max_threads)
         shape = Geometry(geometry.team_count(backend, function, request, work, threads), threads)
-        pieces = (shape.teams * threads, math.inf) if work.is_nested else (trips, self._cost)
+        cost = self._workload.cost(lengths)
+        pieces = (shape.teams * threads, math.inf) if work.is_nested else (trips, cost)
         workers, chunks = (1, 1) if gpu else geometry.share(backend, request, shape, *pieces, MAX_WORKERS)
         number = (device or devices.host()).number if self._asks_device else 0
         words = [number, backend.info.kind == "host", workers, chunks]
@@ -207,15 +213,3 @@ def _layout(view: View, sections: Sections) -> Layout:
     unit_axis, strides_aligned, _ = extent(*view[1:])
     aligned = strides_aligned and view.address % view.itemsize == 0
     return Layout(unit_axis, aligned, len(sections), any(step != 1 for _, s in sections for _, _, step in s))
-
-
-def _cost(block: ir.Block) -> float:
-    """Roughly how many simple instructions one iteration takes, at most."""
-    total = 1.0
-    for statement in block:
-        inside = sum(map(_cost, ir.blocks(statement)))
-        if isinstance(statement, ir.Loop):
-            trips = statement.range and statement.range.trips
-            inside *= max(1, trips.value) if isinstance(trips, ir.Const) else math.inf
-        total += inside + (20 if isinstance(statement, ir.Op) and statement.name in ir.LIBRARY_MATH else 1)
-    return total

@@ -37,6 +37,10 @@ class Layout(NamedTuple):
     aligned: bool
     sections: int  # how many of them are on the device, if the whole is not
     stepped: bool  # whether one skips elements
+    strides: tuple[int | None, ...] = ()  # the small ones, in bytes, if the launch is large
+
+    def stride(self, axis: int, itemsize: int) -> int | None:
+        return itemsize if axis == self.unit_axis else self.strides[axis] if self.strides else None
 
 
 class Facts(NamedTuple):
@@ -47,6 +51,10 @@ class Facts(NamedTuple):
     proven: tuple[bool, ...]  # for each of `provable(kernel)`: it is in range without wrapping
     max_lanes: int  # how many iterations of the parallel loop may run in step
     lone_threads: bool = False  # on the CPU: each team is one thread
+    # The rest is established only for large launches.
+    trips: tuple[int | None, ...] = ()  # for each of `ir.all_ranges`: its length, if that is short and fixed
+    share: int = 64  # on the CPU: each system thread has at least this many iterations
+    past_cache: bool = False  # on the CPU: the launch touches more memory than the caches hold
 
 
 def provable(kernel: ir.Kernel) -> list[ir.Index]:

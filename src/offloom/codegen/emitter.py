@@ -59,8 +59,9 @@ class Emitter(ABC):
             for extent in array.shape:
                 self.values[extent] = next(words)
             strides = [next(words) for _ in array.shape]
-            if layout.unit_axis is not None:
-                strides[layout.unit_axis] = i64(array.element.nbytes)
+            for axis in range(len(strides)):
+                if (known := layout.stride(axis, array.element.nbytes)) is not None:
+                    strides[axis] = i64(known)
             sections = [
                 (next(words), [(next(words), next(words), next(words)) for _ in array.shape])
                 for _ in range(layout.sections)

@@ -14,8 +14,10 @@ from offloom.frontend.arithmetic import MIRRORED
 from offloom.ir import nodes as ir
 
 # From the arrays' shapes and the scalars to: `Facts.proven`; the trip count of the loop that teams
-# share, if the host can know it; a bound on those that only threads share; and bounds on each fork's size.
-Prover: TypeAlias = Callable[..., tuple[tuple[bool, ...], int | None, int, list[tuple[int, int] | None]]]
+# share, if the host can know it; a bound on those that only threads share; bounds on each fork's size;
+# and bounds on the length of each of `ir.all_ranges`.
+Bounds: TypeAlias = tuple[int, int]
+Prover: TypeAlias = Callable[..., tuple[tuple[bool, ...], int | None, int, list[Bounds | None], list[Bounds]]]
 Interval: TypeAlias = tuple[str, str]  # Python expressions for the least and the greatest value
 Known: TypeAlias = dict[int, Interval]
 
@@ -66,7 +68,13 @@ def _index(a: int, b: int, c: int, d: int, e: int, f: int) -> tuple[int, int]:
     return (a if e >= 0 else min(a, c + 1)), (b if f <= 0 else max(b, d - 1))
 
 
-_RULES = {rule.__name__: rule for rule in (_mul, _floordiv, _mod, _and, _shl, _shr, _trips, _index)}
+def _apart(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int) -> tuple[int, int]:
+    """The trips of a range whose stop, less its start, is in [g, h] unless that wraps."""
+    is_exact = max(map(abs, (a, b, c, d, g, h))) < 1 << 62
+    return _trips(0, 0, g, h, e, f) if is_exact else _trips(a, b, c, d, e, f)
+
+
+_RULES = {rule.__name__: rule for rule in (_mul, _floordiv, _mod, _and, _shl, _shr, _trips, _index, _apart)}
 
 
 def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
@@ -76,7 +84,8 @@ def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
     result = f"return ({''.join(f'{proof}, ' for proof in analysis.proofs)}), {analysis.trips}, "
     sizes = (analysis.sizes.get(size, ("1", "1")) if size else None for size, _ in kernel.forks)
     bounds = ", ".join(f"({size[0]}, {size[1]})" if size else "None" for size in sizes)
-    result += f"max([0, {', '.join(analysis.thread_trips)}]), [{bounds}]"
+    result += f"max([0, {', '.join(analysis.thread_trips)}]), [{bounds}], "
+    result += f"[{', '.join(f'({low}, {high})' for low, high in analysis.lengths)}]"
     needed, lines = set(_TEMPORARY.findall(result)), [result]
     for names, text in reversed(analysis.lines):
         if needed.intersection(names):
@@ -107,6 +116,7 @@ class _Intervals:
         self.proofs: list[str] = []
         self.trips = "None"
         self.thread_trips: list[str] = []
+        self.lengths: list[Interval] = []
         self.sizes: dict[ir.Value, Interval] = {}
         self._kernel = kernel
         self._defined: dict[str, Interval] = {}
@@ -173,20 +183,30 @@ class _Intervals:
                 else f"_index({', '.join(start + stop + step)})"
             )
             inner[self.number(range_.index)] = self.define(pair)
+            self.lengths.append(self.length(range_, start + stop + step, known))
         for size, _ in self._kernel.forks if isinstance(loop, ir.Parallel) else ():
             if size and (isinstance(size, ir.Const) or self.number(size) in known):
                 self.sizes[size] = self.of(size, known)
         if isinstance(loop, ir.Parallel) and loop.ranges:
-            counts = []
-            for range_ in loop.ranges:
-                bounds = (self.of(value, known) for value in (range_.start, range_.stop, range_.step))
-                counts.append(self.define(f"_trips({', '.join(text for pair in bounds for text in pair)})"))
+            counts = self.lengths[-len(loop.ranges) :]
             exact = " and ".join(f"{low} == {high}" for low, high in counts)
             if loop.teams or loop is self._kernel.parallel:
                 self.trips = f"({' * '.join(low for low, _ in counts)} if {exact} else None)"
             else:
                 self.thread_trips.append(" * ".join(high for _, high in counts))
         self.block(loop.body, inner)
+
+    def length(self, range_: ir.Range, bounds: tuple[str, ...], known: Known) -> Interval:
+        """That of `range(i - r, i + r + 1)` does not depend on `i`."""
+        start, stop = self.number.linear(range_.start), self.number.linear(range_.stop)
+        constant, terms = stop.plus(start, -1)
+        if start.terms.isdisjoint(stop.terms) or not all(number in known for number, _ in terms):
+            return self.define(f"_trips({', '.join(bounds)})")
+        low, high = (
+            " + ".join([str(constant), *(f"{k} * {known[n][end != (k < 0)]}" for n, k in sorted(terms))])
+            for end in (False, True)
+        )
+        return self.define(f"_apart({', '.join(bounds)}, {low}, {high})")
 
     def index(self, index: ir.Index, known: Known) -> None:
         (low, high), (shortest, longest) = self.of(index.raw, known), self.of(index.extent, known)

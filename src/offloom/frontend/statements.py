@@ -176,9 +176,8 @@ class Statements(Expressions):
             self.refuse("range() takes one, two or three integers.")
         start, stop, step = (const(0), args[0], const(1)) if len(args) == 1 else (*args, const(1))[:3]
         self.check(self.test("ne", step, 0), ValueError, "the step of range() must not be zero")
-        return ir.Range(
-            ir.Phi(PY_INT), ir.Phi(PY_INT), start, stop, step, self.op("trips", PY_INT, start, stop, step)
-        )
+        trips = self.op("trips", PY_INT, start, stop, step)
+        return ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), start, stop, step, trips, self.location)
 
     def _live_at_top(self, loop: ast.stmt | None) -> Names:
         return self.frame.liveness.loop_top[loop] if loop else self.frame.liveness.at_end

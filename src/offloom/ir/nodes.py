@@ -229,6 +229,7 @@ class Range:
     stop: Value
     step: Value
     trips: Value
+    location: Location | None = None  # of its `for`, if it has one
 
 
 @dataclass(eq=False)
@@ -387,6 +388,10 @@ def ranges(statement: Loop | Parallel) -> list[Range]:
     if isinstance(statement, Parallel):
         return statement.ranges
     return [statement.range] if statement.range else []
+
+
+def all_ranges(block: Block) -> list[Range]:
+    return [range_ for s in walk(block) if isinstance(s, Loop | Parallel) for range_ in ranges(s)]
 
 
 def operands(statement: Statement) -> tuple[Value, ...]:

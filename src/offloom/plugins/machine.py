@@ -1,10 +1,12 @@
 """How much of this machine's processors and memory the process may use."""
 
+import functools
 import os
 from collections.abc import Iterator
 
 _MEMBERSHIP = "/proc/self/cgroup"
 _CGROUPS = "/sys/fs/cgroup"
+_USUAL_CACHE_NBYTES = 64 << 20
 
 
 def job_cpus() -> int:
@@ -20,6 +22,19 @@ def job_cpus() -> int:
             case [quota, period] if quota.isdigit():
                 limits.append(-(-int(quota) // int(period)))
     return min(limits)
+
+
+@functools.cache
+def cache_nbytes() -> int:
+    """Return the size of the last-level caches of this process's CPUs together."""
+    sizes = {}
+    for cpu in os.sched_getaffinity(0):
+        for index in 3, 2:
+            folder = f"/sys/devices/system/cpu/cpu{cpu}/cache/index{index}"
+            if (size := _read(f"{folder}/size").strip().removesuffix("K")).isdigit():
+                sizes[_read(f"{folder}/shared_cpu_list")] = 1024 * int(size)
+                break
+    return sum(sizes.values()) or _USUAL_CACHE_NBYTES
 
 
 def memory_nbytes() -> int:
