@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu-check clean
+.PHONY: demo test lint bench bench-peers gpu-check clean
 
 # Without the extra `cuda`, an NVIDIA GPU could not call math functions.
 demo: .venv/with-cuda
@@ -16,8 +16,14 @@ lint: .venv/with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# PyOMP and Taichi pin their own dependencies, so they live apart. The benchmark uses them if they are there.
 bench: .venv/with-bench
-	$(BIN)/python -m bench
+	$(BIN)/python -m bench $(if $(wildcard .venv/peers/installed),--python .venv/peers/bin/python) $(ARGS)
+
+bench-peers: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet pyomp taichi
+	@touch .venv/peers/installed
 
 # Installs nothing, as GPU nodes often have no network. It uses .venv if that works here, or else $(PYTHON).
 GPU_PYTHON = $(shell $(BIN)/python -c 'import pytest' 2>/dev/null && echo $(BIN)/python || echo $(PYTHON))

@@ -1,78 +1,129 @@
-"""Times offloom beside its peers, in turns within one process, and checks every result."""
+"""Times offloom on the CPU beside its peers, in turns, checks every result, and holds the figures to the targets."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+import contextlib
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
 
-import offloom
-from bench import kernels, memory, peers
-from bench.applied import kernels as applied_kernels
-from bench.applied import problems as applied
-from bench.baseline import problems as baseline
-from bench.check import check
-from offloom import omp
+from bench import bandwidth, catalog, chart, latency, machine, peers, report, scaling, targets, throughput
+from bench.check import WrongResult
 
-KERNELS = baseline.KERNELS + applied.KERNELS
-PAUSE_S = 0.03  # lets the last contestant's threads stop spinning
+FORMAT = 1
+VARIANTS = {"kernels": "offloom", "fastmath": "offloom-fast", "checks": "offloom-unchecked"}
+SECTIONS = [*VARIANTS, "bandwidth", "call", "virtual", "startup", "scaling"]
 
 
-def race(
-    name: str, contestants: dict[str, Callable[..., object]], rounds: int
-) -> tuple[dict[str, float], int]:
-    """Each contestant's best time in seconds, and offloom's memory beyond the arrays."""
-    arrays, reference = (baseline if name in baseline.KERNELS else applied).problem(name)
-    for who, function in contestants.items():
-        arrays[-1][...] = 0
-        function(*arrays)
-        check(who, name, arrays[-1], reference, fused=who == "gcc")
-    best = dict.fromkeys(contestants, float("inf"))
-    with omp("target data map(to: arrays)"):  # on a GPU, time the kernel and not the bus
-        for _ in range(rounds):
-            for who, function in contestants.items():
-                time.sleep(PAUSE_S)
-                for _ in range(2):  # the first call wakes its threads
-                    began = time.perf_counter()
-                    function(*arrays)
-                    best[who] = min(best[who], time.perf_counter() - began)
-    return best, memory.overhead_nbytes(name, arrays) if name in baseline.KERNELS else 0
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add(
+        "kernels",
+        nargs="*",
+        metavar="KERNEL",
+        help=f"baseline, applied, or some of: {' '.join(catalog.KERNELS)}",
+    )
+    add(
+        "--sections",
+        nargs="+",
+        choices=SECTIONS,
+        metavar="SECTION",
+        help=f"some of: {' '.join(SECTIONS)} (default: all, or the first if kernels are named)",
+    )
+    add(
+        "--peers",
+        nargs="*",
+        choices=peers.RIVALS,
+        metavar="PEER",
+        help=f"some of: {' '.join(peers.RIVALS)} (default: all for the section fastmath, or else gcc and numba)",
+    )
+    add(
+        "--python",
+        default=sys.executable,
+        help="the interpreter that has PyOMP and Taichi (default: this one)",
+    )
+    add("--rounds", type=int, default=5, help="turns for each contestant, of three calls each (default: 5)")
+    add("--scale", type=float, default=1, help="multiplies the elements of every problem")
+    add("--json", type=Path, metavar="FILE", help="save the figures, with the hardware and the versions")
+    add("--chart", type=Path, metavar="FILE.svg", help="draw the speed-ups over gcc and Numba")
+    add("--load", type=Path, metavar="FILE", help="measure nothing: summarise or chart what --json saved")
+    options = parser.parse_args()
+
+    options.sections = options.sections or (["kernels"] if options.kernels else SECTIONS)
+    groups = {"baseline": catalog.BASELINE, "applied": catalog.APPLIED}
+    options.kernels = [name for word in options.kernels or groups for name in groups.get(word, [word])]
+    if unknown := set(options.kernels) - set(catalog.KERNELS):
+        parser.error(f"no such kernel: {', '.join(sorted(unknown))}")
+    if options.rounds < 1 or not options.scale >= 0.001:
+        parser.error("--rounds must be at least 1, and --scale at least 0.001")
+    if not (python := shutil.which(options.python)):
+        parser.error(f"--python: {options.python} is not a program")
+    options.python = os.path.abspath(python)
+    for path in options.json, options.chart:  # now, not after minutes of measuring
+        if path and not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent} to write {path.name} in")
+    if options.peers is None:
+        options.peers = list(peers.RIVALS) if "fastmath" in options.sections else ["gcc", "numba"]
+    return options
+
+
+def measure(options: argparse.Namespace) -> targets.Figures:
+    os.environ["OMP_TARGET_OFFLOAD"] = "disabled"  # bench.gpu times the GPUs
+    os.environ.setdefault("KMP_BLOCKTIME", "5")  # or LLVM's threads spin for 200 ms after each turn
+    sections, names, rounds, scale = options.sections, options.kernels, options.rounds, options.scale
+    host = machine.describe()
+    print(f"offloom {host['offloom']} on {host['cpu']}, {host['cores']} cores; best of {rounds} rounds")
+    figures = {"format": FORMAT, "machine": host, "rounds": rounds, "scale": scale}
+
+    ours = [who for section, who in VARIANTS.items() if section in sections or who == "offloom"]
+    with contextlib.closing(throughput.Field(ours + options.peers, options.python)) as field:
+        figures |= {"versions": field.versions, "left_out": field.left_out}
+        if VARIANTS.keys() & sections:
+            figures["kernels"] = report.kernels(list(field.versions), field.times(names, rounds, scale))
+    pair = [who for who in ("offloom", "numba") if who in field.versions]
+
+    if "bandwidth" in sections and (chosen := [name for name in names if name in bandwidth.STREAMING]):
+        try:
+            figures["bandwidth"] = report.bandwidth(bandwidth.measure(chosen, rounds, scale))
+        except peers.Missing as error:
+            field.left_out.append(f"bandwidth is left out: {error}")
+    if "call" in sections:
+        figures["call"] = report.latencies("A call with 16 elements", latency.call(pair, rounds), "µs")
+    if "virtual" in sections:
+        figures["virtual"] = latency.virtual(rounds)
+        report.latencies("A region on three present arrays", {"virtual device": figures["virtual"]}, "µs")
+    if "startup" in sections:
+        figures["startup"] = report.latencies("Start to first result", latency.startup(pair, rounds), "s")
+    if "scaling" in sections and (chosen := [name for name in names if name in scaling.SCALING]):
+        figures["scaling"] = report.scaling(scaling.measure(chosen, rounds, scale))
+    return figures
+
+
+def load(path: Path) -> targets.Figures:
+    try:
+        figures = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot read {path}: {error}") from None
+    if not isinstance(figures, dict) or figures.get("format") != FORMAT:
+        raise SystemExit(f"{path} was not saved by this version's --json. Run the benchmark again.")
+    return figures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("kernels", nargs="*", metavar="KERNEL", help=f"some of: {' '.join(KERNELS)}")
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--peers", nargs="+", choices=["gcc", "numba"], default=["numba"])
-    options = parser.parse_args()
-    if unknown := set(options.kernels) - set(KERNELS):
-        parser.error(f"no such kernel: {', '.join(sorted(unknown))}")
-
-    rivals = {}
-    for who in options.peers:
-        if peer := getattr(peers, who)():
-            rivals[who] = peer
-        else:
-            print(f"{who} is not installed, so it is left out.")
-    gpus = offloom.devices()
-    where = f"{gpus[omp.get_default_device()].name}, data resident" if gpus else "the host"
-    print(f"offloom on {where}; {omp.get_max_threads()} host threads; best of {2 * options.rounds}\n")
-    print(
-        f"{'':14}{'offloom ms':>11}",
-        *(f"{who + ' ms':>10}{'speed-up':>10}" for who in rivals),
-        f"{'extra MB':>10}",
-    )
-    ratios: dict[str, list[float]] = {who: [] for who in rivals}
-    for name in options.kernels or KERNELS:
-        contestants = {"offloom": getattr(kernels if name in baseline.KERNELS else applied_kernels, name)} | {
-            who: peer(name) for who, peer in rivals.items()
-        }
-        best, overhead = race(name, contestants, options.rounds)
-        for who in rivals:
-            ratios[who].append(best[who] / best["offloom"])
-        columns = (f"{1e3 * best[who]:10.2f}{ratios[who][-1]:9.2f}x" for who in rivals)
-        print(f"{name:14}{1e3 * best['offloom']:11.2f}", *columns, f"{overhead / 1e6:10.0f}", flush=True)
-    for title, summary in ("geometric mean", statistics.geometric_mean), ("least", min):
-        print(f"{title:25}", *(f"{summary(ratios[who]):19.2f}x" for who in rivals))
+    options = parse()
+    try:
+        figures = load(options.load) if options.load else measure(options)
+    except (WrongResult, peers.Missing) as error:
+        raise SystemExit(str(error)) from None
+    report.summary(figures)
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=1) + "\n")
+    if options.chart:
+        if not figures.get("kernels") or not chart.RIVALS.keys() & figures["versions"]:
+            raise SystemExit("The chart needs the section kernels, and gcc or numba among the peers.")
+        options.chart.write_text(chart.draw(figures))
 
 
 main()

@@ -7,8 +7,12 @@ from numpy.lib.recfunctions import structured_to_unstructured
 BORDERLINE = {"mandelbrot", "nearest_centroid"}
 
 
+class WrongResult(Exception):
+    pass
+
+
 def check(who: str, name: str, result: np.ndarray, reference: np.ndarray, *, fused: bool = False) -> None:
-    """Ends the run if `result` is wrong. `fused` says that `who` may fuse or reorder arithmetic."""
+    """Raises if `result` is wrong. `fused` says that `who` may fuse or reorder arithmetic."""
     if result.dtype.names:
         result, reference = structured_to_unstructured(result), structured_to_unstructured(reference)
     error = result - reference
@@ -19,4 +23,4 @@ def check(who: str, name: str, result: np.ndarray, reference: np.ndarray, *, fus
     else:
         right = np.count_nonzero(error) <= (0.001 * error.size if fused and name in BORDERLINE else 0)
     if not right:
-        raise SystemExit(f"{who} got {name} wrong: the largest error is {error.max()}")
+        raise WrongResult(f"{who} got {name} wrong: the largest error is {error.max()}")

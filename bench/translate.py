@@ -17,33 +17,32 @@ def expression(text: str) -> ast.expr:
 
 
 class Translation(ast.NodeTransformer):
-    imports = ""
+    """Writes one kernel as a module. `options` are the decorator's, and `float32` is the kernel's precision."""
 
-    def __init__(self, decorator: str, *, float32: bool) -> None:
-        self.decorator = decorator
+    imports: str
+    decorator: str
+
+    def __init__(self, options: str = "", *, float32: bool = False) -> None:
+        self.options = options
         self.float32 = float32
 
     def source(self, name: str) -> str:
-        """The text of a module that defines the kernel."""
         function = self.visit(definition(name))
-        function.decorator_list = [expression(self.decorator)]
+        function.decorator_list = [expression(self.decorator.format(self.options))]
         text = ast.unparse(ast.fix_missing_locations(function))
         return f"import math\nimport numpy as np\n{self.imports}\n{text}\n"
 
-    def visit_With(self, node: ast.With) -> ast.AST | list[ast.stmt]:
-        directive = node.items[0].context_expr.args[0].value
-        self.generic_visit(node)
-        reduction = re.search(r"reduction\(\+: (\w+)\)", directive)
-        return self.region(node.body[0], reduction and reduction[1])
 
-    def region(self, loop: ast.For, reduced: str | None) -> list[ast.stmt]:
-        raise NotImplementedError
+class Offloom(Translation):
+    imports = "from offloom import jit, omp"
+    decorator = "jit({})"
 
 
 class Numba(Translation):
     """The outer loop becomes a `prange`."""
 
     imports = "from numba import get_num_threads, njit, prange"
+    decorator = "njit(parallel=True, {})"
 
     def narrow(self, node: ast.expr) -> ast.expr:
         """Numba would widen float32 arithmetic to the float64 of a bare constant."""
@@ -55,25 +54,64 @@ class Numba(Translation):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         return self.narrow(node) if ast.unparse(node) in ("math.inf", "math.pi") else self.generic_visit(node)
 
-    def region(self, loop: ast.For, reduced: str | None) -> list[ast.stmt]:
-        if reduced and f"{reduced}[" in ast.unparse(loop):
-            return per_thread(loop, reduced, "get_num_threads()", self)
+    def visit_With(self, node: ast.With) -> list[ast.stmt]:
+        reduction = re.search(r"reduction\(\+: (\w+)\)", ast.unparse(node.items[0]))
+        loop = self.visit(node.body[0])
+        if reduction and f"{reduction[1]}[" in ast.unparse(loop):
+            return self.per_thread(loop, reduction[1])
+        return [self.parallel(loop, reduction[0] if reduction else "")]
+
+    def parallel(self, loop: ast.For, clause: str) -> ast.stmt:
         loop.iter.func = expression("prange")
-        return [loop]
+        return loop
+
+    def per_thread(self, loop: ast.For, array: str) -> list[ast.stmt]:
+        """An array reduction by hand: each thread sums its share of `range(n)` into a padded row of its own."""
+        [n] = map(ast.unparse, loop.iter.args)
+        *before, outer, after = ast.parse(
+            "threads = get_num_threads()\n"
+            f"rows = np.zeros((threads, len({array}) + 16), {array}.dtype)\n"
+            "for thread in range(threads): row = rows[thread]\n"
+            f"for t in range(threads):\n for k in range(len({array})): {array}[k] += rows[t, k]"
+        ).body
+        loop.iter = expression(f"range(thread * {n} // threads, (thread + 1) * {n} // threads)")
+        for node in ast.walk(loop):
+            if isinstance(node, ast.Name) and node.id == array:
+                node.id = "row"
+        outer.body.append(loop)
+        return [*before, self.parallel(outer, ""), after]
 
 
-def per_thread(loop: ast.For, array: str, threads: str, translation: Translation) -> list[ast.stmt]:
-    """An array reduction by hand: each thread sums its share of `range(n)` into a padded row of its own."""
-    [n] = map(ast.unparse, loop.iter.args)
-    *before, outer, after = ast.parse(
-        f"threads = {threads}\n"
-        f"rows = np.zeros((threads, len({array}) + 16), {array}.dtype)\n"
-        f"for thread in range(threads): row = rows[thread]\n"
-        f"for t in range(threads):\n for k in range(len({array})): {array}[k] += rows[t, k]"
-    ).body
-    loop.iter = expression(f"range(thread * {n} // threads, (thread + 1) * {n} // threads)")
-    for node in ast.walk(loop):
-        if isinstance(node, ast.Name) and node.id == array:
-            node.id = "row"
-    outer.body.append(loop)
-    return [*before, *translation.region(outer, None), after]
+class PyOMP(Numba):
+    """The outer loop becomes a host `parallel for`, which is quicker there than a `target` on the CPU."""
+
+    imports = "from numba.openmp import njit, openmp_context, omp_get_max_threads as get_num_threads"
+    decorator = "njit({})"
+
+    def parallel(self, loop: ast.For, clause: str) -> ast.stmt:
+        return ast.With([ast.withitem(expression(f"openmp_context('parallel for {clause}')"))], [loop])
+
+
+class Taichi(Translation):
+    """The function becomes a kernel, whose outermost loops Taichi runs in parallel, with atomic `+=`."""
+
+    decorator = "ti.kernel"
+
+    @property
+    def imports(self) -> str:
+        precision = "ti.f32" if self.float32 else "ti.f64"
+        return f"import taichi as ti\nti.init(ti.cpu, default_fp={precision}, offline_cache=False, {self.options})"
+
+    def visit_arg(self, node: ast.arg) -> ast.arg:
+        return ast.arg(node.arg, expression("ti.types.ndarray()"))
+
+    def visit_With(self, node: ast.With) -> ast.stmt:
+        return self.visit(node.body[0])
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        function = ast.unparse(node.func)
+        if function == "len":
+            return expression(f"{ast.unparse(node.args[0])}.shape[0]")
+        node.func = expression(function.replace("math.", "ti.").replace("np.rint", "ti.round"))
+        return node

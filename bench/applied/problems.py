@@ -66,10 +66,10 @@ def fir(r: Generator, scale: float) -> Problem:
 @builder
 def lennard_jones(r: Generator, scale: float) -> Problem:
     """A liquid: a shaken lattice with a density of 0.75, in no particular order."""
-    cells = odd(scale, 15, 15, 13)
+    cells = np.maximum(odd(scale, 15, 15, 13), 5)  # the box must span two cut-offs
     lattice = r.permutation(np.indices(cells).reshape(3, -1).T)
     position = np.ascontiguousarray(1.1 * (lattice + r.uniform(0.4, 0.6, lattice.shape)))
-    box = 1.1 * np.array(cells)
+    box = 1.1 * cells
     force = np.empty_like(position)
     for i, p in enumerate(position):
         d = p - position
