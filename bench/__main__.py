@@ -44,7 +44,7 @@ def parse() -> argparse.Namespace:
         default=sys.executable,
         help="the interpreter that has PyOMP and Taichi (default: this one)",
     )
-    add("--rounds", type=int, default=5, help="turns for each contestant, of three calls each (default: 5)")
+    add("--rounds", type=int, default=5, help="turns for each contestant, of up to three calls (default: 5)")
     add("--scale", type=float, default=1, help="multiplies the elements of every problem")
     add("--json", type=Path, metavar="FILE", help="save the figures, with the hardware and the versions")
     add("--chart", type=Path, metavar="FILE.svg", help="draw the speed-ups over gcc and Numba")

@@ -32,7 +32,7 @@ def draw(figures: targets.Figures) -> str:
 
     y = TOP
     for group, names in ("Baseline", catalog.BASELINE), ("Applied", catalog.APPLIED):
-        if names := [name for name in names if name in kernels]:
+        if names := [name for name in names if all(name in found for found in series.values())]:
             marks.append(text(LEFT - 10, y + 10, group, 'text-anchor="end" font-weight="bold"'))
             y += 20
         for name in sorted(names, key=lambda name: -math.prod(found[name] for found in series.values())):

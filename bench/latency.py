@@ -56,6 +56,7 @@ def first_result(script: Path, cache: str | None = None) -> float:
     """Seconds from the start of a process until it prints. Without `cache`, it finds an empty one."""
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | dict.fromkeys(["OFFLOOM_CACHE_DIR", "NUMBA_CACHE_DIR"], cache or empty)
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # a checkout gets the bytecode that pip gave Numba
         began = time.perf_counter()
         with subprocess.Popen([sys.executable, script], env=environment, stdout=subprocess.PIPE) as process:
             printed = process.stdout.readline()
@@ -82,7 +83,7 @@ def startup(entrants: list[str], rounds: int) -> dict[str, float]:
                 turns[f"{who} {state}"] = functools.partial(
                     first_result, script, folder if state == "warm" else None
                 )
-        return race.race(turns, min(rounds, 4))
+        return race.race(turns, min(rounds, 3))
 
 
 if __name__ == "__main__":

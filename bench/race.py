@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 Turn = Callable[[], float]
-LONG_S = 0.1  # beside this, waking the threads costs nothing
+TURN_S = 0.04  # beside this, waking the threads costs little
 
 
 def settle() -> None:
@@ -25,13 +25,13 @@ def _running_threads() -> int:
 
 
 def turn(call: Callable[[], object]) -> float:
-    """The best of three calls in seconds. The first wakes the threads."""
-    best = math.inf
+    """The best of three calls in seconds, or of fewer long ones. The first wakes the threads."""
+    best, deadline = math.inf, time.perf_counter() + TURN_S
     for _ in range(3):
         began = time.perf_counter()
         call()
         best = min(best, time.perf_counter() - began)
-        if best > LONG_S:
+        if time.perf_counter() > deadline:
             break
     settle()
     return best

@@ -5,6 +5,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from bench import catalog, peers
+from bench.bandwidth import STREAMING
 
 Figures = dict[str, Any]
 Times = dict[str, float]
@@ -53,7 +54,10 @@ def verdicts(figures: Figures) -> Iterator[Verdict]:
         least = min(shares, key=shares.__getitem__)
         figure = f"least {shares[least]:.0%} ({least})"
         yield Verdict(
-            f"Streaming, {len(shares)} kernels", ">= 90% of bandwidth", figure, shares[least] >= 0.9
+            f"Streaming, {len(shares)} of {len(STREAMING)}",
+            ">= 90% of bandwidth",
+            figure,
+            shares[least] >= 0.9,
         )
     yield from _latency(figures)
     if scaling := figures.get("scaling"):

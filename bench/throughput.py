@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 from bench import catalog, peers, race, worker
+from bench.check import WrongResult
 
 YARDSTICKS = {"gcc", "numba"}  # each has a target of its own, so it runs every round
 
@@ -36,15 +37,16 @@ class Field:
         for remote in workers.values():
             remote.send("prepare", name, scale)  # they compile while we do
         arrays, reference = catalog.problem(name, scale)
-        turns: dict[str, race.Turn] = {
-            who: functools.partial(race.turn, peers.checked(who, name, arrays, reference))
-            for who in self.versions
-            if who not in workers
-        }
-        for who, remote in workers.items():
+        turns: dict[str, race.Turn] = {}
+        for who in sorted(self.versions, key=workers.__contains__):
             try:
-                remote.receive()
-                turns[who] = functools.partial(remote.ask, "turn")
-            except peers.Missing as error:
+                if who in workers:
+                    workers[who].receive()
+                    turns[who] = functools.partial(workers[who].ask, "turn")
+                else:
+                    turns[who] = functools.partial(race.turn, peers.checked(who, name, arrays, reference))
+            except (peers.Missing, WrongResult) as error:
+                if who in peers.OURS:
+                    raise
                 self.left_out.append(f"{who} is left out of {name}: {error}")
         return race.race(turns, rounds, frozenset(turns.keys() & (peers.RIVALS.keys() - YARDSTICKS)))

@@ -1,15 +1,17 @@
 """The benchmark's kernels, peers and verdicts, at small sizes. Nothing here depends on a time."""
 
+import contextlib
 import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from bench import catalog, kernels, peers, race, targets, translate
+from bench import catalog, kernels, peers, race, targets, throughput, translate, worker
 from bench.applied import kernels as applied
 from bench.check import WrongResult, check
 from tests.runtime.support import lack
@@ -72,6 +74,26 @@ def test_only_challengers_far_behind_retire():
     turns = {who: lambda who=who: order.append(who) or times[who] for who in times}
     assert race.race(turns, 3, frozenset(["quick", "close", "slow"])) == times
     assert order == [*times, *times, "ours", "quick", "close"]
+
+
+def test_a_wrong_peer_is_left_out_and_a_wrong_offloom_ends_the_run(monkeypatch):
+    idle = SimpleNamespace(version="1", bind=lambda name, arrays: lambda: None)
+    monkeypatch.setattr(peers, "load", lambda who: idle)
+    field = throughput.Field(["clang"], sys.executable)
+    assert dict(field.times(["triad"], 1, SCALE)) == {"triad": {}}
+    assert field.left_out[0].startswith("clang is left out of triad: clang got triad wrong")
+    with pytest.raises(WrongResult):
+        dict(throughput.Field(["offloom-fast"], sys.executable).times(["triad"], 1, SCALE))
+
+
+def test_a_worker_that_dies_is_replaced():
+    with contextlib.closing(worker.Worker("offloom", sys.executable)) as remote:
+        version = remote.ask("version")
+        remote.send("prepare", "triad", SCALE)
+        remote.process.kill()
+        with pytest.raises(peers.Missing, match="ended with status -9"):
+            remote.receive()
+        assert remote.ask("version") == version
 
 
 def sizes(seconds, growth):
