@@ -1,9 +1,10 @@
 """The `@jit` decorator."""
 
 import functools
+import operator
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from offloom.api.runner import Runner
 from offloom.frontend import outline, source
@@ -45,8 +46,12 @@ class JitFunction(Compiled, Generic[P, R]):
         """The same source as plain Python, with the directives ignored."""
         return outline.without_directives(self._function, self._source())
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._outlined(*args, **kwargs)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    else:
+        __call__ = property(operator.attrgetter("_outlined"))  # a method would be one more call in Python
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -64,11 +69,16 @@ class JitFunction(Compiled, Generic[P, R]):
         return f"<@jit function {self.__qualname__}>"
 
 
-class _Method(Compiled, Generic[P, R]):
-    """A `@jit` function, bound to its object."""
+class _Method(functools.partial[R], Compiled, Generic[P, R]):
+    """A `@jit` function, bound to its object. A `partial` is made and called without running any Python."""
 
-    def __init__(self, function: JitFunction[..., R], instance: object) -> None:
-        self.__func__, self.__self__ = function, instance
+    @property
+    def __func__(self) -> JitFunction[..., R]:
+        return cast("JitFunction[..., R]", self.func)
+
+    @property
+    def __self__(self) -> object:
+        return self.args[0]
 
     @property
     def __wrapped__(self) -> Callable[P, R]:
@@ -78,8 +88,15 @@ class _Method(Compiled, Generic[P, R]):
     def py_func(self) -> Callable[P, R]:
         return MethodType(self.__func__.py_func, self.__self__)
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.__func__(self.__self__, *args, **kwargs)
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        return self  # it is bound already
+
+    def __repr__(self) -> str:
+        return f"<@jit method {self.__func__.__qualname__} of {self.__self__!r}>"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)

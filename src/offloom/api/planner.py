@@ -51,6 +51,7 @@ class Plan(NamedTuple):
     words_to_read: int
     is_empty: bool
     copies: tuple[int, ...]  # the size of each array's private copies together
+    addresses: tuple[int, ...]  # the position of each array's address among the arguments
 
 
 def record(kind: EventKind, region: Region, launch: Launch, began: float, **more: int) -> None:
@@ -131,7 +132,9 @@ class Planner:
         words = [number, backend.info.kind == "host", workers, chunks]
         limit = min(geometry.thread_limit(request) or function.max_threads, function.max_threads)
         words += [acc_devices.TYPE_OF_KIND[backend.info.kind], limit]
+        addresses: tuple[int, ...] = ()
         for view, section in zip(launch.views, sections, strict=True):
+            addresses += (1 + len(words),)
             words += [view.address, *view.shape, *view.strides]
             for displacement, box in section:
                 words += [displacement, *(n for bounds in box for n in bounds)]
@@ -145,7 +148,9 @@ class Planner:
         counts = {ir.Space.TEAM_COPIES: shape.teams, ir.Space.THREAD_COPIES: shape.teams * threads}
         copies = tuple(max(1, nbytes * counts[array.space]) for array, nbytes in each.items())
         is_empty = trips == 0 and not work.is_nested
-        return Plan(function, sites, pack, fixed, *shape, workers, shelf, to_read, is_empty, copies)
+        return Plan(
+            function, sites, pack, fixed, *shape, workers, shelf, to_read, is_empty, copies, addresses
+        )
 
     def _request(
         self, request: Request, facts: Facts, sizes: list[tuple[int, int] | None]

@@ -5,7 +5,7 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,16 +19,37 @@ from offloom.frontend.kernel import Translation
 from offloom.frontend.outline import UNASSIGNED
 from offloom.frontend.region import Region
 from offloom.ir import nodes as ir
-from offloom.ir.types import Scalar
 from offloom.runtime.events import recordings
+from offloom.runtime.views import View
 
 _REMEMBERED_PLANS = 128
 _RESULTS = int(Report.RESULTS)
 
 
+class Call(NamedTuple):
+    """What a launch was worked out from."""
+
+    given: tuple[Any, ...]  # to the runner
+    arrays: tuple[AnyArray, ...]
+    scalars: tuple[Any, ...]
+    views: tuple[View, ...]  # on the host
+    epoch: int
+    stamp: object
+
+
+class Result(NamedTuple):
+    """Where an output is in a kernel's report."""
+
+    dtype: np.dtype[Any]
+    is_weak: bool
+    position: int
+    when: int | None  # the word that tells whether any iteration assigned it
+
+
 class Program:
     def __init__(self, region: Region, translation: Translation) -> None:
-        self.region, self.kernel, self.fetch = region, translation.kernel, translation.fetch
+        self.region, self.kernel, self.fetcher = region, translation.kernel, translation.fetch
+        self.fetch = self.fetcher.fetch
         self._planner = planner = Planner(region, translation)
         self.accessed, self.written = (
             mapped(translation, used) for used in (planner.accessed, planner.written)
@@ -38,9 +59,11 @@ class Program:
         )
         self.hidden = {k for k, array in enumerate(self.kernel.arrays) if array in translation.hidden}
         self.in_place: list[int] = []  # the arrays that are on a device already
+        self.deciding, self.is_transcribed = planner.deciding, bool(self._transcript)
         self._deciding = operator.itemgetter(*planner.deciding) if planner.deciding else len
         self._plans: dict[tuple[Launch, object], Plan] = {}
-        self._outputs = _output_readers(region, self.kernel)
+        self.results = _results(region, self.kernel)
+        self._readers = list(map(_reader, self.results))
         outputs = ((k, translation.cells.get(name)) for k, name in enumerate(region.outputs))
         self.cells = [(k, self.kernel.arrays.index(cell)) for k, cell in outputs if cell]
         reduced = {reduction.name for reduction in self.kernel.parallel.reductions}
@@ -52,23 +75,25 @@ class Program:
         """Gives the values of the region's outputs, but for those that `with_cells` adds."""
         if self._transcript and not is_transcribed:
             return self._transcript.around(launch, lambda given: self.run(given, scalars, True))
-        key = launch, self._deciding(scalars)
-        plan = self._plans.get(key) or self._plan(key, scalars)
-        return (
-            self._with_copies(launch, plan, scalars) if plan.copies else self._launch(launch, plan, scalars)
-        )
+        plan = self.plan(launch, scalars)
+        if plan.copies:
+            return self.with_copies(
+                launch, plan, lambda copies: self._launch(launch, plan, (*scalars, *copies))
+            )
+        return self._launch(launch, plan, scalars)
 
     def prepare(self, launch: Launch, scalars: tuple[Any, ...]) -> Callable[[], object]:
         """Compiles and plans now, and gives the `run` to be called later."""
-        key = self._transcript.rehearsal(launch) if self._transcript else launch, self._deciding(scalars)
-        if key not in self._plans:
-            self._plan(key, scalars)
+        self.plan(self._transcript.rehearsal(launch) if self._transcript else launch, scalars)
         return functools.partial(self.run, launch, scalars)
 
-    def _plan(self, key: tuple[Launch, object], scalars: tuple[Any, ...]) -> Plan:
+    def plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
+        key = launch, self._deciding(scalars)
+        if plan := self._plans.get(key):
+            return plan
         if len(self._plans) >= _REMEMBERED_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = self._planner.plan(key[0], scalars)
+        plan = self._plans[key] = self._planner.plan(launch, scalars)
         return plan
 
     def with_cells(self, outputs: Sequence[object], arrays: Sequence[AnyArray]) -> Sequence[object]:
@@ -79,39 +104,44 @@ class Program:
             outputs[k] = arrays[position].item() if is_weak else arrays[position][()]
         return outputs
 
-    def _with_copies(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
+    @staticmethod
+    def with_copies(
+        launch: Launch, plan: Plan, run: Callable[[list[int]], Sequence[object]]
+    ) -> Sequence[object]:
+        """Gives `run` the addresses of memory for the private copies of arrays."""
         memory, addresses = launch.device or launch.backend, []
         try:
             for nbytes in plan.copies:
                 addresses.append(memory.allocate(nbytes))
-            return self._launch(launch, plan, (*scalars, *addresses))
+            return run(addresses)
         finally:
             for address in addresses:
                 memory.free(address)
 
     def _launch(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
-        function, sites, pack, fixed, teams, threads, workers, shelf, words_to_read, is_empty, _ = plan
-        if workers > pool.size:
-            pool.grow(workers)
-        box = shelf.take()
+        if plan.workers > pool.size:
+            pool.grow(plan.workers)
+        box, teams, threads = plan.shelf.take(), plan.teams, plan.threads
         began = perf_counter() if recordings else 0.0
         try:
-            launch[0].launch(function, pack(box.address, fixed, *scalars), teams, threads)
-            box.collect(words_to_read)
+            launch.backend.launch(plan.function, plan.pack(box.address, plan.fixed, *scalars), teams, threads)
+            box.collect(plan.words_to_read)
         except BaseException:
             box.close()
             raise
-        words = box.words
-        error = self._error(sites, words) if words[0] else None
-        outputs = [UNASSIGNED if is_empty else read(words) for read in self._outputs] if self._outputs else ()
-        if error:
-            box.clear()
-        shelf.idle.append(box)
-        if began:
-            record("launch", self.region, launch, began, teams=teams, threads=threads)
-        if error:
-            raise error
-        return outputs
+        try:
+            return self.read(plan, box.words)
+        finally:
+            plan.shelf.put_back(box)
+            if began:
+                record("launch", self.region, launch, began, teams=teams, threads=threads)
+
+    def read(self, plan: Plan, report: Sequence[int]) -> Sequence[object]:
+        """The outputs of a launch that has ended. Raises its error."""
+        if report[0]:
+            raise self._error(plan.sites, report)
+        readers = self._readers
+        return [UNASSIGNED if plan.is_empty else read(report) for read in readers] if readers else ()
 
     def _error(self, sites: list[ir.Site], words: Sequence[int]) -> BaseException:
         site = sites[words[Report.SITE] - 1]
@@ -120,23 +150,27 @@ class Program:
         return Failure(site, message) if self._transcript else error_at(site, message)
 
 
-def _output_readers(region: Region, kernel: ir.Kernel) -> list[Callable[[Sequence[int]], object]]:
-    places: dict[str, list[tuple[Scalar, int, int | None]]] = {}
+def _results(region: Region, kernel: ir.Kernel) -> list[Result | None]:
+    results: dict[str, Result] = {}
     position = _RESULTS
     for name, operator_, parts in kernel.parallel.reductions:
         when = position if operator_ == "latest" else None
-        found = ((part.phi.type, k, when) for k, part in enumerate(parts, position) if k != when)
-        places.setdefault(name, []).extend(found)
+        for k, part in enumerate(parts, position):
+            if k != when and (real := results.get(name)):
+                results[name] = real._replace(dtype=np.dtype(real.dtype.char.upper()))
+            elif k != when:
+                results[name] = Result(numpy_type(part.phi.type), part.phi.type.weak, k, when)
         position += len(parts)
-    readers = {name: _reader(*own[0], is_complex=len(own) == 2) for name, own in places.items()}
-    return [readers.get(name, lambda _: UNASSIGNED) for name in region.outputs]
+    return [results.get(name) for name in region.outputs]
 
 
-def _reader(type_: Scalar, position: int, when: int | None, is_complex: bool) -> Callable[[Any], object]:
-    dtype = numpy_type(type_)
-    unpack = struct.Struct(dtype.char).unpack_from
-    kind = np.dtype(dtype.char.upper()) if is_complex else dtype
-    convert: Callable[[Any], object] = (lambda value: value) if type_.weak else kind.type
+def _reader(result: Result | None) -> Callable[[Any], object]:
+    if result is None:
+        return lambda _: UNASSIGNED
+    dtype, is_weak, position, when = result
+    is_complex = dtype.kind == "c"
+    unpack = struct.Struct(dtype.char.lower() if is_complex else dtype.char).unpack_from
+    convert: Callable[[Any], object] = (lambda value: value) if is_weak else dtype.type
 
     def read(words: Any) -> object:
         if when and words[when] >> 63:

@@ -1,27 +1,32 @@
 """What stands in a `@jit` function in place of a compute region: it picks a device, maps and launches."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from offloom.api import clauses as values
 from offloom.api import deferral
 from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
 from offloom.api.device_array import Alias, check_pointer
 from offloom.api.planner import Launch
-from offloom.api.program import Program
+from offloom.api.program import Call, Program
 from offloom.directives.model import Level
 from offloom.errors import CompileError, MappingError
 from offloom.frontend.captures import AnyArray
 from offloom.frontend.kernel import Options, translate
 from offloom.frontend.parallel import ANY_LANES
 from offloom.frontend.region import Region
-from offloom.runtime import controls, devices
+from offloom.runtime import controls, devices, stamps
 from offloom.runtime.devices import Device
+from offloom.runtime.events import recordings
 from offloom.runtime.geometry import Request
 from offloom.runtime.present import Held, Item
 from offloom.runtime.tasks import pending, unreported
 from offloom.runtime.views import View
 
+if TYPE_CHECKING:
+    from offloom.api.shortcuts import Shortcuts
+
+WARM_UP = 3  # launches of a region before it is worth loading the launcher for
 _SIZES = ("num_teams", "num_threads", "thread_limit", "num_workers", "vector_length")
 _new = tuple.__new__  # a NamedTuple's own constructor is a Python call
 
@@ -33,10 +38,20 @@ class Runner:
         self._where = str(region.location)
         self._plain: dict[controls.Controls | None, tuple[Request, int]] = {}  # with no clauses
         self._is_ordered = deferral.is_ordered(region.construct)
+        self._clauses = list(region.launch_arguments())
+        self._first_item = len(region.inputs)
+        self._first_clause = self._first_item + 2 * len(list(region.construct.items()))
+        self._launches = 0
+        self._shortcuts: dict[tuple[Program, bool], Shortcuts | None] = {}
+        self.launch: Callable[..., Sequence[object]] = self._launch  # until the launcher stands before it
 
-    def __call__(
-        self, inputs: tuple[Any, ...], data: Sequence[tuple[Any, Any]] = (), **clauses: Any
-    ) -> Sequence[object]:
+    def _launch(self, *given: Any) -> Sequence[object]:
+        first, last = self._first_item, self._first_clause
+        inputs = given[:first]
+        data = (
+            list(zip(given[first:last:2], given[first + 1 : last : 2], strict=True)) if last > first else ()
+        )
+        clauses = dict(zip(self._clauses, given[last:], strict=True)) if self._clauses else {}
         for program in self.programs:
             if fetched := program.fetch(*inputs):
                 break
@@ -44,9 +59,9 @@ class Runner:
             program, fetched = self._specialise(inputs)
         if self._is_ordered:
             with self._timing(program, data, clauses):
-                outputs = self._run(program, *fetched, data, clauses)
+                outputs = self._run(program, *fetched, data, clauses, given)
         else:
-            outputs = self._run(program, *fetched, data, clauses)
+            outputs = self._run(program, *fetched, data, clauses, given)
         return program.with_cells(outputs, fetched[0]) if program.cells else outputs
 
     def _timing(
@@ -65,15 +80,18 @@ class Runner:
         scalars: tuple[Any, ...],
         data: Sequence[tuple[Any, Any]],
         clauses: dict[str, Any],
+        given: tuple[Any, ...],
     ) -> Sequence[object]:
         region, views = self.region, tuple(map(view_of, arrays))
+        call = _new(Call, (given, arrays, scalars, views, stamps.epoch.value, stamps.thread.stamp))
         request, lanes = self._request(clauses) if clauses else self._plain_request()
         if not region.construct.offloaded:
             if program.in_place:
                 self._check_in_place(program, arrays, (), devices.host())
-            return program.run(
-                _new(Launch, (devices.host_backend(), None, views, None, request, lanes)), scalars
-            )
+            launch = _new(Launch, (devices.host_backend(), None, views, None, request, lanes))
+            outputs = program.run(launch, scalars)
+            self._learn(program, call, launch, None)
+            return outputs
         device = (
             values.device_for(clauses, region.location, region.construct.is_openacc)
             if clauses or region.construct.is_openacc
@@ -86,7 +104,9 @@ class Runner:
             launch = _new(Launch, (device.backend, device, views, None, request, lanes))
             if self._is_ordered:
                 return deferral.launch(program, launch, scalars, (), arrays)
-            return program.run(launch, scalars)
+            outputs = program.run(launch, scalars)
+            self._learn(program, call, launch, None)
+            return outputs
 
         items, places = _items(program, arrays, views, named)
         held = device.table.enter(items, self._where)
@@ -97,6 +117,8 @@ class Runner:
                 outputs = deferral.launch(program, launch, scalars, held.mappings, arrays)
             else:
                 outputs = program.run(launch, scalars)
+                if held.outlasts():
+                    self._learn(program, call, launch, held)
         except BaseException:
             device.table.exit(held, self._where, copy_back=False)
             raise
@@ -105,6 +127,21 @@ class Runner:
                 held.note_written(j)
         device.table.exit(held, self._where)
         return outputs
+
+    def _learn(self, program: Program, call: Call, launch: Launch, held: Held | None) -> None:
+        """Offers the launcher a launch that has succeeded."""
+        self._launches += 1
+        if self._launches <= WARM_UP or recordings:
+            return
+        kind = program, held is not None
+        if kind not in self._shortcuts:
+            from offloom.api import shortcuts
+
+            self._shortcuts[kind] = shortcuts.for_program(*kind)
+            if found := [each for each in list(self._shortcuts.values()) if each]:
+                self.launch = shortcuts.before(self._launch, found[::-1])
+        if own := self._shortcuts[kind]:
+            own.learn(call, launch, held)
 
     def _specialise(
         self, inputs: tuple[Any, ...]

@@ -36,15 +36,18 @@ class _Engine:
         # Never freed, because threads may still be in its code when Python exits.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.llvm))
         self.loaded: dict[str, int] = {}
-        module = threads.lower(processor)
-        self.load(module, backend.key(str(module), self.target), str(module), vectorize=False)
-        for name in threads.RUN, threads.POLL:
-            binding.add_symbol(name, self.llvm.get_function_address(name))
-        worker, state = (
-            self.llvm.get_function_address(threads.WORKER),
-            self.llvm.get_global_value_address(threads.STATE),
-        )
+        names = [threads.RUN, threads.POLL, threads.WORKER, threads.STATE]
+        run, poll, worker, state = self.load_support(threads.lower(processor), names)
+        binding.add_symbol(threads.RUN, run)
+        binding.add_symbol(threads.POLL, poll)
         pool.attach(worker, state)
+
+    def load_support(self, module: Module, names: list[str]) -> list[int]:
+        text = str(module)
+        if (key := backend.key(text, self.target)) not in self.loaded:
+            self.load(module, key, text, vectorize=False)
+            self.loaded[key] = 0
+        return [self.llvm.get_global_value_address(name) for name in names]
 
     def load(self, module: Module, key: str, text: str, vectorize: bool) -> bool:
         def build() -> bytes:
@@ -53,9 +56,9 @@ class _Engine:
             )
             return code
 
-        own = {threads.RUN, threads.POLL, threads.STATE, *(function.name for function in module.functions)}
-        for name in module.declarations.keys() - own:
-            if not name.startswith("llvm."):
+        own = {threads.RUN, threads.POLL, *(function.name for function in module.functions)}
+        for name, declaration in module.declarations.items():
+            if declaration.startswith("declare") and name not in own and not name.startswith("llvm."):
                 binding.add_symbol(name, _address(name))
         code, built = cache.fetch(key, build)
         self.llvm.add_object_file(binding.ObjectFileRef.from_data(code))
@@ -74,6 +77,12 @@ def _address(name: str) -> int:
 @functools.cache
 def _engine() -> _Engine:
     return _Engine()
+
+
+def load_support(module: Module, names: list[str]) -> list[int]:
+    """Loads code that is not a kernel, and gives the addresses of those of its symbols."""
+    with backend.lock:
+        return _engine().load_support(module, names)
 
 
 def compile_kernel(kernel: ir.Kernel, facts: Facts) -> Image:

@@ -1,4 +1,4 @@
-"""What a kernel takes from Python, and the generated code that fetches it at each launch."""
+"""What a kernel takes from Python, and what it assumes of that."""
 
 import cmath
 import enum
@@ -7,19 +7,18 @@ import math
 import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from offloom.frontend.builder import Builder, const, python_type
+from offloom.frontend.fetching import AnyArray as AnyArray
+from offloom.frontend.fetching import Fetch as Fetch
+from offloom.frontend.fetching import Line
 from offloom.frontend.markers import DeviceMemory
 from offloom.frontend.values import Bound, Complex, Composite, Host, Method, Span, View
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
-
-AnyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-# From a region's inputs to its kernel's arrays and scalars; None if they do not suit this kernel.
-Fetch: TypeAlias = Callable[..., tuple[tuple[AnyArray, ...], tuple[Any, ...]] | None]
 
 _FIXED_MODULES = (math, cmath, np, np.linalg)
 _BY_IDENTITY = (type, ModuleType, BuiltinFunctionType, np.ufunc, enum.Enum, type(None), type(np.clip))
@@ -102,7 +101,7 @@ class Captures:
         self.arguments = [f"a{k}" for k in range(len(inputs))]
         self.arrays: dict[ir.Array, str] = {}
         self.scalars: dict[ir.Param, str] = {}
-        self._lines: list[str] = []
+        self._lines: list[Line] = []
         self._constants: dict[str, object] = {}
         self._seen: dict[str, Bound] = {}
         self.made: dict[str, ir.Array] = {}
@@ -117,8 +116,9 @@ class Captures:
         self._constants[name] = value
         return name
 
-    def _guard(self, fails: str) -> None:
-        self._lines.append(f"if {fails}: return None")
+    def _guard(self, fails: str, about: str | None = None) -> None:
+        if (line := Line(f"if {fails}: return None", about)) not in self._lines:
+            self._lines.append(line)
 
     def capture(self, value: Any, text: str, expression: str | None) -> Bound:
         """`value` as the kernel sees it. With no expression to fetch it again, it is a constant."""
@@ -126,7 +126,9 @@ class Captures:
             return self._constant(value, text)
         if expression not in self._seen:
             path = f"v{len(self._lines)}"
-            self._lines.append(f"{path} = {expression}")
+            line = f"{path} = {expression}"
+            is_input = expression in self.arguments
+            self._lines.append(Line(line, path, self.arguments.index(expression)) if is_input else Line(line))
             self._seen[expression] = self._classify(value, text, path)
         return self._seen[expression]
 
@@ -145,12 +147,13 @@ class Captures:
             self._guard(f"type({path}) is not {self._name(FunctionType)}")
             return Host(value, text, path)
         if isinstance(value, _BY_IDENTITY) and not isinstance(value, int):
-            self._guard(f"{path} is not {self._name(value)}")
+            self._guard(f"{path} is not {self._name(value)}", path)
             fixed = isinstance(value, enum.Enum) or value in _FIXED_MODULES or not hasattr(value, "__dict__")
             return Host(value, text, None if fixed else path)
-        self._guard(f"type({path}) is not {self._name(type(value))}")
+        is_leaf = isinstance(value, np.ndarray | np.generic | int | float)
+        self._guard(f"type({path}) is not {self._name(type(value))}", path if is_leaf else None)
         if isinstance(value, DeviceMemory):
-            self._lines.append(f"{path} = {path}._alias()")
+            self._lines.append(Line(f"{path} = {path}._alias()"))
             value = value._alias()
         if isinstance(value, np.ndarray):
             return self._array(value, text, path)
@@ -173,7 +176,7 @@ class Captures:
             self._builder.refuse(f"'{text}' is a {type(value).__name__}. Use a float32 or a float64.")
         if type_.weak and type_.is_integer:
             least = type_.limits[0] if type_ == PY_INT else PY_INT.limits[1] + 1
-            self._guard(f"not {least} <= {path} <= {type_.limits[1]}")
+            self._guard(f"not {least} <= {path} <= {type_.limits[1]}", path)
         param = ir.Param(type_)
         if type_.is_integer:
             self._now[param] = path, int(value)
@@ -187,7 +190,9 @@ class Captures:
         if (problem := array_problem(value)) or array is None:
             self._builder.refuse(f"the array '{text}' {problem}.")
         dtype = self._name(value.dtype)
-        self._guard(f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}")
+        self._guard(
+            f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}", path
+        )
         if isinstance(array, Composite):
             array.has_attributes = isinstance(value, np.recarray) or value.dtype.type is np.record
         self._samples[array] = value
@@ -229,8 +234,7 @@ class Captures:
         return f"{self._name(operation)}({', '.join(texts)})", operation(*values)
 
     def assume(self, condition: str) -> None:
-        if f"if not ({condition}): return None" not in self._lines:
-            self._guard(f"not ({condition})")
+        self._guard(f"not ({condition})")
 
     def may_overlap(self, first: ir.Array, second: ir.Array) -> bool:
         """Whether two different arguments may share memory. If not, the kernel is only for those that do not."""
@@ -243,9 +247,7 @@ class Captures:
 
     def assume_writeable_as_now(self, array: ir.Array) -> None:
         array = array.whole
-        line = f"if {self.arrays[array]}.flags.writeable is not {array.writeable}: return None"
-        if line not in self._lines:
-            self._lines.append(line)
+        self._guard(f"{self.arrays[array]}.flags.writeable is not {array.writeable}", self.arrays[array])
 
     def getter(self, host: Host, name: str) -> Bound | None:
         """A property's function. It must run in the kernel, as the host's arrays may be out of date."""
@@ -292,13 +294,6 @@ class Captures:
         return self.capture(value, name, path and f"{path}.{source}")
 
     def fetch(self, arrays: list[ir.Array]) -> Fetch:
-        arrays = [array for array in arrays if array in self.arrays]
         self._samples.clear()
-        results = [
-            "".join(f"{path}, " for path in p) for p in (map(self.arrays.get, arrays), self.scalars.values())
-        ]
-        body = [*self._lines, f"return ({results[0]}), ({results[1]})"]
-        namespace: dict[str, Any] = dict(self._constants)
-        exec("\n ".join([f"def fetch({', '.join(self.arguments)}):", *body]), namespace)
-        fetch: Fetch = namespace["fetch"]
-        return fetch
+        paths = [self.arrays[array] for array in arrays if array in self.arrays]
+        return Fetch(self.arguments, self._lines, self._constants, paths, list(self.scalars.values()))

@@ -108,11 +108,9 @@ class _Outliner(_Rewriter):
         if node not in self.regions:
             return self.generic_visit(node)
         found = self.regions[node]
-        construct = found.construct
-        items = "".join(_data_argument(found, item) for item in construct.items())
-        arguments = [f"({''.join(f'{name}, ' for name in found.inputs)})", f"({items})"]
-        arguments += [f"{key}=({text})" for key, text in found.launch_arguments().items()]
-        lines = [f"{_RESULT} = {self.runner_name(node)}({', '.join(arguments)})"]
+        arguments = [*found.inputs, *(_data_argument(found, item) for item in found.construct.items())]
+        arguments += [f"({text})" for text in found.launch_arguments().values()]
+        lines = [f"{_RESULT} = {self.runner_name(node)}.launch({', '.join(arguments)})"]
         for k, name in enumerate(found.outputs):
             if name not in found.per_launch:
                 lines.append(f"if {_RESULT}[{k}] is not {_UNASSIGNED}: {name} = {_RESULT}[{k}]")
@@ -130,9 +128,9 @@ class _Outliner(_Rewriter):
 
 def _data_argument(found: Region, item: DataItem) -> str:
     if item.text in found.written and item.text not in found.inputs:
-        return "(0, None),"  # a scalar that need not have a value yet
+        return "0, None"  # a scalar that need not have a value yet
     key = "None" if item.section is None else f"{KEY_NAME}[{item.section}]"
-    return f"({item.variable}, {key}),"
+    return f"({item.variable}), {key}"
 
 
 class _Key:
@@ -148,10 +146,10 @@ KEY = _Key()
 def outline(
     function: FunctionType, source: Source, nearby: dict[str, object], make_runner: Callable[[Region], object]
 ) -> FunctionType:
-    """The function, with `runner(inputs, data, **clauses)` called in place of each compute region.
+    """The function, with `runner.launch(...)` called in place of each compute region.
 
-    `data` holds `(variable, key)` for each of the construct's `items()`; the key is None, or a
-    1-tuple of the subscript. The runner returns the values of the region's outputs.
+    Its arguments are the region's inputs; a variable and a key for each of the construct's `items()`; and the
+    values of the `launch_arguments()`. A key is None, or a 1-tuple of the subscript. It returns the region's outputs.
     """
     outliner = _Outliner(FunctionScope(function, source, nearby))
     runners = {outliner.runner_name(node): make_runner(found) for node, found in outliner.regions.items()}

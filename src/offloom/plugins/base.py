@@ -1,6 +1,7 @@
 """The interface between the runtime and a plugin."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -110,6 +111,20 @@ class Backend(ABC):
 
     def wait(self) -> None:  # noqa: B027
         """Return when every kernel launched so far on this stream has ended."""
+
+    def prepare(
+        self, function: Function, size: int, teams: int, threads: int, target: int, source: int, nbytes: int
+    ) -> Callable[[bytes], None]:
+        """Return a way to repeat a launch that has succeeded, on `size` bytes of arguments, from one thread at a time.
+
+        That does not outlive a fork. It waits for the kernel, and then copies `nbytes`, which may be 0, to the host.
+        """
+
+        def launch(arguments: bytes) -> None:
+            self.launch(function, arguments, teams, threads)
+            self.copy_to_host(target, source, nbytes) if nbytes else self.wait()
+
+        return launch
 
 
 @dataclass(frozen=True, slots=True)

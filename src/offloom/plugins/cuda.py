@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from offloom.errors import DeviceError, ImageError, LaunchError
 from offloom.plugins import cuda_driver as cu
@@ -180,6 +181,13 @@ def _isa(capability: tuple[int, int]) -> str:
     return f"sm_{capability[0]}{capability[1]}"
 
 
+def _launch_extra(arguments: bytes | ctypes.c_char_p, nbytes: int) -> object:
+    size = ctypes.pointer(c_size_t(nbytes))
+    return ctypes.byref(
+        cu.LaunchExtra(cu.CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, cu.CU_LAUNCH_PARAM_BUFFER_SIZE, size)
+    )
+
+
 class _Context:
     """A device's primary context, current for this thread inside `with`, and the streams that order its work.
 
@@ -224,6 +232,29 @@ class _Context:
             error = error or later
         if isinstance(error, DriverError):
             self._raise(error)
+
+    def sequence(self, calls: list[tuple[Any, ...]]) -> Callable[[], None]:
+        """Return a function that makes these calls inside the context. Each is a name and its arguments."""
+        with self as driver:
+            push = driver.bind("cuCtxPushCurrent_v2", self._handle)
+            pop = driver.bind("cuCtxPopCurrent_v2", cu.Handle())
+            steps = [(call[0], driver.bind(*call)) for call in calls]
+
+        def run() -> None:
+            if self._fault:
+                self.__enter__()  # raises
+            if status := push():
+                self._raise(driver.error("cuCtxPushCurrent_v2", status))
+            try:
+                for name, step in steps:
+                    if status := step():
+                        self._raise(driver.error(name, status))
+            finally:
+                popped = pop()
+            if popped:
+                self._raise(driver.error("cuCtxPopCurrent_v2", popped))
+
+        return run
 
     def _open(self) -> None:
         with self._lock:
@@ -331,14 +362,30 @@ class CudaBackend(Backend):
                 f"Cannot launch {teams} teams of {threads} threads on {self._context.label}: "
                 f"this kernel can have 1 to {2**31 - 1} teams of 1 to {function.max_threads}."
             )
-        size = ctypes.pointer(c_size_t(len(arguments)))
-        buffer = cu.LaunchExtra(
-            cu.CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, cu.CU_LAUNCH_PARAM_BUFFER_SIZE, size
-        )
-        extra = ctypes.byref(buffer) if arguments else None
+        extra = _launch_extra(arguments, len(arguments)) if arguments else None
         with self._context as driver:
             stream = self._context.stream
             driver.call("cuLaunchKernel", function.handle, teams, 1, 1, threads, 1, 1, 0, stream, None, extra)
+
+    def prepare(
+        self, function: Function, size: int, teams: int, threads: int, target: int, source: int, nbytes: int
+    ) -> Callable[[bytes], None]:
+        buffer = ctypes.create_string_buffer(size)
+        extra = _launch_extra(ctypes.cast(buffer, ctypes.c_char_p), size)
+        with self._context:
+            stream = self._context.stream
+        calls = [
+            ("cuLaunchKernel", function.handle, teams, 1, 1, threads, 1, 1, 0, stream, None, extra),
+            *([("cuMemcpyDtoHAsync_v2", target, source, nbytes, stream)] if nbytes else []),
+            ("cuStreamSynchronize", stream),
+        ]
+        run = self._context.sequence(calls)
+
+        def launch(arguments: bytes) -> None:
+            buffer.raw = arguments
+            run()
+
+        return launch
 
     def wait(self) -> None:
         with self._context as driver:

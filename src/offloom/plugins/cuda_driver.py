@@ -1,6 +1,7 @@
 """The part of NVIDIA's driver API that offloom uses. A test checks all of it against cuda.h."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from enum import IntEnum
@@ -152,7 +153,7 @@ class Driver:
     """The loaded library. Making one raises OSError if it is absent, and AttributeError if a function is."""
 
     def __init__(self) -> None:
-        library = ctypes.CDLL(LIBRARY)
+        library = self._library = ctypes.CDLL(LIBRARY)
         self._functions: dict[str, Callable[..., int]] = {}
         for name, argtypes in SIGNATURES.items():
             if name not in _OPTIONAL or hasattr(library, name):
@@ -164,7 +165,16 @@ class Driver:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := self._functions[name](*arguments):
-            raise DriverError(f"{name} failed with {self._describe(status)}", status)
+            raise self.error(name, status)
+
+    def bind(self, name: str, *arguments: object) -> Callable[[], int]:
+        """Return a call that gives its status. Its arguments are converted now, which is most of its cost."""
+        function = self._library[name]  # a new object, with no `argtypes`
+        converted = (kind.from_param(value) for kind, value in zip(SIGNATURES[name], arguments, strict=True))
+        return functools.partial(function, *converted)
+
+    def error(self, name: str, status: int) -> DriverError:
+        return DriverError(f"{name} failed with {self._describe(status)}", status)
 
     def get(self, name: str, *arguments: object) -> int:
         """Call a function that returns its result through its first parameter."""

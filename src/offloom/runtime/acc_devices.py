@@ -4,7 +4,7 @@ import threading
 from typing import Final
 
 from offloom.errors import DeviceError
-from offloom.runtime import devices, tasks
+from offloom.runtime import devices, stamps, tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.settings import settings
 
@@ -97,6 +97,7 @@ def current(location: str) -> Device:
 def make_current(device: Device) -> None:
     choice = _choice()
     choice.current = choice.by_kind[device.kind] = device
+    stamps.note("acc_device", device.number)
 
 
 def shut_down(device: Device, location: str) -> None:

@@ -3,6 +3,7 @@
 import threading
 from typing import NamedTuple
 
+from offloom.runtime import stamps
 from offloom.runtime.geometry import Request
 from offloom.runtime.settings import settings
 
@@ -53,16 +54,19 @@ def teams_thread_limit() -> int:
 def set_num_threads(count: int) -> None:
     global touched
     _thread.num_threads, touched = count, True
+    stamps.note("num_threads", count)
 
 
 def set_num_teams(count: int) -> None:
     global _num_teams, touched
     _num_teams, touched = count, True
+    stamps.advance()
 
 
 def set_teams_thread_limit(count: int) -> None:
     global _teams_thread_limit, touched
     _teams_thread_limit, touched = count, True
+    stamps.advance()
 
 
 def reset() -> None:

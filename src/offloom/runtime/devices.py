@@ -9,7 +9,7 @@ from offloom.location import callers_line
 from offloom.plugins.base import Backend, OutOfMemoryError, Verdict
 from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
-from offloom.runtime import controls, discovery
+from offloom.runtime import controls, discovery, stamps
 from offloom.runtime.pool import Pool, format_nbytes
 from offloom.runtime.present import PresentTable, SharedTable
 from offloom.runtime.settings import settings
@@ -139,6 +139,7 @@ def default_device() -> int:
 def set_default_device(number: int) -> None:
     """Set this thread's default device. As in OpenMP, the number is judged only when it is used."""
     _discovered().default.number = number
+    stamps.note("default_device", number)
 
 
 def select(number: int | None, location: str) -> Device:
@@ -200,6 +201,7 @@ def reset() -> None:
     node, _node, _host_backend, _requirements = _node, None, None, frozenset()
     settings.cache_clear()
     controls.reset()
+    stamps.reset()
     if node:
         for device in (*node.devices, node.host):
             device.pool.trim()

@@ -12,7 +12,7 @@ class Mailbox:
     def __init__(self, size: int) -> None:
         self._host = (ctypes.c_uint64 * size)()
         self.words = memoryview(self._host).cast("B").cast("Q")
-        self.address = ctypes.addressof(self._host)
+        self.address = self.host_address = ctypes.addressof(self._host)
 
     def collect(self, count: int) -> None:
         """Waits for the kernel, and makes the first words current."""
@@ -40,13 +40,13 @@ class DeviceMailbox(Mailbox):
 
     def collect(self, count: int) -> None:
         if count:
-            self._backend.copy_to_host(ctypes.addressof(self._host), self.address, 8 * count)
+            self._backend.copy_to_host(self.host_address, self.address, 8 * count)
         else:
             self._backend.wait()
 
     def clear(self) -> None:
         super().clear()
-        self._backend.copy_to_device(self.address, ctypes.addressof(self._host), len(self.words) * 8)
+        self._backend.copy_to_device(self.address, self.host_address, len(self.words) * 8)
 
     def close(self) -> None:
         tasks.unsettled.add(self._backend)
@@ -54,17 +54,22 @@ class DeviceMailbox(Mailbox):
 
 
 class Shelf:
-    """Mailboxes of one size. `take` one, and append it to `idle` once its kernel has ended and it is clear."""
+    """Mailboxes of one size. `take` one, and put it back once its kernel has ended."""
 
     def __init__(self, size: int, scratch: int, gpu: Device | None) -> None:
-        self.idle: list[Mailbox] = []
+        self._idle: list[Mailbox] = []
         self._size, self._scratch, self._gpu = size, scratch, gpu
 
     def take(self) -> Mailbox:
         try:
-            return self.idle.pop()
+            return self._idle.pop()
         except IndexError:
             return DeviceMailbox(self._size, self._scratch, self._gpu) if self._gpu else Mailbox(self._size)
+
+    def put_back(self, box: Mailbox) -> None:
+        if box.words[0]:  # an error
+            box.clear()
+        self._idle.append(box)
 
 
 _shelves: dict[tuple[int, int, Device | None], Shelf] = {}

@@ -100,6 +100,13 @@ class Held:
     def mappings(self) -> Collection[Mapping]:
         return self._mappings
 
+    def outlasts(self) -> bool:
+        """Tell whether the construct only counts: all is present without it, and it moves nothing."""
+        for place in self._places:
+            if not place or place.box is not None or place.mapping.count <= self._unit:
+                return False
+        return not any(item.always or item.delete for item in self._items)
+
     def note_written(self, k: int) -> None:
         """Record that a kernel which stores to item k has finished."""
         if self._places and (place := self._places[k]):

@@ -1,6 +1,6 @@
 """The present table: which host data has a copy on a device, and for how long."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from time import perf_counter
 
@@ -110,6 +110,42 @@ class PresentTable:
                     self._copy_out(items, places, counts, location)
             finally:
                 self._set_counts(counts, location)
+
+    def repeater(
+        self, held: Held, location: str, body: Callable[[bytes], object]
+    ) -> Callable[[bytes, object], object]:
+        """Return a function that does `body` inside a construct that `outlasts`, and keeps no array alive.
+
+        Once one of the mappings has ended, it does nothing, and returns NotImplemented.
+        """
+        items, places = [item._replace(owner=None) for item in held._items], held._places
+        lock, mappings, unit, field = self._lock, tuple(held._mappings), held._unit, FIELD * held._unit
+
+        def repeat(argument: bytes, _: object) -> object:
+            with lock:
+                for mapping in mappings:
+                    if not mapping.count:
+                        return NotImplemented
+                for mapping in mappings:
+                    mapping.count += unit
+            succeeded = False
+            try:
+                result = body(argument)
+                succeeded = True
+                return result
+            finally:
+                with lock:
+                    for mapping in mappings:
+                        if mapping.count == unit or not mapping.count & field:  # the others have let go
+                            self.exit(
+                                Held([], [], items, places, mappings, unit), location, copy_back=succeeded
+                            )
+                            break
+                    else:
+                        for mapping in mappings:
+                            mapping.count -= unit
+
+        return repeat
 
     def enter_data(self, items: Sequence[Item], location: str) -> None:
         """Do `enter data`. If this fails, the table is as it was."""

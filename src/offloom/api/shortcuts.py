@@ -1,0 +1,167 @@
+"""Hands the launches that keep coming back to the generated launcher, which then makes them without Python.
+
+A launch is handed over only after it has succeeded in Python, under a signature that holds all that led to it.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from offloom.api.arrays import view_of
+from offloom.api.planner import Launch, Plan
+from offloom.api.program import Call, Program
+from offloom.codegen import launcher, objects
+from offloom.codegen.abi import Report
+from offloom.codegen.launcher import Kernel, Launcher, Replay, Shortcut, pack
+from offloom.runtime import stamps
+from offloom.runtime.events import recordings
+from offloom.runtime.mailbox import Mailbox
+from offloom.runtime.present import Held
+from offloom.runtime.tasks import pending, unreported
+
+_REMEMBERED = 2048  # signatures, for each region and set of types
+
+Run = Callable[[bytes], Sequence[object]]
+
+
+class Shortcuts:
+    """Those of one program: either for the host, where arrays may be anywhere, or for mapped arrays."""
+
+    def __init__(self, native: Launcher, program: Program, is_mapped: bool) -> None:
+        self.native, self._program, self._is_mapped = native, program, is_mapped
+        region, leaves = program.region, program.fetcher.leaves()
+        self._is_gathered, self._arrays, self._scalars = bool(leaves.gather), leaves.arrays, leaves.scalars
+        self._size = leaves.size
+        deciding = {leaves.scalars[k] for k in program.deciding}
+        by_value = [k in deciding for k in range(leaves.size)]
+        by_value += [False, True] * len(list(region.construct.items())) + [True] * len(
+            region.launch_arguments()
+        )
+        recipe = bytes([*by_value, is_mapped])
+        empty = (recordings, pending, unreported) if region.construct.offloaded else (recordings,)
+        self.shortcut = Shortcut(leaves.gather, pack(len(region.inputs)), recipe, empty, {})
+        self._sign = native.signature(recipe)
+        self._seen: dict[bytes, object] = {}
+
+    def learn(self, call: Call, launch: Launch, held: Held | None) -> None:
+        """Takes note of a launch that has succeeded. It is worth a replay once it has come twice."""
+        program, replays, values, scalars = self._program, self.shortcut.replays, call.given, call.scalars
+        if self._is_gathered:
+            values = (*call.arrays, *scalars, *values[len(program.region.inputs) :])
+        if (key := self._sign(*values)) is None:
+            return
+        mappings = tuple(held.mappings) if held else ()
+        if self._seen.get(key) != mappings:
+            if len(self._seen) >= _REMEMBERED:
+                self._seen.clear()
+                replays.clear()
+            self._seen[key] = mappings
+            return
+        signed = [values[k] for k in (*self._arrays, *self._scalars)] + list(values[self._size :])
+        parts = list(_parts(signed))
+        # Another thread, or a signal handler, may have changed these while the kernel ran.
+        now = tuple(map(view_of, call.arrays)), stamps.epoch.value, stamps.thread.stamp
+        if now != (call.views, call.epoch, call.stamp) or not all(map(_is_read, parts)):
+            return
+        plan = program.plan(launch, scalars)
+        arguments = plan.pack(0, plan.fixed, *scalars, *(0 for _ in plan.copies))
+        arguments = arguments[: len(arguments) - 8 * len(plan.copies)]
+        alive = [(type(part), part.dtype) for part in parts if isinstance(part, np.ndarray)]
+        replays[key] = Replay(arguments, self._patches(plan), *self._way(launch, plan, held), alive)
+
+    def _patches(self, plan: Plan) -> bytes:
+        arrays, first = self._program.kernel.arrays, 1 + len(plan.fixed) // 8
+        patches = [(first + k, source, 0) for k, source in enumerate(self._scalars)]
+        for array, position in () if self._is_mapped else zip(arrays, plan.addresses, strict=True):
+            offset = array.within[1] if array.within else 0
+            patches.append((position, self._arrays[arrays.index(array.whole)], offset))
+        return pack(*(word for patch in patches for word in patch))
+
+    def _way(
+        self, launch: Launch, plan: Plan, held: Held | None
+    ) -> tuple[Kernel | None, Callable[[bytes, Any], Any] | None]:
+        program = self._program
+        if launch.backend.info.kind in ("host", "virtual"):
+            kernel = _kernel(program, plan)
+            if not (held or plan.copies or program.cells):
+                return kernel, None
+            run = self.native.run(kernel)
+        else:
+            run = _on_gpu(program, launch, plan)
+        if plan.copies:
+            run = functools.partial(_with_copies, run, launch, plan)
+        if held and launch.device:
+            return None, launch.device.table.repeater(held, str(program.region.location), run)
+        return None, lambda arguments, values: program.with_cells(run(arguments), values)
+
+
+def for_program(program: Program, is_mapped: bool) -> Shortcuts | None:
+    """None if each of its launches needs Python: to print, or to check that device memory is still there."""
+    if program.is_transcribed or program.in_place or program.region.construct.device_pointers:
+        return None
+    native = launcher.load()
+    return Shortcuts(native, program, is_mapped) if native else None
+
+
+def before(otherwise: Callable[..., Any], found: Sequence[Shortcuts]) -> Callable[..., Any]:
+    """The launcher, which calls `otherwise` for what none of these has."""
+    return found[0].native.launch(otherwise, [each.shortcut for each in found])
+
+
+def _parts(values: Sequence[object]) -> Iterator[object]:
+    for value in values:
+        if type(value) is slice:
+            yield from _parts((value.start, value.stop, value.step))
+        else:
+            yield from _parts(value) if type(value) is tuple else [value]
+
+
+def _is_read(part: object) -> bool:
+    """Whether its signature says all about it. That of a list, say, is only an address."""
+    return type(part) in objects.SCALARS or isinstance(part, np.ndarray) or part is None or part is Ellipsis
+
+
+def _kernel(program: Program, plan: Plan) -> Kernel:
+    entry = ctypes.c_size_t.from_buffer(plan.function.handle).value
+    words = [entry, plan.teams, plan.threads, max(Report.RESULTS, plan.words_to_read)]
+    results = [r for r in program.results if r and r.when is None and r.dtype.char in launcher.LETTERS]
+    is_plain = len(results) == len(program.results) and not (plan.is_empty and results)
+    words += [word for result in results for word in (result.position, ord(result.dtype.char))]
+    types = tuple(None if result.is_weak else result.dtype.type for result in results) if is_plain else None
+    return Kernel(pack(*words), types, lambda report: program.read(plan, memoryview(report).cast("Q")))
+
+
+def _on_gpu(program: Program, launch: Launch, plan: Plan) -> Run:
+    shelf, read, count = plan.shelf, program.read, plan.words_to_read
+    prepared: dict[
+        Mailbox, tuple[bytes, Callable[[bytes], None]]
+    ] = {}  # a mailbox serves one launch at a time
+
+    def run(arguments: bytes) -> Sequence[object]:
+        box = shelf.take()
+        try:
+            if box not in prepared:
+                report = box.host_address, box.address, 8 * count
+                start = launch.backend.prepare(
+                    plan.function, len(arguments), plan.teams, plan.threads, *report
+                )
+                prepared[box] = pack(box.address), start
+            address, start = prepared[box]
+            start(address + arguments[8:])
+        except BaseException:
+            prepared.pop(box, None)
+            box.close()
+            raise
+        try:
+            return read(plan, box.words)
+        finally:
+            shelf.put_back(box)
+
+    return run
+
+
+def _with_copies(run: Run, launch: Launch, plan: Plan, arguments: bytes) -> Sequence[object]:
+    return Program.with_copies(launch, plan, lambda addresses: run(arguments + pack(*addresses)))
