@@ -231,10 +231,9 @@ def test_scalars_that_steer_indices_are_checked(anywhere, warm):
 
 def test_an_integer_that_does_not_fit_is_not_cut_short(on_host, warm):
     warm(scale, x := np.ones(2), y := np.ones(2), 2)
-    scale(x, y, 2**63)
-    assert y[0] == 2.0**63
-    with pytest.raises((CompileError, OverflowError)):
-        scale(x, y, 2**70)
+    for large in 2**63, 2**70:
+        scale(x, y, large)
+        assert y[0] == large
 
 
 def test_a_kernels_error_is_raised_and_then_gone(anywhere, warm, in_python, tmp_path):
@@ -276,8 +275,7 @@ def test_globals_attributes_and_functions_are_read_afresh(on_host, warm, in_pyth
     assert (first.run(), m.direct(first.x)) == (13, 9)
     warm(first.run)
     m.step.__code__ = (lambda v: -v).__code__
-    with pytest.raises(CompileError, match="source|changed"):
-        first.run()
+    assert first.run() == -4
     del first.x
     with pytest.raises(AttributeError):
         first.run()
@@ -389,20 +387,19 @@ def test_a_running_kernel_keeps_its_mappings_and_lets_other_threads_run(on_virtu
             out[0] = seen
 
     flag, out = np.ones(1, int), np.zeros(1, int)
-    with present(flag):
+    with present(flag), concurrent.futures.ThreadPoolExecutor(1) as other:
         omp("target enter data map(to: out)")
-        warm(wait_for, flag, out)
+        other.submit(warm, wait_for, flag, out).result()
         flag[0] = 0
         omp("target update to(flag)")
         mapping = on_virtual.table.mapping_at(omp.get_mapped_ptr(out, 0))
-        thread = threading.Thread(target=wait_for, args=(flag, out), daemon=True)
-        thread.start()
-        while mapping.count < 2 and thread.is_alive():
-            thread.join(0.001)
+        waiting = other.submit(wait_for, flag, out)
+        for _ in range(1000):
+            if mapping.count < 2:
+                concurrent.futures.wait([waiting], 0.01)
         omp("target exit data map(release: out)")
         flag[0] = 5
         omp("target update to(flag)")
-        thread.join(10)
     assert (out[0], in_python) == (5, [])
 
 

@@ -60,16 +60,16 @@ class Shortcuts:
                 replays.clear()
             self._seen[key] = mappings
             return
-        signed = [values[k] for k in (*self._arrays, *self._scalars)] + list(values[self._size :])
-        parts = list(_parts(signed))
+        positions = [*self._arrays, *self._scalars, *range(self._size, len(values))]
+        parts = [(part, self.shortcut.recipe[k]) for k in positions for part in _parts(values[k])]
         # Another thread, or a signal handler, may have changed these while the kernel ran.
         now = tuple(map(view_of, call.arrays)), stamps.epoch.value, stamps.thread.stamp
-        if now != (call.views, call.epoch, call.stamp) or not all(map(_is_read, parts)):
+        if now != (call.views, call.epoch, call.stamp) or not all(_is_signed(*part) for part in parts):
             return
         plan = program.plan(launch, scalars)
         arguments = plan.pack(0, plan.fixed, *scalars, *(0 for _ in plan.copies))
         arguments = arguments[: len(arguments) - 8 * len(plan.copies)]
-        alive = [(type(part), part.dtype) for part in parts if isinstance(part, np.ndarray)]
+        alive = [(type(part), part.dtype) for part, _ in parts if isinstance(part, np.ndarray)]
         replays[key] = Replay(arguments, self._patches(plan), *self._way(launch, plan, held), alive)
 
     def _patches(self, plan: Plan) -> bytes:
@@ -111,17 +111,20 @@ def before(otherwise: Callable[..., Any], found: Sequence[Shortcuts]) -> Callabl
     return found[0].native.launch(otherwise, [each.shortcut for each in found])
 
 
-def _parts(values: Sequence[object]) -> Iterator[object]:
-    for value in values:
-        if type(value) is slice:
-            yield from _parts((value.start, value.stop, value.step))
-        else:
-            yield from _parts(value) if type(value) is tuple else [value]
+def _parts(value: object) -> Iterator[object]:
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    if type(value) is tuple:
+        for part in value:
+            yield from _parts(part)
+    else:
+        yield value
 
 
-def _is_read(part: object) -> bool:
-    """Whether its signature says all about it. That of a list, say, is only an address."""
-    return type(part) in objects.SCALARS or isinstance(part, np.ndarray) or part is None or part is Ellipsis
+def _is_signed(part: object, by_value: int) -> bool:
+    """Whether its signature says all that matters. That of a list is only an address, and an array's has no element."""
+    is_array = isinstance(part, np.ndarray) and not by_value
+    return is_array or type(part) in objects.SCALARS or part is None or part is Ellipsis
 
 
 def _kernel(program: Program, plan: Plan) -> Kernel:
