@@ -229,6 +229,38 @@ def test_scalars_that_steer_indices_are_checked(anywhere, warm):
     assert y.tolist() == [6, 7, 0, 1]
 
 
+@pytest.mark.parametrize("kind", [int, np.int16])
+def test_an_index_that_never_repeats_needs_no_python_while_it_is_in_range(anywhere, in_python, kind):
+    x, y = np.arange(100.0), np.zeros(4)
+    with present(x, y):
+        for k in [*range(40, 97), *range(39, -1, -1)]:
+            shifted(x, y, 4, kind(k))
+        assert len(in_python) <= WARM
+        for k in 97, -101, 97:
+            with pytest.raises(IndexError):
+                shifted(x, y, 4, kind(k))
+        for k in [*range(-9, 9), -1]:
+            shifted(x, y, 3, kind(k))
+    assert y[:3].tolist() == [99, 0, 1]
+
+
+@pytest.mark.parametrize("index", ["i + j", "j * k", "i * k - j", "j % 7 + k // 3", "abs(j) if k > 2 else i"])
+def test_a_walk_of_two_indices_matches_python(on_host, in_python, tmp_path, index):
+    kernel, x = loop_over(tmp_path, "y, x, j, k", f"y[i] = x[{index}]"), np.arange(30.0)
+
+    def outcome(function, *args):
+        try:
+            function(y := np.zeros(3), x, *args)
+        except IndexError:
+            return None
+        return y.tolist()
+
+    rng = np.random.default_rng(0)
+    for j, k in [*rng.integers(0, 6, (30, 2)).tolist(), *rng.integers(-35, 35, (300, 2)).tolist()]:
+        assert outcome(kernel, j, k) == outcome(kernel.py_func, j, k)
+    assert len(in_python) < 320
+
+
 def test_an_integer_that_does_not_fit_is_not_cut_short(on_host, warm):
     warm(scale, x := np.ones(2), y := np.ones(2), 2)
     for large in 2**63, 2**70:

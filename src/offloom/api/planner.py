@@ -1,5 +1,6 @@
 """Works out how a kernel is launched on given arrays, and compiles the code that this needs."""
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -89,15 +90,20 @@ class Planner:
 
     def plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
         try:
-            return self._plan(launch, scalars)
+            return self._plan(launch, self.prover(launch)(scalars, scalars))
         except (CompileError, LaunchError) as error:
             raise type(error)(self.region.location.describe(str(error))) from None
 
-    def _plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
+    def prover(self, launch: Launch) -> Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]:
+        """From bounds on the scalars to all that a plan knows of them. So equal proofs can share a plan."""
+        views, _ = with_fields(self.kernel, launch.views, None)
+        return functools.partial(self._prove, [view.shape for view in views])
+
+    def _plan(self, launch: Launch, proof: tuple[Any, ...]) -> Plan:
         kernel, backend, device = self.kernel, launch.backend, launch.device
         views, sections = with_fields(kernel, launch.views, launch.sections)
         launch = launch._replace(views=views)
-        proven, trips, thread_trips, sizes, lengths = self._prove([view.shape for view in views], scalars)
+        proven, trips, thread_trips, sizes, lengths = proof
         if trips is not None and trips >= 1 << 63:
             raise LaunchError(f"the loop has {trips} iterations, and the limit is 2**63 - 1.")
         gpu = device if device and device.kind not in ("host", "virtual") else None
@@ -126,7 +132,9 @@ class Planner:
         threads = geometry.team_size(backend, request, work, function.max_threads)
         shape = Geometry(geometry.team_count(backend, function, request, work, threads), threads)
         cost = self._workload.cost(lengths)
-        pieces = (shape.teams * threads, math.inf) if work.is_nested else (trips, cost)
+        pieces: tuple[int | None, float] = (
+            (shape.teams * threads, math.inf) if work.is_nested else (trips, cost)
+        )
         workers, chunks = (1, 1) if gpu else geometry.share(backend, request, shape, *pieces, MAX_WORKERS)
         number = (device or devices.host()).number if self._asks_device else 0
         words = [number, backend.info.kind == "host", workers, chunks]

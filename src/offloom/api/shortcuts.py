@@ -5,7 +5,7 @@ A launch is handed over only after it has succeeded in Python, under a signature
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from offloom.runtime.present import Held
 from offloom.runtime.tasks import pending, unreported
 
 _REMEMBERED = 2048  # signatures, for each region and set of types
+_RANGES = 4  # for one signature
 
 Run = Callable[[bytes], Sequence[object]]
 
@@ -35,42 +36,79 @@ class Shortcuts:
         region, leaves = program.region, program.fetcher.leaves()
         self._is_gathered, self._arrays, self._scalars = bool(leaves.gather), leaves.arrays, leaves.scalars
         self._size = leaves.size
-        deciding = {leaves.scalars[k] for k in program.deciding}
-        by_value = [k in deciding for k in range(leaves.size)]
-        by_value += [False, True] * len(list(region.construct.items())) + [True] * len(
-            region.launch_arguments()
-        )
-        recipe = bytes([*by_value, is_mapped])
+        self._deciding = {leaves.scalars[k] for k in program.deciding}
+        others = [False, True] * len(list(region.construct.items())) + [True] * len(region.launch_arguments())
         empty = (recordings, pending, unreported) if region.construct.offloaded else (recordings,)
-        self.shortcut = Shortcut(leaves.gather, pack(len(region.inputs)), recipe, empty, {})
-        self._sign = native.signature(recipe)
-        self._seen: dict[bytes, object] = {}
+
+        def shortcut(exact: Collection[int]) -> Shortcut:
+            recipe = bytes([*(k in exact for k in range(leaves.size)), *others, is_mapped])
+            return Shortcut(leaves.gather, pack(len(region.inputs)), recipe, empty, {})
+
+        # The scalars that steer indices are in one's signatures. The other's replays have bounds for them.
+        self._exact, self._ranged = shortcut(self._deciding), shortcut(())
+        self.shortcuts = [self._ranged, self._exact] if self._deciding else [self._exact]
+        self._sign_exact, self._sign_ranged = (
+            native.signature(s.recipe) for s in (self._exact, self._ranged)
+        )
+        self._seen: dict[tuple[bool, bytes], object] = {}
 
     def learn(self, call: Call, launch: Launch, held: Held | None) -> None:
-        """Takes note of a launch that has succeeded. It is worth a replay once it has come twice."""
-        program, replays, values, scalars = self._program, self.shortcut.replays, call.given, call.scalars
+        """Takes note of a launch that has succeeded. It is worth a replay once its like has come before."""
+        values, mappings = call.given, tuple(held.mappings) if held else ()
         if self._is_gathered:
-            values = (*call.arrays, *scalars, *values[len(program.region.inputs) :])
-        if (key := self._sign(*values)) is None:
+            values = (*call.arrays, *call.scalars, *values[len(self._program.region.inputs) :])
+        if (key := self._sign_exact(*values)) is None:
             return
-        mappings = tuple(held.mappings) if held else ()
-        if self._seen.get(key) != mappings:
-            if len(self._seen) >= _REMEMBERED:
-                self._seen.clear()
-                replays.clear()
-            self._seen[key] = mappings
-            return
+        if self._has_come((True, key), mappings):
+            if replay := self._replay(call, values, launch, held):
+                self._exact.replays[key] = replay
+        elif self._deciding and (key := self._sign_ranged(*values)):
+            if not self._has_come((False, key), mappings):
+                self._ranged.replays.pop(key, None)  # they are for mappings that have ended
+            elif (bounds := self._bounds(launch, call.scalars)) and (
+                replay := self._replay(call, values, launch, held)
+            ):
+                earlier = _first(self._ranged.replays.get(key), _RANGES - 1)
+                self._ranged.replays[key] = replay._replace(bounds=bounds, otherwise=earlier)
+
+    def _has_come(self, key: tuple[bool, bytes], mappings: object) -> bool:
+        if self._seen.get(key) == mappings:
+            return True
+        if len(self._seen) >= _REMEMBERED:
+            for remembered in self._seen, self._exact.replays, self._ranged.replays:
+                remembered.clear()
+        self._seen[key] = mappings
+        return False
+
+    def _bounds(self, launch: Launch, scalars: tuple[Any, ...]) -> bytes | None:
+        """Ranges around the deciding scalars, over which the same is proven. None if there is only this point."""
+        program, ends = self._program, (list(scalars), list(scalars))
+        if not all(isinstance(scalars[k], int) and scalars[k] < 1 << 63 for k in program.deciding):
+            return None
+        prove = program.prover(launch)
+        proof = prove(*ends)
+        for k in program.deciding:
+            least, greatest = program.kernel.scalars[k].type.limits
+            for end, limit in zip(ends, (least, min(greatest, (1 << 63) - 1)), strict=True):
+                _stretch(end, k, limit, lambda: prove(*ends) == proof)
+        triples = ((self._scalars[k], ends[0][k], ends[1][k]) for k in program.deciding)
+        is_point = all(ends[0][k] == ends[1][k] for k in program.deciding)
+        return None if is_point else pack(*(word for triple in triples for word in triple))
+
+    def _replay(
+        self, call: Call, values: tuple[Any, ...], launch: Launch, held: Held | None
+    ) -> Replay | None:
         positions = [*self._arrays, *self._scalars, *range(self._size, len(values))]
-        parts = [(part, self.shortcut.recipe[k]) for k in positions for part in _parts(values[k])]
+        parts = [(part, self._exact.recipe[k]) for k in positions for part in _parts(values[k])]
         # Another thread, or a signal handler, may have changed these while the kernel ran.
         now = tuple(map(view_of, call.arrays)), stamps.epoch.value, stamps.thread.stamp
         if now != (call.views, call.epoch, call.stamp) or not all(_is_signed(*part) for part in parts):
-            return
-        plan = program.plan(launch, scalars)
-        arguments = plan.pack(0, plan.fixed, *scalars, *(0 for _ in plan.copies))
+            return None
+        plan = self._program.plan(launch, call.scalars)
+        arguments = plan.pack(0, plan.fixed, *call.scalars, *(0 for _ in plan.copies))
         arguments = arguments[: len(arguments) - 8 * len(plan.copies)]
         alive = [(type(part), part.dtype) for part, _ in parts if isinstance(part, np.ndarray)]
-        replays[key] = Replay(arguments, self._patches(plan), *self._way(launch, plan, held), alive)
+        return Replay(arguments, self._patches(plan), *self._way(launch, plan, held), alive)
 
     def _patches(self, plan: Plan) -> bytes:
         arrays, first = self._program.kernel.arrays, 1 + len(plan.fixed) // 8
@@ -108,7 +146,22 @@ def for_program(program: Program, is_mapped: bool) -> Shortcuts | None:
 
 def before(otherwise: Callable[..., Any], found: Sequence[Shortcuts]) -> Callable[..., Any]:
     """The launcher, which calls `otherwise` for what none of these has."""
-    return found[0].native.launch(otherwise, [each.shortcut for each in found])
+    return found[0].native.launch(otherwise, [shortcut for each in found for shortcut in each.shortcuts])
+
+
+def _stretch(end: list[int], k: int, limit: int, holds: Callable[[], bool]) -> None:
+    """Moves `end[k]` towards the limit, as far as `holds` allows: by steps that double, and then that halve."""
+    step, grows = 1, True
+    while step and end[k] != limit:
+        before = end[k]
+        end[k] += max(-step, min(step, limit - before))
+        if not holds():
+            end[k], grows = before, False
+        step = 2 * step if grows else step // 2
+
+
+def _first(replay: Replay | None, count: int) -> Replay | None:
+    return replay._replace(otherwise=_first(replay.otherwise, count - 1)) if replay and count else None
 
 
 def _parts(value: object) -> Iterator[object]:

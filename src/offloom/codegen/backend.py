@@ -83,6 +83,25 @@ def optimised(
     return module
 
 
+def compiled_quickly(text: str, target: Target, level: int) -> bytes:
+    """An object for this process, in a fraction of the optimiser's time. Call with the lock."""
+    quick = binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=level, codemodel="jitdefault", jit=True
+    )
+    with binding.parse_assembly(f'target datalayout = "{quick.target_data}"\n{text}') as module:
+        module.triple = target.triple
+        module.verify()
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(
+            module,
+            binding.create_pass_builder(quick, binding.create_pipeline_tuning_options(speed_level=0)),
+        )
+        code: bytes = quick.emit_object(module)
+    return code
+
+
 def key(text: str, target: Target, *more: object) -> str:
     """Names everything that shapes the machine code."""
     with open(__file__, encoding="utf-8") as settings:

@@ -3,10 +3,11 @@
 It is the same for all kernels, and decides nothing. What it is to do is in the tuples below.
 """
 
+import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -47,6 +48,10 @@ class Replay(NamedTuple):
     # If there is no kernel, this gets the arguments and what was gathered. It may give NotImplemented.
     launch: Callable[[bytes, Any], Any] | None
     alive: object  # whatever has its address in the signature
+    bounds: bytes = (
+        b""  # three words each: the position of a value, and the least and the greatest that it may be
+    )
+    otherwise: "Replay | None" = None  # for values outside those
 
 
 class _Kernel(IntEnum):
@@ -78,6 +83,12 @@ def _copy(f: PythonFunction, bytes_: Reg) -> tuple[Reg, Reg]:
     words = f.value(PTR, f"alloca i64, {count}")
     f.call("memcpy", PTR, words, f.contents(bytes_), f.length(bytes_))
     return words, count
+
+
+@contextlib.contextmanager
+def _triples(f: PythonFunction, bytes_: Reg) -> Iterator[list[Reg]]:
+    with f.count(i64(0), f.length(bytes_), 24) as at:
+        yield [f.word(f.offset(f.contents(bytes_), at), k) for k in range(3)]
 
 
 def lower() -> Module:
@@ -134,8 +145,7 @@ def _replay(f: PythonFunction) -> None:
     replay, words, gathered = f.parameters
     arguments, count = _copy(f, _part(f, replay, Replay, "arguments"))
     patches, kernel = _part(f, replay, Replay, "patches"), _part(f, replay, Replay, "kernel")
-    with f.count(i64(0), f.length(patches), 24) as at:
-        target, source, addend = (f.word(f.offset(f.contents(patches), at), k) for k in range(3))
+    with _triples(f, patches) as (target, source, addend):
         f.put(arguments, target, f.binary("add", f.word(words, source), addend))
     with f.when(f.invert(f.is_(kernel, None))):
         f.give(f.call("execute", PTR, kernel, arguments))
@@ -145,6 +155,17 @@ def _replay(f: PythonFunction) -> None:
     f.give(outputs)
 
 
+def _within_bounds(f: PythonFunction, first: Reg, words: Reg, misses: str) -> Reg:
+    candidate, top = f.variable(first), f.label()
+    f.start(top)
+    f.jump_unless(f.invert(f.is_(replay := f.get(candidate), None)), misses)
+    f.set(candidate, _part(f, replay, Replay, "otherwise"))
+    with _triples(f, _part(f, replay, Replay, "bounds")) as (position, least, greatest):
+        value = f.word(words, position)
+        f.jump_unless(f.binary("and", f.compare("sle", least, value), f.compare("sle", value, greatest)), top)
+    return replay
+
+
 def _attempt(f: PythonFunction) -> None:
     """The outputs, or NotImplemented if the shortcut does not have this launch."""
     shortcut, given, count = f.parameters
@@ -152,6 +173,8 @@ def _attempt(f: PythonFunction) -> None:
     inputs = f.word(f.contents(_part(f, shortcut, Shortcut, "input_count")), 0)
     values, value_count, misses = f.variable(given), f.variable(inputs), f.label()
     gathered, key, outputs, done = f.variable(NULL), f.variable(NULL), f.variable(NULL), f.label()
+    replays = _part(f, shortcut, Shortcut, "replays")
+    f.jump_unless(f.compare("ne", f.call("PyDict_Size", I64, replays), 0), misses)
     with f.when(f.invert(f.is_(gather, None))):
         f.set(gathered, f.give_if_failed(f.call("PyObject_Vectorcall", PTR, gather, given, inputs, NULL)))
         f.jump_unless(f.is_(f.field(f.get(gathered), objects.TYPE, PTR), tuple), misses)
@@ -163,8 +186,9 @@ def _attempt(f: PythonFunction) -> None:
     runs = f.get(values), f.get(value_count), others, f.binary("sub", count, inputs)
     f.set(key, f.call(SIGN, PTR, *runs, _part(f, shortcut, Shortcut, "recipe"), words))
     f.jump_unless(f.compare("ne", f.get(key), NULL), done)
-    replay = f.call("PyDict_GetItem", PTR, _part(f, shortcut, Shortcut, "replays"), f.get(key))
-    f.jump_unless(f.compare("ne", replay, NULL), misses)
+    first = f.call("PyDict_GetItem", PTR, replays, f.get(key))
+    f.jump_unless(f.compare("ne", first, NULL), misses)
+    replay = _within_bounds(f, first, words, misses)
     f.call("Py_IncRef", "void", replay)  # another thread may forget it while the kernel runs
     passed = f.select(f.compare("eq", f.get(gathered), NULL), f.known(None), f.get(gathered))
     f.set(outputs, f.call("replay", PTR, replay, words, passed))

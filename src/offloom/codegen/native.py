@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding
@@ -37,15 +38,17 @@ class _Engine:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.llvm))
         self.loaded: dict[str, int] = {}
         names = [threads.RUN, threads.POLL, threads.WORKER, threads.STATE]
-        run, poll, worker, state = self.load_support(threads.lower(processor), names)
+        # The pool mostly waits, so its code need not be good. On Arm, level 0 would need GlobalISel.
+        level = 0 if processor.is_x86 else 1
+        run, poll, worker, state = self.load_support(threads.lower(processor), names, level)
         binding.add_symbol(threads.RUN, run)
         binding.add_symbol(threads.POLL, poll)
         pool.attach(worker, state)
 
-    def load_support(self, module: Module, names: list[str]) -> list[int]:
+    def load_support(self, module: Module, names: list[str], level: int) -> list[int]:
         text = str(module)
-        if (key := backend.key(text, self.target)) not in self.loaded:
-            self.load(module, key, text, vectorize=False)
+        if (key := backend.key(text, self.target, "support", level)) not in self.loaded:
+            self._add(module, key, lambda: backend.compiled_quickly(text, self.target, level))
             self.loaded[key] = 0
         return [self.llvm.get_global_value_address(name) for name in names]
 
@@ -56,6 +59,9 @@ class _Engine:
             )
             return code
 
+        return self._add(module, key, build)
+
+    def _add(self, module: Module, key: str, build: Callable[[], bytes]) -> bool:
         own = {threads.RUN, threads.POLL, *(function.name for function in module.functions)}
         for name, declaration in module.declarations.items():
             if declaration.startswith("declare") and name not in own and not name.startswith("llvm."):
@@ -82,7 +88,7 @@ def _engine() -> _Engine:
 def load_support(module: Module, names: list[str]) -> list[int]:
     """Loads code that is not a kernel, and gives the addresses of those of its symbols."""
     with backend.lock:
-        return _engine().load_support(module, names)
+        return _engine().load_support(module, names, level=1)
 
 
 def compile_kernel(kernel: ir.Kernel, facts: Facts) -> Image:

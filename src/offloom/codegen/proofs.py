@@ -78,7 +78,7 @@ _RULES = {rule.__name__: rule for rule in (_mul, _floordiv, _mod, _and, _shl, _s
 
 
 def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
-    """Also gives the positions of the scalars that matter to it."""
+    """It takes the least and the greatest value of each scalar. Also gives the positions of those that matter."""
     analysis = _Intervals(kernel)
     analysis.block(kernel.body, analysis.parameters)
     result = f"return ({''.join(f'{proof}, ' for proof in analysis.proofs)}), {analysis.trips}, "
@@ -93,11 +93,12 @@ def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
             lines.append(text)
     shapes = "".join(f"({''.join(f'{analysis.names[n]}, ' for n in a.shape)}), " for a in kernel.arrays)
     scalars = "".join(f"{analysis.names[scalar]}, " for scalar in kernel.scalars)
-    head = ["def prove(shapes, scalars):", f"({shapes}) = shapes", f"({scalars}) = scalars"]
+    head = ["def prove(shapes, least, greatest):", f"({shapes}) = shapes"]
+    head += [f"({scalars}) = least", f"({scalars.upper()}) = greatest"]
     namespace: dict[str, Any] = dict(_RULES)
     exec("\n ".join([*head, *reversed(lines)]), namespace)
     prove: Prover = namespace["prove"]
-    mentioned = set(re.findall(r"\bp\d+\b", " ".join(lines)))
+    mentioned = set(re.findall(r"\bp\d+\b", " ".join(lines).lower()))
     return prove, [k for k, scalar in enumerate(kernel.scalars) if analysis.names[scalar] in mentioned]
 
 
@@ -112,6 +113,7 @@ class _Intervals:
         params = [*(extent for array in kernel.arrays for extent in array.shape), *kernel.scalars]
         self.names = {param: f"p{k}" for k, param in enumerate(params)}
         self.parameters: Known = {self.number(p): (name, name) for p, name in self.names.items()}
+        self.parameters |= {self.number(p): (self.names[p], self.names[p].upper()) for p in kernel.scalars}
         self.lines: list[tuple[Interval, str]] = []
         self.proofs: list[str] = []
         self.trips = "None"
