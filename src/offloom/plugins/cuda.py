@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from offloom.errors import DeviceError, ImageError, LaunchError
 from offloom.plugins import cuda_driver as cu
+from offloom.plugins import cuda_staging
 from offloom.plugins.base import Backend, Cause, DeviceInfo, Function, OutOfMemoryError, Verdict
 from offloom.plugins.cuda_driver import Attribute, Driver, DriverError, Status
 from offloom.plugins.locks import fork_safe_lock
@@ -282,6 +283,7 @@ class CudaBackend(Backend):
         self.info = info
         self._context = context
         self._max_pitch = max_pitch
+        self._staging = cuda_staging.Staging(context)
         self._modules: dict[bytes, int] = {}
 
     def allocate(self, nbytes: int) -> int:
@@ -310,22 +312,10 @@ class CudaBackend(Backend):
             return driver.get("cuMemGetInfo_v2", c_size_t())
 
     def copy_to_device(self, target: int, source: int, nbytes: int, rows: int = 1, pitch: int = 0) -> None:
-        shape = cu.Memcpy2D(
-            srcMemoryType=cu.CU_MEMORYTYPE_HOST,
-            srcHost=source,
-            dstMemoryType=cu.CU_MEMORYTYPE_DEVICE,
-            dstDevice=target,
-        )
-        self._copy("cuMemcpyHtoDAsync_v2", shape, target, source, nbytes, rows, pitch)
+        self._copy(target, source, nbytes, rows, pitch, to_device=True)
 
     def copy_to_host(self, target: int, source: int, nbytes: int, rows: int = 1, pitch: int = 0) -> None:
-        shape = cu.Memcpy2D(
-            srcMemoryType=cu.CU_MEMORYTYPE_DEVICE,
-            srcDevice=source,
-            dstMemoryType=cu.CU_MEMORYTYPE_HOST,
-            dstHost=target,
-        )
-        self._copy("cuMemcpyDtoHAsync_v2", shape, target, source, nbytes, rows, pitch)
+        self._copy(target, source, nbytes, rows, pitch, to_device=False)
 
     def load(self, image: bytes | int, name: str) -> Function:
         if not isinstance(image, bytes):
@@ -391,17 +381,25 @@ class CudaBackend(Backend):
         with self._context as driver:
             driver.call("cuStreamSynchronize", self._context.stream)
 
-    def _copy(
-        self, linear: str, shape: cu.Memcpy2D, target: int, source: int, nbytes: int, rows: int, pitch: int
-    ) -> None:
+    def _copy(self, target: int, source: int, nbytes: int, rows: int, pitch: int, *, to_device: bool) -> None:
+        if rows == 1 and nbytes >= cuda_staging.LEAST_NBYTES:
+            self.wait()
+            if self._staging.copy(target, source, nbytes, to_device):
+                return
         with self._context as driver:
             stream = self._context.stream
             try:
                 if rows > 1 and pitch <= self._max_pitch:
-                    shape.srcPitch = shape.dstPitch = pitch
-                    shape.WidthInBytes, shape.Height = nbytes, rows
+                    shape = cu.Memcpy2D(srcPitch=pitch, dstPitch=pitch, WidthInBytes=nbytes, Height=rows)
+                    if to_device:
+                        shape.srcMemoryType, shape.srcHost = cu.CU_MEMORYTYPE_HOST, source
+                        shape.dstMemoryType, shape.dstDevice = cu.CU_MEMORYTYPE_DEVICE, target
+                    else:
+                        shape.srcMemoryType, shape.srcDevice = cu.CU_MEMORYTYPE_DEVICE, source
+                        shape.dstMemoryType, shape.dstHost = cu.CU_MEMORYTYPE_HOST, target
                     driver.call("cuMemcpy2DAsync_v2", shape, stream)
                 else:
+                    linear = "cuMemcpyHtoDAsync_v2" if to_device else "cuMemcpyDtoHAsync_v2"
                     for row in range(rows):
                         driver.call(linear, target + row * pitch, source + row * pitch, nbytes, stream)
             finally:

@@ -66,6 +66,7 @@ CU_LAUNCH_PARAM_BUFFER_POINTER = 1
 CU_LAUNCH_PARAM_BUFFER_SIZE = 2
 CU_MEMORYTYPE_HOST = 1
 CU_MEMORYTYPE_DEVICE = 2
+CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_STREAM_NON_BLOCKING = 1
 UUID_NBYTES = 16
 
@@ -128,6 +129,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuStreamSynchronize": (Handle,),
     "cuMemAlloc_v2": (POINTER(CUdeviceptr), c_size_t),
     "cuMemFree_v2": (CUdeviceptr,),
+    "cuMemAllocHost_v2": (POINTER(c_void_p), c_size_t),
+    "cuPointerGetAttribute": (c_void_p, c_int, CUdeviceptr),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemcpyHtoDAsync_v2": (CUdeviceptr, c_void_p, c_size_t, Handle),
     "cuMemcpyDtoHAsync_v2": (c_void_p, CUdeviceptr, c_size_t, Handle),

@@ -9,6 +9,10 @@ from offloom.runtime.events import Event, EventKind, emit, recordings
 from offloom.runtime.mappings import Item, Mapping, Place
 from offloom.runtime.pool import Pool
 
+# A GPU's copy engine is slow on short rows. It is quicker to send them with the gaps between them.
+_MAX_SPARSENESS = 8
+_MAX_FILLED_PITCH = 256  # well within a page, so the host's gaps can be read
+
 
 class Transfers:
     def __init__(self, number: int, backend: Backend, pool: Pool) -> None:
@@ -40,9 +44,13 @@ class Transfers:
 
     def _copy(self, direction: EventKind, item: Item, place: Place, location: str) -> None:
         began = perf_counter() if recordings else 0.0
-        offset = place.mapping.offset
+        mapping, offset = place.mapping, place.mapping.offset
         for address, width, rows, pitch in place.footprint.rows():
             if direction == "to_device":
+                if rows > 1 and pitch <= min(_MAX_SPARSENESS * width, _MAX_FILLED_PITCH):
+                    is_unused = mapping.block and mapping.pieces == [place.footprint]
+                    if is_unused and self._backend.info.kind in ("nvidia", "amd"):
+                        width, rows, pitch = (rows - 1) * pitch + width, 1, 0
                 self._backend.copy_to_device(address + offset, address, width, rows, pitch)
             else:
                 self._backend.copy_to_host(address, address + offset, width, rows, pitch)
