@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from offloom.api.arrays import Sections, extent
 from offloom.api.fields import with_fields
-from offloom.codegen import abi, dependence, proofs
+from offloom.codegen import abi, batches, dependence, proofs, tallies
 from offloom.codegen.abi import Facts, Layout, Report
 from offloom.codegen.image import Image
 from offloom.codegen.workers import MAX_WORKERS
@@ -116,13 +116,18 @@ class Planner:
             facts = facts._replace(proven=(False,) * len(proven))
         request, facts = self._request(launch.request, facts, sizes)
         each = self._copy_nbytes(launch.views)
+        shared = tallies.find(kernel) if gpu and each else {}
+        spaces = {array: ir.Space.TEAM_COPIES if array in shared else array.space for array in each}
         work = self._work._replace(
             trips=trips,
             thread_trips=min(thread_trips, 1 << 30),
-            thread_nbytes=sum(n for array, n in each.items() if array.space is ir.Space.THREAD_COPIES),
-            team_nbytes=sum(n for array, n in each.items() if array.space is ir.Space.TEAM_COPIES),
+            thread_nbytes=sum(n for array, n in each.items() if spaces[array] is ir.Space.THREAD_COPIES),
+            team_nbytes=sum(n for array, n in each.items() if spaces[array] is ir.Space.TEAM_COPIES),
         )
         geometry.check_shared_memory(backend, work, self._scratch_nbytes)
+        if gpu and not work.is_nested:
+            facts = facts._replace(few_trips=trips is not None and trips <= abi.FEW_TRIPS)
+            work = work._replace(batch=batches.size_for(kernel, facts))
         if work.is_nested and not gpu:
             facts = facts._replace(
                 lone_threads=geometry.team_size(backend, request, work, backend.info.max_threads) == 1
@@ -154,7 +159,7 @@ class Planner:
         shelf = mailbox.shelf(Report.RESULTS + results, results * shape.teams if gpu else 0, gpu)
         to_read = Report.RESULTS + results if sites or results else 0
         counts = {ir.Space.TEAM_COPIES: shape.teams, ir.Space.THREAD_COPIES: shape.teams * threads}
-        copies = tuple(max(1, nbytes * counts[array.space]) for array, nbytes in each.items())
+        copies = tuple(max(1, nbytes * counts[spaces[array]]) for array, nbytes in each.items())
         is_empty = trips == 0 and not work.is_nested
         return Plan(
             function, sites, pack, fixed, *shape, workers, shelf, to_read, is_empty, copies, addresses

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from offloom.ir import nodes as ir
 
 MAX_WARPS = 32
+FEW_TRIPS = 1 << 30  # as no grid is larger, 32 bits then count a batch past the end
 
 
 class Header(IntEnum):
@@ -51,6 +52,7 @@ class Facts(NamedTuple):
     proven: tuple[bool, ...]  # for each of `provable(kernel)`: it is in range without wrapping
     max_lanes: int  # how many iterations of the parallel loop may run in step
     lone_threads: bool = False  # on the CPU: each team is one thread
+    few_trips: bool = False  # on a GPU: the kernel's nest has at most FEW_TRIPS iterations
     # The rest is established only for large launches.
     trips: tuple[int | None, ...] = ()  # for each of `ir.all_ranges`: its length, if that is short and fixed
     share: int = 64  # on the CPU: each system thread has at least this many iterations

@@ -375,8 +375,9 @@ class Emitter(ABC):
         """Each range's counter in that iteration of the nest, which must not be empty."""
         counters = []
         for range_ in nest[:0:-1]:
-            counters.append(self.f.binary("urem", flat, self[range_.trips]))
-            flat = self.f.binary("udiv", flat, self[range_.trips])
+            trips = self.f.convert("trunc", self[range_.trips], flat.element)
+            counters.append(self.f.binary("urem", flat, trips))
+            flat = self.f.binary("udiv", flat, trips)
         return [flat, *reversed(counters)][: len(nest)]
 
     def advance(self, counters: Sequence[Slot], by: Sequence[Reg], nest: Sequence[ir.Range]) -> None:
@@ -385,9 +386,10 @@ class Emitter(ABC):
         for k in reversed(range(len(nest))):
             counter = f.binary("add", f.binary("add", f.get(counters[k]), by[k]), carry)
             if k:
-                overflows = f.compare("uge", counter, self[nest[k].trips])
-                counter = f.binary("sub", counter, f.select(overflows, self[nest[k].trips], 0))
-                carry = f.convert("zext", overflows, I64)
+                trips = f.convert("trunc", self[nest[k].trips], counter.element)
+                overflows = f.compare("uge", counter, trips)
+                counter = f.binary("sub", counter, f.select(overflows, trips, 0))
+                carry = f.convert("zext", overflows, counter.element)
             f.set(counters[k], counter)
 
     def identities(self, parallel: ir.Parallel) -> list[Reg]:

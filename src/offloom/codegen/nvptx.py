@@ -38,6 +38,7 @@ _REGISTERS = {"thread_num": "tid", "num_threads": "ntid", "team_num": "ctaid", "
 class Nvidia(simt.Vendor):
     convention = "ptx_kernel"
     warp_size = 32
+    unrolls = True
 
     def query(self, f: Function, name: str) -> Reg:
         return f.call(f"llvm.nvvm.read.ptx.sreg.{_REGISTERS[name]}.x", I32)

@@ -4,12 +4,12 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from offloom.codegen import abi, operations
+from offloom.codegen import abi, operations, tallies
 from offloom.codegen.abi import Facts, Report
 from offloom.codegen.emitter import parameter_types
-from offloom.codegen.llvm import I1, I32, I64, Function, Module, Reg, Slot, i64
+from offloom.codegen.grid import GridEmitter
+from offloom.codegen.llvm import I1, I32, I64, Function, Module, Reg, Slot, constant, i64, register_type
 from offloom.codegen.plan import fastest_last
-from offloom.codegen.teams import TeamEmitter
 from offloom.ir import nodes as ir
 
 ENTRY = "offloom_kernel"
@@ -22,6 +22,7 @@ class Vendor(ABC):
     convention: str
     warp_size: int
     stack_space = 0
+    unrolls = False  # whether its compiler unrolls loops of unknown length
     scope_of_atomics = ""
     attributes = ""  # of the kernel's function
 
@@ -55,13 +56,14 @@ def lower(kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> tuple[Module, list
     return module, list(emitter.sites)
 
 
-class _ThreadEmitter(TeamEmitter):
+class _ThreadEmitter(GridEmitter):
     def __init__(self, f: Function, kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> None:
-        super().__init__(f, kernel, facts)
+        super().__init__(f, kernel, facts, vendor.unrolls)
         self.vendor, self.scope_of_atomics = vendor, vendor.scope_of_atomics
         self.place = {
             name: f.convert("zext", vendor.query(f, name), I64) for name in sorted(ir.THREAD_QUERIES)
         }
+        self._tallies = tallies.find(kernel)
         warp_words, other_words = abi.shared_words(kernel)
         self._warp_rows = self._shared("rows", 8 * warp_words)
         # First a flag: whether a thread has failed, and at the end whether this team is the last.
@@ -132,7 +134,7 @@ class _ThreadEmitter(TeamEmitter):
                 f.set(slot, value)
             slots = results + self.begin_carrying(parallel.private)
             if nest:
-                self._strided(parallel, nest, first, None, stride, slots)
+                self.strided(parallel, nest, first, None, stride, slots)
             else:
                 self.iteration(parallel.body, parallel.carried, slots)
         f.jump(finished)
@@ -155,34 +157,8 @@ class _ThreadEmitter(TeamEmitter):
         first = f.binary("add", f.binary("mul", place["team_num"], place["num_threads"]), place["thread_num"])
         return first, f.binary("mul", place["num_teams"], place["num_threads"])
 
-    def _strided(
-        self,
-        parallel: ir.Parallel,
-        nest: list[ir.Range],
-        first: Reg,
-        stop: Reg | None,
-        stride: Reg,
-        slots: list[Slot],
-    ) -> None:
-        """Neighbouring threads take neighbouring iterations, so that their accesses coalesce."""
-        f = self.f
-        with f.when(f.compare("ult", first, stop or self.total_trips(parallel))):
-            counters = [f.variable(counter) for counter in self.counters_at(first, nest)]
-            steps, flat = self.counters_at(stride, nest), f.variable(first)
-            f.start(top := f.label())
-            for range_, counter in zip(nest, counters, strict=True):
-                self.enter_iteration(range_, f.get(counter))
-            self.iteration(parallel.body, parallel.carried, slots)
-            if f.is_open:
-                self.advance(counters, steps, nest)
-                f.set(flat, f.binary("add", f.get(flat), stride))
-                with f.when(
-                    f.compare("ult", f.get(flat if stop else counters[0]), stop or self[nest[0].trips])
-                ):
-                    f.jump(top)
-
     def run_block(self, parallel: ir.Parallel, start: Reg, stop: Reg, slots: list[Slot]) -> None:
-        self._strided(parallel, parallel.ranges, start, stop, i64(1), slots)
+        self.strided(parallel, parallel.ranges, start, stop, i64(1), slots)
 
     def share(self, parallel: ir.Parallel, slots: list[Slot]) -> None:
         if parallel.team_chunk or parallel.thread_chunk or not parallel.teams or parallel.size:
@@ -190,13 +166,56 @@ class _ThreadEmitter(TeamEmitter):
         first, stride = (
             self._in_grid() if parallel.threads else (self.place["team_num"], self.place["num_teams"])
         )
-        self._strided(parallel, parallel.ranges, first, None, stride, slots)
+        self.strided(parallel, parallel.ranges, first, None, stride, slots)
 
     def share_in_team(self, parallel: ir.Parallel, start: Reg, stop: Reg, slots: list[Slot]) -> None:
         if parallel.thread_chunk or not parallel.threads:
             return super().share_in_team(parallel, start, stop, slots)
         first = self.f.binary("add", start, self.place["thread_num"])
-        self._strided(parallel, parallel.ranges, first, stop, self.participants(parallel), slots)
+        self.strided(parallel, parallel.ranges, first, stop, self.participants(parallel), slots)
+
+    # Reductions into an array of which the team has one copy
+
+    def address(self, array: ir.Array, indices: Sequence[Reg]) -> Reg:
+        return super().address(
+            array, [self.place["team_num"], *indices[1:]] if array in self._tallies else indices
+        )
+
+    def load(self, load: ir.Load) -> Reg:
+        if (tally := self._tallies.get(load.array)) and load not in tally.fold.body:
+            return constant(register_type(load.type), 0)  # which leaves the store with only what it adds
+        return super().load(load)
+
+    def store(self, store: ir.Store, value: Reg) -> None:
+        if store.array not in self._tallies:
+            return super().store(store, value)
+        address = self.address(store.array, [self[index] for index in store.indices])
+        self.f.value(value.element, f"atomicrmw add {address}, {value} {self.scope_of_atomics} monotonic")
+
+    def loop(self, loop: ir.Loop) -> None:
+        for array, tally in self._tallies.items():
+            if loop is tally.fill:
+                return self._clear(array)
+            if loop is tally.fold and loop.range:
+                slots = self.begin_carrying(loop.carried)
+                self.enter_iteration(loop.range, i64(0))
+                self.loop_body(loop, slots)
+                self.values.update(
+                    (c.result, self.f.get(s)) for c, s in zip(loop.carried, slots, strict=True)
+                )
+                return None
+        return super().loop(loop)
+
+    def _clear(self, array: ir.Array) -> None:
+        f, place, nbytes = self.f, self.place, array.element.nbytes
+        start, size = self.address(array, [i64(0)] * (1 + len(array.shape))), self.arrays[array].strides[0]
+        self.barrier()  # a thread may still be reading the last total
+        first, step = (f.binary("mul", place[name], nbytes) for name in ("thread_num", "num_threads"))
+        with f.count(first, size, step) as offset:
+            f.store(constant(register_type(array.element), 0), f.offset(start, offset), nbytes)
+        self.barrier()
+
+    # Reductions into variables
 
     def _reduce(self, values: list[Reg]) -> None:
         """Each team stores its total. The last to finish combines them, in an order that never changes."""
@@ -211,7 +230,10 @@ class _ThreadEmitter(TeamEmitter):
         with f.when(is_leader):
             self.write_row(values, row(place["team_num"]))
             self.vendor.fence(f)
-            ticket = f.value(I64, f"atomicrmw add {self.report_word(Report.TICKET)}, i64 1 monotonic")
+            ticket = f.value(
+                I64,
+                f"atomicrmw add {self.report_word(Report.TICKET)}, i64 1 {self.scope_of_atomics} monotonic",
+            )
             f.store(
                 f.convert("zext", f.compare("eq", f.binary("add", ticket, 1), place["num_teams"]), I64),
                 is_last,

@@ -95,6 +95,7 @@ class _Outermost:
             boundscheck=self.options.boundscheck,
             unproven=construct.unproven,
             asks_threads=b.asks_threads,
+            sums={array for array, operator in b.reduced.items() if operator == "add"},
         )
         present = set(ir.walk(parallel.body))
         kernel.forks = [(asked, _meets(fork)) for fork, asked in b.forks.items() if fork in present]

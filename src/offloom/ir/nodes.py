@@ -309,6 +309,7 @@ class Kernel:
     forks: list[tuple[Value | None, bool]] = field(default_factory=list)
     unproven: bool = False  # its loop must run in order unless its iterations prove independent
     asks_threads: bool = False  # the user's own code does, and so may rely on the size of a team
+    sums: set[Array] = field(default_factory=set)  # the copies that reductions with `+` accumulate in
 
     @property
     def body(self) -> Block:

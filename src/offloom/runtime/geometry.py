@@ -53,6 +53,7 @@ class Work(NamedTuple):
     thread_nbytes: int = 0  # of private copies of arrays
     team_nbytes: int = 0
     shared_nbytes: int = 0
+    batch: int = 1  # iterations that a GPU's thread loads for at once
 
 
 def check_shared_memory(backend: Backend, work: Work, scratch_nbytes: int) -> None:
@@ -122,7 +123,14 @@ def team_count(backend: Backend, function: Function, request: Request, work: Wor
         teams = units // threads
     else:
         spread = work.has_team_loop and (not work.reduces or backend.info.kind in ("host", "virtual"))
-        teams = backend.resident_teams(function, threads) * (_WAVES if spread else 1)
+        resident = backend.resident_teams(function, threads)
+        teams = resident * (_WAVES if spread else 1)
+        if (
+            spread
+            and work.batch > 1
+            and (whole := (work.trips or 0) // (threads * work.batch)) >= resident > 0
+        ):
+            teams = whole // -(-whole // teams)  # so that nearly every thread has only whole batches
     if work.trips is not None and (work.is_nested or backend.info.kind != "host"):
         teams = min(
             teams, work.trips if work.thread_trips or work.counts_threads else -(-work.trips // threads)
