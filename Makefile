@@ -31,7 +31,7 @@ gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	@$(GPU_PYTHON) -c 'import offloom; d = offloom.devices(); print(*d, sep="\n"); exit(not d and "No GPU was found.")'
 	OFFLOOM_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q -k 'nvidia or amd or gpu'
-	$(GPU_PYTHON) -m bench
+	$(GPU_PYTHON) -m bench.gpu
 
 clean:
 	rm -rf .venv build dist

@@ -1,0 +1,83 @@
+"""What the compilers make of each kernel. It needs ptxas, and no GPU."""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from bench.gpu import peers, suite
+from offloom.api import planner
+from offloom.codegen import nvptx
+from offloom.plugins.base import DeviceInfo
+
+SCALE = 1 / 32  # of the timed problems: quick to make, and still large launches
+
+
+class Counts(NamedTuple):
+    registers: int
+    spills: int  # bytes stored
+    divisions: int  # of 64-bit integers
+    plain_loads: int  # from global memory, that are not marked read-only
+    together: int  # the most bytes that a thread loads with no branch between
+
+
+HEADINGS = ("regs", "spills", "div64", "plain", "together")
+
+
+def our_code(name: str, arrays: list[np.ndarray], isa: str, fastmath: bool) -> tuple[str, str]:
+    """The PTX that a GPU would get for these arrays, and its entry. The kernel does not run."""
+
+    class Found(Exception):
+        pass
+
+    with mock.patch.object(planner, "_generate", side_effect=Found) as generate, contextlib.suppress(Found):
+        suite.kernel(name, fastmath)(*arrays)
+    kernel, facts = generate.call_args.args[:2]
+    facts = facts._replace(few_trips=bool(kernel.parallel.ranges), lone_threads=False)
+    image = nvptx.compile_kernel(kernel, facts, DeviceInfo("nvidia", "GPU", isa, 0, 1, 32, 1024, 0, 12080))
+    return image.code.decode(), image.entry
+
+
+def counts(ptx: str, entry: str, isa: str) -> Counts:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = ["ptxas", "-v", f"-arch={isa}", "--entry", entry, "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    body = re.search(rf"\.entry {re.escape(entry)}\(.*?^}}", ptx, re.DOTALL | re.MULTILINE)[0]
+    loads = re.compile(r"ld\.global[.a-z]*?(?:\.v(\d))?\.[bfsu](\d+)")
+    stretches = re.split(r"\bbra\b|^\$\w+:", body, flags=re.MULTILINE)
+    return Counts(
+        int(re.search(r"Used (\d+) registers", log)[1]),
+        sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        len(re.findall(r"\b(?:div|rem)\.[su]64", body)),
+        len(re.findall(r"\bld\.global\.(?!nc)", body)),
+        max(
+            sum(int(count or 1) * int(bits) // 8 for count, bits in loads.findall(text)) for text in stretches
+        ),
+    )
+
+
+def report(names: list[str], options: argparse.Namespace) -> None:
+    if not shutil.which("ptxas"):
+        raise SystemExit("--static needs ptxas on the PATH. It comes with the CUDA toolkit.")
+    os.environ["OMP_TARGET_OFFLOAD"] = "disabled"
+    isa, rivals = options.static, peers.available(options.static, options.fastmath)
+    print(f"{isa}; each column has {' / '.join(['offloom', *rivals])}\n")
+    width = 6 * (1 + len(rivals))
+    print(f"{'':18}", *(f"{heading:>{width}}" for heading in HEADINGS))
+    for name in names:
+        arrays, _ = suite.problem(name, options.scale * SCALE)
+        codes = [
+            our_code(name, arrays, isa, options.fastmath),
+            *(peer(name, arrays)[:2] for peer in rivals.values()),
+        ]
+        columns = zip(*(counts(*code, isa) for code in codes), strict=True)
+        print(f"{name:18}", *(f"{' / '.join(map(str, column)):>{width}}" for column in columns), flush=True)
