@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
 import gc
 import pickle
 import sys
@@ -13,11 +14,12 @@ import numpy as np
 import pytest
 
 import offloom
-from offloom import CompileError, DirectiveError, MappingError, acc, jit, omp
+from offloom import CompileError, DeviceError, DirectiveError, MappingError, acc, jit, omp
 from offloom.api import runner, shortcuts
 from offloom.codegen import launcher, objects
 from offloom.runtime import devices, tasks
 from tests.oracle import LOOP, agrees, loop_over, module_from, run_script
+from tests.runtime.support import REAL_GPU, load_double
 
 WARM = runner.WARM_UP + 2
 
@@ -164,6 +166,53 @@ def test_other_outputs_and_array_reductions(on_host, warm):
     warm(f, np.array([0, 1, 1]), np.zeros(4))
     assert f(np.array([3, 3, 2]), counts := np.zeros(4)) == (2, 7, 3)
     assert counts.tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("bins", [4, 5000])
+def test_a_reduced_array_gets_its_private_copies(on_host, warm, tmp_path, bins):
+    kernel = loop_over(tmp_path, "keys, counts", "counts[keys[i]] += 1", "reduction(+: counts)")
+    warm(kernel, np.zeros(99, int), np.zeros(bins))
+    agrees(kernel, np.arange(99) % 4, np.ones(bins))
+
+
+def test_a_backend_that_gives_no_calls_is_driven_from_python(on_nvidia, warm, monkeypatch):
+    monkeypatch.setattr(on_nvidia.backend, "calls", lambda *args: None)
+    with present(x := np.arange(9.0)):
+        warm(total, x, 0.0)
+        assert total(x, 0.5) == 36.5
+
+
+@pytest.mark.skipif(REAL_GPU, reason="needs the double of the CUDA driver")
+@pytest.mark.parametrize(
+    "call", ["cuCtxPushCurrent", "cuLaunchKernel", "cuMemcpyDtoHAsync", "cuStreamSynchronize"]
+)
+def test_a_drivers_failure_is_named_and_leaves_no_context_current(on_nvidia, warm, in_python, call):
+    double, context = load_double(), ctypes.c_void_p()
+    with present(x := np.arange(9.0)):
+        warm(total, x, 0.0)
+        double.cuda_double_set_fault(call.encode(), 999, 1)
+        try:
+            with pytest.raises(DeviceError, match=f"{call}.* failed with .*999"):
+                total(x, 0.0)
+        finally:
+            double.cuda_double_clear_faults()
+        assert (double.cuCtxGetCurrent(ctypes.byref(context)), context.value) == (0, None)
+        assert (total(x, 0.5), in_python) == (36.5, [])
+
+
+def test_a_device_that_shares_memory_gives_scalars_back(configure, warm):
+    @jit
+    def count(x, n):
+        with omp(f"{LOOP} map(tofrom: n)"):
+            for i in range(len(x)):
+                with omp("atomic"):
+                    n += 1
+        return n
+
+    configure(OFFLOOM_VIRTUAL_DEVICES=1)
+    omp("requires unified_shared_memory")
+    assert warm(total, x := np.ones(5), 1.0) == 6
+    assert [count(x, n) for n in range(4 * WARM)] == [n + 5 for n in range(4 * WARM)]
 
 
 def test_fields_follow_their_array(on_host, warm, tmp_path):

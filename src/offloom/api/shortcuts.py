@@ -5,7 +5,7 @@ A launch is handed over only after it has succeeded in Python, under a signature
 
 import ctypes
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from offloom.api.program import Call, Program
 from offloom.codegen import launcher, objects
 from offloom.codegen.abi import Report
 from offloom.codegen.launcher import Kernel, Launcher, Replay, Shortcut, pack
+from offloom.frontend.outline import UNASSIGNED
 from offloom.runtime import stamps
 from offloom.runtime.events import recordings
 from offloom.runtime.mailbox import Mailbox
@@ -23,6 +24,7 @@ from offloom.runtime.present import Held
 from offloom.runtime.tasks import pending, unreported
 
 _REMEMBERED = 2048  # signatures, for each region and set of types
+_STACK_NBYTES = 16 << 10  # private copies of arrays, up to this much, need no allocation on the host
 _RANGES = 4  # for one signature
 
 Run = Callable[[bytes], Sequence[object]]
@@ -106,9 +108,8 @@ class Shortcuts:
             return None
         plan = self._program.plan(launch, call.scalars)
         arguments = plan.pack(0, plan.fixed, *call.scalars, *(0 for _ in plan.copies))
-        arguments = arguments[: len(arguments) - 8 * len(plan.copies)]
         alive = [(type(part), part.dtype) for part, _ in parts if isinstance(part, np.ndarray)]
-        return Replay(arguments, self._patches(plan), *self._way(launch, plan, held), alive)
+        return Replay(arguments, self._patches(plan), *self._way(launch, plan, len(arguments), held), alive)
 
     def _patches(self, plan: Plan) -> bytes:
         arrays, first = self._program.kernel.arrays, 1 + len(plan.fixed) // 8
@@ -119,17 +120,18 @@ class Shortcuts:
         return pack(*(word for patch in patches for word in patch))
 
     def _way(
-        self, launch: Launch, plan: Plan, held: Held | None
+        self, launch: Launch, plan: Plan, nbytes: int, held: Held | None
     ) -> tuple[Kernel | None, Callable[[bytes, Any], Any] | None]:
-        program = self._program
-        if launch.backend.info.kind in ("host", "virtual"):
-            kernel = _kernel(program, plan)
-            if not (held or plan.copies or program.cells):
+        program, kind = self._program, launch.backend.info.kind
+        on_stack = plan.copies if kind == "host" and sum(plan.copies) <= _STACK_NBYTES else ()
+        if kind in ("host", "virtual"):
+            kernel = _kernel(program, plan, enumerate(on_stack, nbytes // 8 - len(on_stack)))
+            if not (held or plan.copies != on_stack or program.cells):
                 return kernel, None
             run = self.native.run(kernel)
         else:
-            run = _on_gpu(program, launch, plan)
-        if plan.copies:
+            run = _on_gpu(self.native, program, launch, plan)
+        if plan.copies != on_stack:
             run = functools.partial(_with_copies, run, launch, plan)
         if held and launch.device:
             return None, launch.device.table.repeater(held, str(program.region.location), run)
@@ -139,6 +141,8 @@ class Shortcuts:
 def for_program(program: Program, is_mapped: bool) -> Shortcuts | None:
     """None if each of its launches needs Python: to print, or to check that device memory is still there."""
     if program.is_transcribed or program.in_place or program.region.construct.device_pointers:
+        return None
+    if is_mapped and program.cells:  # shared scalars are mapped afresh for each launch
         return None
     native = launcher.load()
     return Shortcuts(native, program, is_mapped) if native else None
@@ -180,35 +184,41 @@ def _is_signed(part: object, by_value: int) -> bool:
     return is_array or type(part) in objects.SCALARS or part is None or part is Ellipsis
 
 
-def _kernel(program: Program, plan: Plan) -> Kernel:
+def _kernel(program: Program, plan: Plan, copies: Iterable[tuple[int, int]]) -> Kernel:
     entry = ctypes.c_size_t.from_buffer(plan.function.handle).value
     words = [entry, plan.teams, plan.threads, max(Report.RESULTS, plan.words_to_read)]
-    results = [r for r in program.results if r and r.when is None and r.dtype.char in launcher.LETTERS]
-    is_plain = len(results) == len(program.results) and not (plan.is_empty and results)
-    words += [word for result in results for word in (result.position, ord(result.dtype.char))]
-    types = tuple(None if result.is_weak else result.dtype.type for result in results) if is_plain else None
-    return Kernel(pack(*words), types, lambda report: program.read(plan, memoryview(report).cast("Q")))
+    results = [None if plan.is_empty else result for result in program.results]
+    words += [word for r in results for word in ((r.position, ord(r.dtype.char)) if r else (0, 0))]
+    types = tuple(UNASSIGNED if r is None else None if r.is_weak else r.dtype.type for r in results)
+    is_plain = all(r.when is None and r.dtype.char in launcher.LETTERS for r in results if r)
+    return Kernel(
+        pack(*words),
+        types if is_plain else None,
+        pack(*(word for copy in copies for word in copy)),
+        lambda report: program.read(plan, memoryview(report).cast("Q")),
+    )
 
 
-def _on_gpu(program: Program, launch: Launch, plan: Plan) -> Run:
-    shelf, read, count = plan.shelf, program.read, plan.words_to_read
-    prepared: dict[
-        Mailbox, tuple[bytes, Callable[[bytes], None]]
-    ] = {}  # a mailbox serves one launch at a time
+def _on_gpu(native: Launcher, program: Program, launch: Launch, plan: Plan) -> Run:
+    backend, shelf, read, count = launch.backend, plan.shelf, program.read, plan.words_to_read
+    starters: dict[Mailbox, Callable[[bytes], None]] = {}  # a mailbox serves one launch at a time
+
+    def starter(box: Mailbox, size: int) -> Callable[[bytes], None]:
+        def start(arguments: bytes) -> None:
+            backend.launch(plan.function, pack(box.address) + arguments[8:], plan.teams, plan.threads)
+            box.collect(count)
+
+        calls = backend.calls(
+            plan.function, size, plan.teams, plan.threads, box.host_address, box.address, 8 * count
+        )
+        return starters.setdefault(box, native.drive(calls, box.address) if calls else start)
 
     def run(arguments: bytes) -> Sequence[object]:
         box = shelf.take()
         try:
-            if box not in prepared:
-                report = box.host_address, box.address, 8 * count
-                start = launch.backend.prepare(
-                    plan.function, len(arguments), plan.teams, plan.threads, *report
-                )
-                prepared[box] = pack(box.address), start
-            address, start = prepared[box]
-            start(address + arguments[8:])
+            (starters.get(box) or starter(box, len(arguments)))(arguments)
         except BaseException:
-            prepared.pop(box, None)
+            starters.pop(box, None)
             box.close()
             raise
         try:
@@ -220,4 +230,5 @@ def _on_gpu(program: Program, launch: Launch, plan: Plan) -> Run:
 
 
 def _with_copies(run: Run, launch: Launch, plan: Plan, arguments: bytes) -> Sequence[object]:
-    return Program.with_copies(launch, plan, lambda addresses: run(arguments + pack(*addresses)))
+    others = arguments[: -8 * len(plan.copies)]
+    return Program.with_copies(launch, plan, lambda addresses: run(others + pack(*addresses)))

@@ -15,8 +15,11 @@ from offloom.codegen import native, objects, signature
 from offloom.codegen.abi import Header, Report
 from offloom.codegen.llvm import I32, I64, PTR, Module, Reg, i32, i64
 from offloom.codegen.signature import NULL, SIGN, PythonFunction
+from offloom.plugins.base import Calls
 
 _LAUNCH, _RUN, _SIGNATURE = "offloom_launch", "offloom_repeat", "offloom_signature"
+_DRIVE = "offloom_drive"
+_STEP_WORDS = 12  # a driver's function, and its arguments. C lets it ignore those that it does not have
 _METH_FASTCALL = 0x80
 LETTERS = "dfl"  # of the dtypes of the results that the launcher can read
 
@@ -37,7 +40,10 @@ class Kernel(NamedTuple):
     """A launch on the CPU, but for its arguments."""
 
     words: bytes  # `_Kernel`
-    types: tuple[type | None, ...] | None  # to convert each output to. None: they are for `read`
+    types: (
+        tuple[object, ...] | None
+    )  # to convert each output to, or with no letter the output. None: use `read`
+    copies: bytes  # two words each: a position in the arguments, and how many bytes of the stack to put there
     read: Callable[[bytes], Sequence[object]]  # from the report to the outputs, or to its error
 
 
@@ -63,7 +69,7 @@ class _Kernel(IntEnum):
 
 
 def pack(*words: int) -> bytes:
-    return struct.pack(f"{len(words)}q", *words)
+    return struct.pack(f"{len(words)}Q", *(word % (1 << 64) for word in words))
 
 
 def _part(f: PythonFunction, record: Reg, kind: type[Shortcut | Kernel | Replay], name: str) -> Reg:
@@ -86,9 +92,9 @@ def _copy(f: PythonFunction, bytes_: Reg) -> tuple[Reg, Reg]:
 
 
 @contextlib.contextmanager
-def _triples(f: PythonFunction, bytes_: Reg) -> Iterator[list[Reg]]:
-    with f.count(i64(0), f.length(bytes_), 24) as at:
-        yield [f.word(f.offset(f.contents(bytes_), at), k) for k in range(3)]
+def _rows(f: PythonFunction, bytes_: Reg, width: int = 3) -> Iterator[list[Reg]]:
+    with f.count(i64(0), f.length(bytes_), 8 * width) as at:
+        yield [f.word(f.offset(f.contents(bytes_), at), k) for k in range(width)]
 
 
 def lower() -> Module:
@@ -100,7 +106,7 @@ def lower() -> Module:
         (_attempt, "attempt", [PTR, PTR, I64]),
     ):
         write(PythonFunction(module, name, parameters, prefix="internal ptr", suffix="noinline"))
-    for write, name in (_launch, _LAUNCH), (_run, _RUN), (_signature, _SIGNATURE):
+    for write, name in (_launch, _LAUNCH), (_run, _RUN), (_signature, _SIGNATURE), (_drive, _DRIVE):
         write(PythonFunction(module, name, [PTR, PTR, I64], prefix=PTR))
     return module
 
@@ -112,6 +118,8 @@ def _execute(f: PythonFunction) -> None:
     report = f.value(PTR, f"alloca i64, {size}")
     f.call("memset", PTR, report, i32(0), f.binary("mul", size, 8))
     f.put(arguments, Header.REPORT, report)
+    with _rows(f, _part(f, kernel, Kernel, "copies"), 2) as (position, nbytes):
+        f.put(arguments, position, f.value(PTR, f"alloca i8, {nbytes}, align 64"))
     teams, threads = f.word(words, _Kernel.TEAMS), f.word(words, _Kernel.THREADS)
     f.statement(f"call void {f.word(words, _Kernel.ENTRY, PTR).text}({arguments}, {teams}, {threads})")
     f.give_if(f.compare("ne", f.call("PyErr_Occurred", PTR), NULL), NULL)
@@ -123,29 +131,38 @@ def _execute(f: PythonFunction) -> None:
     outputs = f.give_if_failed(f.call("PyTuple_New", PTR, f.length(types)))
     with f.count(i64(0), f.length(types)) as k:
         entry = f.offset(words, f.binary("add", f.binary("mul", k, 2), _Kernel.OUTPUTS), I64)
-        position, letter, output = f.word(entry, 0), f.word(entry, 1), f.slot(PTR)
-        with f.when(is_integer := f.compare("eq", letter, ord("l"))):
-            f.set(output, f.call("PyLong_FromLongLong", PTR, f.word(report, position)))
-        with f.when(f.invert(is_integer)):
-            single = f.convert("fpext", f.word(report, position, "float"), "double")
-            number = f.select(f.compare("eq", letter, ord("f")), single, f.word(report, position, "double"))
-            f.set(output, f.call("PyFloat_FromDouble", PTR, number))
-        plain, type_ = f.get(output), f.item(types, k)
-        with f.when(f.binary("and", f.compare("ne", plain, NULL), f.invert(f.is_(type_, None)))):
-            f.set(output, _call(f, type_, plain))
-            f.drop(plain)
-        with f.when(f.compare("eq", f.get(output), NULL)):
+        output = _output(f, f.offset(report, f.word(entry, 0), I64), f.word(entry, 1), f.item(types, k))
+        with f.when(f.compare("eq", output, NULL)):
             f.drop(outputs)
             f.give(NULL)
-        f.call("PyTuple_SetItem", I32, outputs, k, f.get(output))
+        f.call("PyTuple_SetItem", I32, outputs, k, output)
     f.give(outputs)
+
+
+def _output(f: PythonFunction, word: Reg, letter: Reg, type_: Reg) -> Reg:
+    output, done = f.variable(type_), f.label()
+    with f.when(f.compare("eq", letter, 0)):
+        f.call("Py_IncRef", "void", type_)
+        f.jump(done)
+    with f.when(is_integer := f.compare("eq", letter, ord("l"))):
+        f.set(output, f.call("PyLong_FromLongLong", PTR, f.load(I64, word)))
+    with f.when(f.invert(is_integer)):
+        single = f.convert("fpext", f.load("float", word), "double")
+        number = f.select(f.compare("eq", letter, ord("f")), single, f.load("double", word))
+        f.set(output, f.call("PyFloat_FromDouble", PTR, number))
+    plain = f.get(output)
+    with f.when(f.binary("and", f.compare("ne", plain, NULL), f.invert(f.is_(type_, None)))):
+        f.set(output, _call(f, type_, plain))
+        f.drop(plain)
+    f.start(done)
+    return f.get(output)
 
 
 def _replay(f: PythonFunction) -> None:
     replay, words, gathered = f.parameters
     arguments, count = _copy(f, _part(f, replay, Replay, "arguments"))
     patches, kernel = _part(f, replay, Replay, "patches"), _part(f, replay, Replay, "kernel")
-    with _triples(f, patches) as (target, source, addend):
+    with _rows(f, patches) as (target, source, addend):
         f.put(arguments, target, f.binary("add", f.word(words, source), addend))
     with f.when(f.invert(f.is_(kernel, None))):
         f.give(f.call("execute", PTR, kernel, arguments))
@@ -160,7 +177,7 @@ def _within_bounds(f: PythonFunction, first: Reg, words: Reg, misses: str) -> Re
     f.start(top)
     f.jump_unless(f.invert(f.is_(replay := f.get(candidate), None)), misses)
     f.set(candidate, _part(f, replay, Replay, "otherwise"))
-    with _triples(f, _part(f, replay, Replay, "bounds")) as (position, least, greatest):
+    with _rows(f, _part(f, replay, Replay, "bounds")) as (position, least, greatest):
         value = f.word(words, position)
         f.jump_unless(f.binary("and", f.compare("sle", least, value), f.compare("sle", value, greatest)), top)
     return replay
@@ -216,6 +233,39 @@ def _run(f: PythonFunction) -> None:
     f.give(f.call("execute", PTR, kernel, _copy(f, f.word(given, 0, PTR))[0]))
 
 
+def _drive(f: PythonFunction) -> None:
+    """Makes a driver's calls, without the GIL. Their words are the buffer's address, the report's, and the steps."""
+    own, given, _ = f.parameters
+    script, arguments = f.item(own, 0), f.word(given, 0, PTR)
+    words, failed, status = f.contents(script), f.variable(i64(0)), f.variable(i32(0))
+    f.call("memcpy", PTR, buffer := f.word(words, 0, PTR), f.contents(arguments), f.length(arguments))
+    f.put(buffer, Header.REPORT, f.word(words, 1))
+    count = f.binary("udiv", f.length(script), 8 * _STEP_WORDS)
+    thread_state = f.call("PyEval_SaveThread", PTR)
+    with f.count(i64(0), count) as k:
+        is_well = f.compare("eq", f.get(status), 0)
+        leaves = f.binary(
+            "and", f.compare("eq", f.binary("add", k, 1), count), f.compare("ne", f.get(failed), 0)
+        )
+        with f.when(f.binary("or", is_well, leaves)):
+            step = f.offset(words, f.binary("add", f.binary("mul", k, _STEP_WORDS), 2), I64)
+            listed = ", ".join(str(f.word(step, j)) for j in range(1, _STEP_WORDS))
+            result = f.value(I32, f"call i32 {f.word(step, 0, PTR).text}({listed})")
+            with f.when(is_well):
+                f.set(status, result)
+                f.set(failed, k)
+    f.call("PyEval_RestoreThread", "void", thread_state)
+    with f.when(f.compare("eq", f.get(status), 0)):
+        f.give(f.shared(None))
+    step_number = f.give_if_failed(f.call("PyLong_FromLongLong", PTR, f.get(failed)))
+    code, raised = f.call("PyLong_FromLongLong", PTR, f.convert("sext", f.get(status), I64)), f.variable(NULL)
+    with f.when(f.compare("ne", code, NULL)):
+        f.set(raised, _call(f, f.item(own, 1), step_number, code))
+    f.drop(step_number)
+    f.drop(code)
+    f.give(f.get(raised))
+
+
 def _signature(f: PythonFunction) -> None:
     recipe, given, count = f.parameters
     f.give(f.call(SIGN, PTR, given, count, given, i64(0), recipe, f.stack_bytes(8 * signature.MAX_VALUES)))
@@ -234,7 +284,7 @@ class Launcher:
     """Makes built-in functions of the generated code."""
 
     def __init__(self) -> None:
-        names = _LAUNCH, _RUN, _SIGNATURE
+        names = _LAUNCH, _RUN, _SIGNATURE, _DRIVE
         table, *functions = native.load_support(lower(), [signature.KNOWN, *names])
         known = pack(*signature.known_addresses())
         ctypes.memmove(table, known, len(known))
@@ -258,6 +308,14 @@ class Launcher:
     def run(self, kernel: Kernel) -> Callable[[bytes], Sequence[object]]:
         """A function from the kernel's arguments to its outputs."""
         function: Callable[[bytes], Sequence[object]] = self._bind(_RUN, kernel)
+        return function
+
+    def drive(self, calls: Calls, report: int) -> Callable[[bytes], None]:
+        """A function that makes the calls, for a kernel's arguments and the report at that address."""
+        steps = (word for step in calls.steps for word in (*step, *[0] * (_STEP_WORDS - len(step))))
+        function: Callable[[bytes], None] = self._bind(
+            _DRIVE, (pack(calls.buffer, report, *steps), calls.fail, calls)
+        )
         return function
 
     def signature(self, recipe: bytes) -> Callable[..., bytes | None]:

@@ -204,8 +204,11 @@ class Captures:
         """One element of memory that each launch makes afresh, from a Python expression."""
         if name not in self.made:
             array = self.made[name] = ir.Array(name, element, (), True)
+            dtype = self._name(numpy_type(element))
             self.arrays[array] = (
-                f"{self._name(np.array)}({initial}).astype({self._name(numpy_type(element))})"
+                f"{self._name(np.zeros)}((), {dtype})"
+                if initial == "0"
+                else f"{self._name(np.array)}({initial}).astype({dtype})"
             )
         return self.made[name]
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from offloom.errors import DeviceError, MappingError
 
@@ -63,6 +63,18 @@ class Function:
     max_threads: int
 
 
+class Calls(NamedTuple):
+    """A launch as calls of a driver's C functions, which generated code can make. One thread may use it at a time.
+
+    They are made in order until one gives a status other than 0. If the first succeeds, the last is always made.
+    """
+
+    steps: list[tuple[int, ...]]  # a function's address, and up to 11 integers or pointers
+    buffer: int  # where to put the kernel's arguments first
+    fail: Callable[[int, int], NoReturn]  # raises the error for a step's position and its status
+    alive: object  # what the steps point to
+
+
 class Backend(ABC):
     """One device. Making a backend opens nothing; its first use does.
 
@@ -112,19 +124,14 @@ class Backend(ABC):
     def wait(self) -> None:  # noqa: B027
         """Return when every kernel launched so far on this stream has ended."""
 
-    def prepare(
+    def calls(
         self, function: Function, size: int, teams: int, threads: int, target: int, source: int, nbytes: int
-    ) -> Callable[[bytes], None]:
-        """Return a way to repeat a launch that has succeeded, on `size` bytes of arguments, from one thread at a time.
+    ) -> Calls | None:
+        """Return a way to repeat a launch that has succeeded, on `size` bytes of arguments, if there is one.
 
-        That does not outlive a fork. It waits for the kernel, and then copies `nbytes`, which may be 0, to the host.
+        It also copies `nbytes`, which may be 0, to the host, and waits.
         """
-
-        def launch(arguments: bytes) -> None:
-            self.launch(function, arguments, teams, threads)
-            self.copy_to_host(target, source, nbytes) if nbytes else self.wait()
-
-        return launch
+        return None
 
 
 @dataclass(frozen=True, slots=True)

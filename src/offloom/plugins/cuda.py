@@ -2,14 +2,13 @@
 
 import ctypes
 import os
-from collections.abc import Callable
 from ctypes import c_int, c_size_t, c_void_p
 from typing import Any, NoReturn
 
 from offloom.errors import DeviceError, ImageError, LaunchError
 from offloom.plugins import cuda_driver as cu
 from offloom.plugins import cuda_staging
-from offloom.plugins.base import Backend, Cause, DeviceInfo, Function, OutOfMemoryError, Verdict
+from offloom.plugins.base import Backend, Calls, Cause, DeviceInfo, Function, OutOfMemoryError, Verdict
 from offloom.plugins.cuda_driver import Attribute, Driver, DriverError, Status
 from offloom.plugins.locks import fork_safe_lock
 from offloom.plugins.streams import current
@@ -182,11 +181,9 @@ def _isa(capability: tuple[int, int]) -> str:
     return f"sm_{capability[0]}{capability[1]}"
 
 
-def _launch_extra(arguments: bytes | ctypes.c_char_p, nbytes: int) -> object:
+def _launch_extra(arguments: bytes | ctypes.c_char_p, nbytes: int) -> cu.LaunchExtra:
     size = ctypes.pointer(c_size_t(nbytes))
-    return ctypes.byref(
-        cu.LaunchExtra(cu.CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, cu.CU_LAUNCH_PARAM_BUFFER_SIZE, size)
-    )
+    return cu.LaunchExtra(cu.CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, cu.CU_LAUNCH_PARAM_BUFFER_SIZE, size)
 
 
 class _Context:
@@ -234,28 +231,21 @@ class _Context:
         if isinstance(error, DriverError):
             self._raise(error)
 
-    def sequence(self, calls: list[tuple[Any, ...]]) -> Callable[[], None]:
-        """Return a function that makes these calls inside the context. Each is a name and its arguments."""
-        with self as driver:
-            push = driver.bind("cuCtxPushCurrent_v2", self._handle)
-            pop = driver.bind("cuCtxPopCurrent_v2", cu.Handle())
-            steps = [(call[0], driver.bind(*call)) for call in calls]
+    def around(self, calls: list[tuple[Any, ...]], buffer: int, alive: object) -> Calls:
+        """Put calls inside the context. Each is a function's name and its arguments."""
+        driver, popped = self._driver, cu.Handle()
+        calls = [
+            ("cuCtxPushCurrent_v2", self._handle),
+            *calls,
+            ("cuCtxPopCurrent_v2", ctypes.addressof(popped)),
+        ]
 
-        def run() -> None:
-            if self._fault:
-                self.__enter__()  # raises
-            if status := push():
-                self._raise(driver.error("cuCtxPushCurrent_v2", status))
-            try:
-                for name, step in steps:
-                    if status := step():
-                        self._raise(driver.error(name, status))
-            finally:
-                popped = pop()
-            if popped:
-                self._raise(driver.error("cuCtxPopCurrent_v2", popped))
+        def fail(step: int, status: int) -> NoReturn:
+            self._raise(driver.error(calls[step][0], status))
 
-        return run
+        return Calls(
+            [(driver.address(name), *words) for name, *words in calls], buffer, fail, (alive, popped)
+        )
 
     def _open(self) -> None:
         with self._lock:
@@ -352,30 +342,37 @@ class CudaBackend(Backend):
                 f"Cannot launch {teams} teams of {threads} threads on {self._context.label}: "
                 f"this kernel can have 1 to {2**31 - 1} teams of 1 to {function.max_threads}."
             )
-        extra = _launch_extra(arguments, len(arguments)) if arguments else None
+        extra = ctypes.byref(_launch_extra(arguments, len(arguments))) if arguments else None
         with self._context as driver:
             stream = self._context.stream
             driver.call("cuLaunchKernel", function.handle, teams, 1, 1, threads, 1, 1, 0, stream, None, extra)
 
-    def prepare(
+    def calls(
         self, function: Function, size: int, teams: int, threads: int, target: int, source: int, nbytes: int
-    ) -> Callable[[bytes], None]:
+    ) -> Calls:
         buffer = ctypes.create_string_buffer(size)
         extra = _launch_extra(ctypes.cast(buffer, ctypes.c_char_p), size)
         with self._context:
             stream = self._context.stream
         calls = [
-            ("cuLaunchKernel", function.handle, teams, 1, 1, threads, 1, 1, 0, stream, None, extra),
+            (
+                "cuLaunchKernel",
+                function.handle,
+                teams,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                0,
+                ctypes.addressof(extra),
+            ),
             *([("cuMemcpyDtoHAsync_v2", target, source, nbytes, stream)] if nbytes else []),
             ("cuStreamSynchronize", stream),
         ]
-        run = self._context.sequence(calls)
-
-        def launch(arguments: bytes) -> None:
-            buffer.raw = arguments
-            run()
-
-        return launch
+        return self._context.around(calls, ctypes.addressof(buffer), (buffer, extra))
 
     def wait(self) -> None:
         with self._context as driver:

@@ -1,7 +1,6 @@
 """The part of NVIDIA's driver API that offloom uses. A test checks all of it against cuda.h."""
 
 import ctypes
-import functools
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from enum import IntEnum
@@ -156,7 +155,7 @@ class Driver:
     """The loaded library. Making one raises OSError if it is absent, and AttributeError if a function is."""
 
     def __init__(self) -> None:
-        library = self._library = ctypes.CDLL(LIBRARY)
+        library = ctypes.CDLL(LIBRARY)
         self._functions: dict[str, Callable[..., int]] = {}
         for name, argtypes in SIGNATURES.items():
             if name not in _OPTIONAL or hasattr(library, name):
@@ -170,11 +169,8 @@ class Driver:
         if status := self._functions[name](*arguments):
             raise self.error(name, status)
 
-    def bind(self, name: str, *arguments: object) -> Callable[[], int]:
-        """Return a call that gives its status. Its arguments are converted now, which is most of its cost."""
-        function = self._library[name]  # a new object, with no `argtypes`
-        converted = (kind.from_param(value) for kind, value in zip(SIGNATURES[name], arguments, strict=True))
-        return functools.partial(function, *converted)
+    def address(self, name: str) -> int:
+        return c_size_t.from_buffer(self._functions[name]).value  # type: ignore[arg-type]
 
     def error(self, name: str, status: int) -> DriverError:
         return DriverError(f"{name} failed with {self._describe(status)}", status)
