@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bench.check import check
+from bench.check import WrongResult, check
 from bench.gpu import peers, suite, timing
 from bench.gpu.driver import Cuda
 from offloom import omp
@@ -41,13 +41,14 @@ def race(
     nbytes = STREAMING.get(name, 0) * arrays[0].nbytes
     with omp("target data map(to: wholes)"):
         addresses = [omp.get_mapped_ptr(array, device) for array in arrays]
+        _check("offloom", name, contestants["offloom"], arrays[-1], reference, options.fastmath)
         for who, peer in rivals.items():
             try:
-                contestants[who] = cuda.launcher(name, peer(name, arrays), arrays, addresses)
-            except peers.Absent as reason:
+                run = cuda.launcher(name, peer(name, arrays), arrays, addresses)
+                _check(who, name, run, arrays[-1], reference, options.fastmath or who == "Numba")
+                contestants[who] = run
+            except (peers.Absent, WrongResult) as reason:
                 print(f"{who} is left out of {name}: {reason}")
-        for who, run in contestants.items():
-            _check(who, name, run, arrays[-1], reference, options.fastmath or who == "Numba")
         spare = omp.target_alloc(nbytes, device) if cuda and nbytes else 0
         if spare:  # it reads and writes as many bytes in all as the kernel does
             contestants[COPY] = functools.partial(cuda.copy, spare + nbytes // 2, spare, nbytes // 2)

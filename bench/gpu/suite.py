@@ -40,7 +40,7 @@ KERNELS = {
     "matmul": Entry(16, _output),
     "nbody": Entry(2),
     "blackscholes": Entry(8),
-    "mandelbrot": Entry(8, _output),
+    "mandelbrot": Entry(4, _output),
     "spmv": Entry(4, _output, _output),
     "heat3d": Entry(8, _interior(1), _output),
     "wave3d": Entry(8, _interior(4), _output),

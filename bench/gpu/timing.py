@@ -9,12 +9,12 @@ WARM_UP_S = 0.02  # for each round, before any timing: an idle GPU lowers its cl
 
 def medians(contestants: dict[str, Callable[[], object]], rounds: int, batch: int) -> dict[str, float]:
     """Seconds for a call: the median over the rounds of a batch's mean. Each call must wait for its own work."""
+    for run in contestants.values():  # which may compile
+        run()
     began = time.perf_counter()
-    while True:
+    while time.perf_counter() - began < WARM_UP_S * rounds:
         for run in contestants.values():
             run()
-        if time.perf_counter() - began >= WARM_UP_S * rounds:
-            break
     samples: dict[str, list[float]] = {who: [] for who in contestants}
     for _ in range(rounds):
         for who, run in contestants.items():
