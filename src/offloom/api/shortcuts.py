@@ -25,6 +25,7 @@ from offloom.runtime.tasks import pending, unreported
 
 _REMEMBERED = 2048  # signatures, for each region and set of types
 _STACK_NBYTES = 16 << 10  # private copies of arrays, up to this much, need no allocation on the host
+_PATIENCE = 16  # after so many searches for a range have failed, only one in so many is made
 _RANGES = 4  # for one signature
 
 Run = Callable[[bytes], Sequence[object]]
@@ -53,6 +54,7 @@ class Shortcuts:
             native.signature(s.recipe) for s in (self._exact, self._ranged)
         )
         self._seen: dict[tuple[bool, bytes], object] = {}
+        self._points = 0  # new values in a row for which no range was found, as for a loop's length
 
     def learn(self, call: Call, launch: Launch, held: Held | None) -> None:
         """Takes note of a launch that has succeeded. It is worth a replay once its like has come before."""
@@ -67,10 +69,12 @@ class Shortcuts:
         elif self._deciding and (key := self._sign_ranged(*values)):
             if not self._has_come((False, key), mappings):
                 self._ranged.replays.pop(key, None)  # they are for mappings that have ended
-            elif (bounds := self._bounds(launch, call.scalars)) and (
-                replay := self._replay(call, values, launch, held)
-            ):
-                earlier = _first(self._ranged.replays.get(key), _RANGES - 1)
+                return
+            self._points += 1
+            is_worth_a_look = self._points < _PATIENCE or not self._points % _PATIENCE
+            bounds = is_worth_a_look and self._bounds(launch, call.scalars)
+            if bounds and (replay := self._replay(call, values, launch, held)):
+                earlier, self._points = _first(self._ranged.replays.get(key), _RANGES - 1), 0
                 self._ranged.replays[key] = replay._replace(bounds=bounds, otherwise=earlier)
 
     def _has_come(self, key: tuple[bool, bytes], mappings: object) -> bool:
