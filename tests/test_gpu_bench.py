@@ -38,7 +38,7 @@ def test_the_gpu_benchmark_runs_and_checks_every_part():
         re.search(rf"^{row} .*\d", done.stdout, re.MULTILINE) for row in [*names, "waited for", "1 KiB from"]
     )
     assert "dot moves" in done.stdout
-    assert "left out of" not in done.stdout
+    assert "wrong:" not in done.stdout and "CUDA C is left out of" not in done.stdout
     assert ("CUDA C ms" in done.stdout) is ("CUDA C is left out:" not in done.stdout)
 
 

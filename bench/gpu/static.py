@@ -52,13 +52,13 @@ def counts(ptx: str, entry: str, isa: str) -> Counts:
         command = ["ptxas", "-v", f"-arch={isa}", "--entry", entry, "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     body = re.search(rf"\.entry {re.escape(entry)}\(.*?^}}", ptx, re.DOTALL | re.MULTILINE)[0]
-    loads = re.compile(r"ld\.global[.a-z]*?(?:\.v(\d))?\.[bfsu](\d+)")
+    loads = re.compile(r"\bld(?:\.global(?:\.nc)?)?(?:\.v(\d))?\.[bfsu](\d+)")
     stretches = re.split(r"\bbra\b|^\$\w+:", body, flags=re.MULTILINE)
     return Counts(
         int(re.search(r"Used (\d+) registers", log)[1]),
         sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
         len(re.findall(r"\b(?:div|rem)\.[su]64", body)),
-        len(re.findall(r"\bld\.global\.(?!nc)", body)),
+        len(re.findall(r"\bld(?:\.global)?\.[bfsuv]\d", body)),
         max(
             sum(int(count or 1) * int(bits) // 8 for count, bits in loads.findall(text)) for text in stretches
         ),
