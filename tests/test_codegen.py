@@ -44,13 +44,13 @@ def test_lanes_follow_the_contiguous_axis(specialise):
     for order, axis in ("C", 1), ("F", 0):
         kernel, facts = specialise(kernels.jacobi, square(order), square(order))
         _, sites, plan = cpu.lower(kernel, facts, AVX2)
-        assert plan.lanes.strides.range is kernel.parallel.ranges[axis]
+        assert plan.lanes.split.strides.range is plan.kernel.parallel.ranges[axis]
         assert sites == []
 
 
 def test_lanes_cross_the_parallel_loop_around_an_inner_one(specialise):
     for function, args in (kernels.mandelbrot, [square()]), (kernels.nbody, [*square()[:4], square()]):
-        assert cpu.lower(*specialise(function, *args), AVX2)[2].lanes.width >= 8
+        assert cpu.lower(*specialise(function, *args), AVX2)[2].lanes.native == 4
 
 
 def test_an_independent_inner_loop_gets_the_lanes_unless_arrays_overlap(specialise, tmp_path):
@@ -69,7 +69,7 @@ def test_guards_and_clamps_prove_indices(specialise, tmp_path):
     ("processor", "expected"),
     [
         (AVX2, "_ZGVdN4v_erf"),
-        (Processor(X86, "x86-64", ""), "sqrtpd"),
+        (Processor(X86, "x86-64", "", AVX2.vector_math), "_ZGVbN2v_erf"),
         (Processor(X86, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512vl", AVX2.vector_math), "_ZGVeN8v_erf"),
         (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", AVX2.vector_math), "_ZGVnN2v_erf"),
     ],

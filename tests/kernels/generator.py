@@ -11,7 +11,7 @@ import numpy as np
 
 from tests import oracle
 
-PARAMETERS = "out, flat, a, b, t, keys, n, m, p"
+PARAMETERS = "out, flat, tally, a, b, t, keys, n, m, p"
 NARROW = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 FAULTS = (None, None, None, IndexError, IndexError, ZeroDivisionError, AssertionError, ValueError, NameError)
 REDUCTIONS = {
@@ -33,6 +33,7 @@ class Kernel:
         self.fault = self.pick(*FAULTS)
         self.narrow = self.pick(*NARROW)
         self.collapsed = self.chance(0.25)
+        self.has_scratch, self.has_atomic = self.chance(0.3), self.chance(0.3)
         self.own = "i, j" if self.collapsed else "i"
         self.lines, self.depth, self.serial = [], 0, 0
         self.helpers, self.outputs = [], []
@@ -137,11 +138,26 @@ class Kernel:
             case 2:
                 return f"({x} if {self.condition(depth - 1)} else {y})"
             case 3 if not self.in_helper:
-                return self.pick(f"flat[{self.own}]", f"row[{self.index('len(row)')}]", "a[i]", "a[i - 2]")
+                return self.pick(
+                    f"flat[{self.own}]",
+                    f"row[{self.index('len(row)')}]",
+                    "a[i]",
+                    "a[i - 2]",
+                    self.neighbour(),
+                )
             case 4:
                 return f"({x} * {self.single(depth - 1)})"
         sign = self.pick("+", "-", "*", "/", "+", "-", "*", "/", "%", "//")
         return self.pick(*[f"({x} {sign} {y})"] * 3, f"max({x}, {y})", f"np.sqrt(abs({x}))", f"np.floor({x})")
+
+    def neighbour(self):
+        """An element that wraps, clamps or is left out at an edge."""
+        x = f"({self.pick('i', self.integers[-1])} {self.pick('+', '-')} {self.pick(0, 1, 2, 'p', self.integers[-1])})"
+        x = self.pick(x, x, x, f"(n - {x})")
+        inside = self.pick(f"0 <= {x} < len(a)", f"{x} > 0 and {x} != n and {x} <= len(a) - 1")
+        return self.pick(
+            f"a[{x} % len(a)]", f"a[min(max({x}, 0), len(a) - 1)]", f"(a[{x}] if {inside} else x)"
+        )
 
     def single(self, depth=2):
         """A float32."""
@@ -202,7 +218,7 @@ class Kernel:
         self.emit(self.pick(last, "break", "break", "continue") if self.loops else last)
 
     def simple(self):
-        match self.rng.randrange(8 if self.in_helper else 13):
+        match self.rng.randrange(8 if self.in_helper else 18):
             case 0 | 1:
                 self.emit(f"{self.pick('u', 'v')} = {self.integer()} % 53 - 9")
             case 2:
@@ -234,6 +250,24 @@ class Kernel:
                 self.update_output()
             case 10:
                 self.emit(f"flat[{self.own}] += {self.real()}")
+            case 11:
+                row, columns = (
+                    self.pick("i", self.index("len(t)")),
+                    self.rng.sample(range(5), self.pick(2, 3, 5)),
+                )
+                self.emit(f"x += {' - '.join(f't[{row}, {column}]' for column in columns)}")
+            case 12:
+                first = self.pick("0", "7", f"{self.integer(0)} % 30")
+                for offset in self.rng.sample(range(5), self.pick(2, 3, 4, 5)):
+                    value = self.pick(self.real(1), f"row[{first} + {self.rng.randrange(5)}] + x")
+                    self.emit(f"row[{first} + {offset}] = {value}")
+            case 13 | 14 if self.has_scratch:
+                k, other = (self.pick(self.index("6"), self.rng.randrange(6)) for _ in range(2))
+                self.emit(f"own[{k}] = {self.real(1)}")
+                self.emit(f"x += own[{other}]")
+            case 15 if self.has_atomic:
+                with self.under("with omp('atomic'):"):
+                    self.emit(f"tally[{self.index('len(tally)')}] += {self.integer(1)}")
             case _:
                 self.emit(f"row[{self.index('len(row)')}] = {self.real()}")
 
@@ -326,6 +360,14 @@ class Kernel:
                 stack.enter_context(self.under(f"for {shift} in range(2):", shift))
                 target = source = self.pick(target, f"{target} + {shift} - 1")
             self.emit(f"row[{target}] = row[{source}] * 0.5 + {self.real(1)}")
+            if self.chance(0.5):  # what passes from one iteration to the next
+                sums = (f"x += row[{target}]", f"v += {name} % 3", f"v = max(v, {self.steady(1)})")
+                others = (
+                    f"y = y * 0.5 + np.float32({name})",
+                    f"u = (u * 3 + {name}) % 17",
+                    f"flat[{self.own}] += 1",
+                )
+                self.emit(self.pick(*sums, *others))
             if self.outputs and self.chance(0.4):
                 self.update_output()
 
@@ -361,6 +403,8 @@ class Kernel:
                 self.emit(f"row = out[{self.own}]")
                 self.emit(f"u, v, x = {self.steady(1)}, int(keys[i]), a[i]")
                 self.begin_variables()
+                if self.has_scratch:
+                    self.emit("own = np.zeros(6)")
                 self.pick(self.row_loop, self.row_loop, self.for_loop, self.while_loop)(1)
                 self.block(self.pick(0, 1, 2, 2, 3))
                 self.emit(f"flat[{self.own}] += x + y + (u * 64 + v) + int(w % 101)")
@@ -375,8 +419,8 @@ class Kernel:
         )
         n = n if not self.collapsed else n // 3
         owners, size = (n, m)[: 1 + self.collapsed], max(2, n + self.pick(0, 0, 1, 8))
-        shapes = [(*owners, ROW), owners, (size,), (19,), (size, 5), (size,)]
-        dtypes = [float, float, float, self.narrow, float, self.pick("int8", "int32", "int64")]
+        shapes = [(*owners, ROW), owners, (7,), (size,), (19,), (size, 5), (size,)]
+        dtypes = [float, float, int, float, self.narrow, float, self.pick("int8", "int32", "int64")]
         layouts, seed = [self.pick(*LAYOUTS) for _ in shapes], self.rng.randrange(1 << 30)
 
         def make():

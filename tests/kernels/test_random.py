@@ -5,44 +5,18 @@ For a longer search, set OFFLOOM_TEST_SEEDS to a range such as 1000:3000.
 
 import contextlib
 import os
-import random
 
 import numpy as np
 import pytest
 
 from offloom import CompileError
 from offloom.api import planner as launches
-from offloom.codegen import cpu, plan
-from offloom.codegen.strides import Strides
-from offloom.ir import nodes as ir
 from tests import oracle
+from tests.kernels.forcing import force_lanes
 from tests.kernels.generator import Kernel
 from tests.oracle import agrees, assert_same, loop_over, module_from
 
 SEEDS = range(*map(int, os.environ.get("OFFLOOM_TEST_SEEDS", "0:16").split(":")))
-
-
-def force_lanes(monkeypatch, where, seed=0):
-    """Overrules the cost model, with lanes on a parallel range or on inner loops that permit them."""
-    rng = random.Random(seed)
-
-    def lanes(strides):
-        width = rng.choice([2, 4, 4, 4, 8, 8, 8, 16, 32, 64])
-        return plan.Lanes(strides, min(width, rng.choice([2, 4, 8])), width)
-
-    def choose(kernel, facts, processor):
-        planner, parallel = plan._Planner(kernel, facts, processor), kernel.parallel
-        nest = rng.sample(parallel.ranges, len(parallel.ranges))
-        if where == "parallel" and nest:
-            return plan.Plan(nest, lanes(Strides(nest[-1], parallel.body, parallel.carried, planner.proven)))
-        inner, taken = {}, set()
-        for loop in ir.walk(parallel.body):
-            if isinstance(loop, ir.Loop) and loop not in taken and (legal := planner.independent(loop)):
-                inner[loop] = lanes(legal.strides)
-                taken.update(ir.walk(loop.body))
-        return plan.Plan(nest, None, inner)
-
-    monkeypatch.setattr(cpu, "choose", choose)
 
 
 def check(folder, seed):

@@ -63,8 +63,9 @@ def provable(kernel: ir.Kernel) -> list[ir.Index]:
     return [statement for statement in ir.walk(kernel.body) if isinstance(statement, ir.Index)]
 
 
-def proven(kernel: ir.Kernel, facts: Facts) -> set[ir.Value]:
-    return {index for index, holds in zip(provable(kernel), facts.proven, strict=True) if holds}
+def proven(kernel: ir.Kernel, facts: Facts) -> dict[ir.Value, ir.Value]:
+    """Each index that is in range, with the raw value that it therefore equals."""
+    return {index: index.raw for index, holds in zip(provable(kernel), facts.proven, strict=True) if holds}
 
 
 def argument_format(kernel: ir.Kernel, facts: Facts) -> str:

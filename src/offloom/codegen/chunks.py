@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from offloom.codegen import threads
-from offloom.codegen.abi import Facts, Header, result_words
+from offloom.codegen.abi import Header, result_words
+from offloom.codegen.costs import Lanes
 from offloom.codegen.lanes import LanesEmitter
 from offloom.codegen.llvm import I64, PTR, Function, Reg, Slot, constant, i64
-from offloom.codegen.plan import Plan
+from offloom.codegen.plan import Plan, Rows
 from offloom.codegen.processor import Processor
 from offloom.codegen.threads import Job
 from offloom.ir import nodes as ir
@@ -24,27 +25,22 @@ def _has_loop(body: ir.Block) -> bool:
     return any(isinstance(statement, ir.Loop | ir.Parallel) for statement in ir.walk(body))
 
 
-def _accumulated(carried: list[ir.Carried]) -> list[ir.Reduction]:
-    return [ir.Reduction("", c.operator, (c,)) for c in carried if c.operator]
-
-
 class CpuEmitter(LanesEmitter):
     """Runs each thread to its end before the next, so no thread may wait for another."""
 
     def __init__(
         self,
         f: Function,
-        kernel: ir.Kernel,
-        facts: Facts,
         processor: Processor,
         plan: Plan,
         job: Reg,
         chunk: Reg,
     ) -> None:
-        super().__init__(f, kernel, facts)
+        super().__init__(f, plan.kernel, plan.facts)
         self.processor, self.plan, self.job, self.chunk_number = processor, plan, job, chunk
+        self.past_cache = plan.facts.past_cache
         self.teams = self.job_word(Job.TEAMS)
-        self.team_size = i64(1) if facts.lone_threads else self.job_word(Job.THREADS)
+        self.team_size = i64(1) if plan.facts.lone_threads else self.job_word(Job.THREADS)
         self.thread = i64(0)  # counted across all teams
         self.budget = f.variable(i64(_BUDGET))
 
@@ -67,6 +63,8 @@ class CpuEmitter(LanesEmitter):
         self.begin_failure()
         self.note_failure()
         self.f.start(self.abandoned)
+        if any(lanes.streamed for lanes in self.plan.all_lanes):
+            self.f.call("llvm.x86.sse.sfence", "void")
 
     def note_failure(self) -> None:
         self.f.statement(f"store atomic i64 1, {self.f.offset(self.job, Job.STOP, I64)} monotonic, align 8")
@@ -90,12 +88,18 @@ class CpuEmitter(LanesEmitter):
         self.write_row(list(map(f.get, results)), self.partials_row())
 
     def _whole_vectors(self, total: Reg, chunks: Reg) -> tuple[Reg, Reg]:
-        """This chunk's iterations, cut where no vector is split."""
-        f, lanes = self.f, self.plan.lanes
-        grain = i64(1)
-        if lanes:
-            plenty = f.compare("uge", total, f.binary("mul", self.header[Header.WORKERS], lanes.width))
-            grain = f.select(plenty, i64(lanes.width), lanes.native)
+        """This chunk's iterations, cut where no vector or block of rows is split."""
+        f, lanes, rows = self.f, self.plan.lanes, self.plan.rows
+        grain = i64(lanes.native if lanes else 1)
+        larger = [i64(lanes.width)] if lanes else []
+        if rows:
+            row = self[self.plan.nest[-1].trips] if rows.lanes else i64(1)
+            larger.append(f.binary("mul", f.select(f.compare("eq", row, 0), i64(1), row), rows.height))
+        for size in larger:
+            plenty = f.compare(
+                "uge", f.binary("udiv", total, size), f.binary("mul", self.header[Header.WORKERS], 4)
+            )
+            grain = f.select(plenty, size, grain)
         grains = f.binary("udiv", f.binary("add", total, f.binary("sub", grain, 1)), grain)
         # Spread evenly, so that each worker starts with its share even if many chunks are empty.
         size, extra = f.binary("udiv", grains, chunks), f.binary("urem", grains, chunks)
@@ -116,6 +120,8 @@ class CpuEmitter(LanesEmitter):
             for range_, counter in zip(nest[:-1], counters, strict=False):
                 self.enter_iteration(range_, f.get(counter))
             first = f.get(counters[-1])
+            if (rows := self.plan.rows) and rows.lanes:
+                self._whole_rows(rows, rows.lanes, counters, left, top, done)
             length = f.least(f.binary("sub", self[nest[-1].trips], first), f.get(left))
             self._row(parallel, nest[-1], first, f.binary("add", first, length), slots)
             if len(nest) > 1:
@@ -126,34 +132,47 @@ class CpuEmitter(LanesEmitter):
                 f.jump(top)
             f.start(done)
 
+    def _whole_rows(
+        self, rows: Rows, lanes: Lanes, counters: list[Slot], left: Slot, top: str, done: str
+    ) -> None:
+        """Runs a block of rows together, if all of it belongs to this chunk."""
+        f, nest = self.f, self.plan.nest
+        length = self[nest[-1].trips]
+        size = f.binary("mul", length, rows.height)
+        end = f.binary("add", f.get(counters[-2]), rows.height)
+        fits = f.binary(
+            "and", f.compare("ule", size, f.get(left)), f.compare("ule", end, self[rows.range.trips])
+        )
+        with f.when(f.binary("and", fits, f.compare("eq", f.get(counters[-1]), 0))):
+            self.in_lanes(lanes, {}, i64(0), length)
+            f.set(left, f.binary("sub", f.get(left), size))
+            f.jump_unless(f.compare("ne", f.get(left), 0), done)
+            self.advance(counters[:-1], [*[i64(0)] * (len(nest) - 2), i64(rows.height)], nest[:-1])
+            f.jump(top)
+
     def _row(self, parallel: ir.Parallel, range_: ir.Range, first: Reg, stop: Reg, slots: list[Slot]) -> None:
-        f = self.f
+        f, rows = self.f, self.plan.rows
         if lanes := self.plan.lanes if parallel is self.kernel.parallel else self.plan.inner.get(parallel):
-            reductions = [*parallel.reductions, *_accumulated(parallel.private)]
-            after = self.in_lanes(lanes, parallel.body, reductions, list(map(f.get, slots)), first, stop)
-            for slot, value in zip(slots, after, strict=True):
-                f.set(slot, value)
-            return
+            return self.in_lanes(lanes, dict(zip(parallel.carried, slots, strict=True)), first, stop)
+        if rows:
+            whole = f.binary("sub", stop, f.binary("urem", f.binary("sub", stop, first), rows.height))
+            with self.repeat(rows.body, first, whole, rows.height) as counter:
+                self.enter_iteration(range_, counter)
+                self.block(rows.body)
+            first = whole
         with self.repeat(parallel.body, first, stop) as counter:
             self.enter_iteration(range_, counter)
             self.iteration(parallel.body, parallel.carried, slots)
 
     def loop(self, loop: ir.Loop) -> None:
-        if (
-            loop.range
-            and loop not in self.plan.inner
-            and self.strides is None
-            and (steady := self._steady(loop))
-        ):
-            return self._checked_once(loop, loop.range, steady)
-        if loop.range is None or loop not in self.plan.inner:
-            return super().loop(loop)
-        reductions = _accumulated(loop.carried)
-        initial = [self[c.initial] for c in loop.carried]
-        after = self.in_lanes(
-            self.plan.inner[loop], loop.body, reductions, initial, i64(0), self[loop.range.trips]
-        )
-        self.values.update(zip((c.result for c in loop.carried), after, strict=True))
+        if loop.range and loop in self.plan.inner:
+            slots = dict(zip(loop.carried, self.begin_carrying(loop.carried), strict=True))
+            self.in_lanes(self.plan.inner[loop], slots, i64(0), self[loop.range.trips])
+            self.values.update((c.result, self.f.get(slot)) for c, slot in slots.items())
+        elif loop.range and self.strides is None and (steady := self._steady(loop)):
+            self._checked_once(loop, loop.range, steady)
+        else:
+            super().loop(loop)
 
     def _steady(self, loop: ir.Loop) -> list[ir.Index]:
         """Unproven indices that simply count through an innermost loop, as in a sparse row."""
@@ -170,11 +189,12 @@ class CpuEmitter(LanesEmitter):
             fits = f.binary("and", fits, f.compare("sle", self[range_.stop], self[index.extent]))
         slots, done = self.begin_carrying(loop.carried), f.label()
         with f.when(fits):
-            self.proven.update(steady)
+            self.proven.update((index, index.raw) for index in steady)
             with f.count(i64(0), trips) as counter:
                 self.enter_iteration(range_, counter)
                 self.iteration(loop.body, loop.carried, slots)
-            self.proven.difference_update(steady)
+            for index in steady:
+                del self.proven[index]
             f.jump(done)
         super().loop(loop)
         for carried, slot in zip(loop.carried, slots, strict=True):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from llvmlite import binding
 
 from offloom.codegen import abi, operations
-from offloom.codegen.abi import Facts, Header, Report
+from offloom.codegen.abi import Header, Report
 from offloom.codegen.chunks import CpuEmitter
 from offloom.codegen.llvm import I1, I8, I64, PTR, Function, Reg, constant, i32, i64
 from offloom.codegen.plan import Plan
@@ -63,9 +63,8 @@ class Area:
 
 
 class ThreadEmitter(CpuEmitter):
-    def __init__(
-        self, f: Function, kernel: ir.Kernel, facts: Facts, processor: Processor, plan: Plan
-    ) -> None:
+    def __init__(self, f: Function, processor: Processor, plan: Plan) -> None:
+        kernel = plan.kernel
         job, _, number, self.area = f.parameters[-4:]
         self.layout, self.suspended = Area(kernel), f.label()
         team_size = f.load(I64, f.offset(job, Job.THREADS, I64))
@@ -79,7 +78,7 @@ class ThreadEmitter(CpuEmitter):
             f.end("ret void")
         self.handle = f.call("llvm.coro.begin", PTR, token, frame)
         f.store(self.handle, f.offset(self.seat, _FRAME, I64))
-        super().__init__(f, kernel, facts, processor, plan, *f.parameters[-4:-2])
+        super().__init__(f, processor, plan, *f.parameters[-4:-2])
         self.thread = number
         if kernel.parallel.location:
             self.sites[

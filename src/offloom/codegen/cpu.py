@@ -14,7 +14,8 @@ ENTRY = "offloom_entry"
 
 
 def lower(kernel: ir.Kernel, facts: Facts, processor: Processor) -> tuple[Module, list[ir.Site], Plan]:
-    module, plan, types = Module(), choose(kernel, facts, processor), parameter_types(kernel, facts, PTR)
+    module, plan = Module(), choose(kernel, facts, processor)
+    kernel, types = plan.kernel, parameter_types(kernel, facts, PTR)
     yields = abi.meets(kernel) and not facts.lone_threads
     # Without the widths, LLVM splits the vectors of AVX-512, and passes them to libmvec in halves.
     bits = processor.vector_bits
@@ -24,9 +25,9 @@ def lower(kernel: ir.Kernel, facts: Facts, processor: Processor) -> tuple[Module
         module, "body", types + extra, prefix="internal void", suffix=traits + " presplitcoroutine" * yields
     )
     if yields:
-        emitter: CpuEmitter = coroutines.ThreadEmitter(body, kernel, facts, processor, plan)
+        emitter: CpuEmitter = coroutines.ThreadEmitter(body, processor, plan)
     else:
-        emitter = CpuEmitter(body, kernel, facts, processor, plan, *body.parameters[-2:])
+        emitter = CpuEmitter(body, processor, plan, *body.parameters[-2:])
     emitter.emit()
 
     task = Function(module, "task", [PTR, I64], prefix="internal void")

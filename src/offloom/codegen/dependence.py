@@ -1,10 +1,13 @@
-"""Proves that the iterations of a loop touch different elements."""
+"""What passes from one iteration of a loop to another: through which arrays, and in which accumulators."""
 
 from offloom.codegen import abi
 from offloom.codegen.abi import Facts
 from offloom.codegen.numbering import Numbering
 from offloom.codegen.strides import Strides
 from offloom.ir import nodes as ir
+from offloom.ir.divergence import Divergence
+
+_ASSOCIATIVE = {"add", "mul", "min", "max", "and", "or", "xor"}
 
 
 class Dependence:
@@ -12,13 +15,20 @@ class Dependence:
         self.disjoint, self.proven = facts.disjoint, abi.proven(kernel, facts)
         self.number = Numbering(kernel.body, self.proven)
 
-    def is_free(self, range_: ir.Range, body: ir.Block, carried: list[ir.Carried]) -> bool:
-        """Whether each array that the body writes has an axis that only this iteration's index selects."""
-        strides, statements = Strides(range_, body, carried, self.proven), list(ir.walk(body))
+    def may_alias(self, x: ir.Array, y: ir.Array) -> bool:
+        """Given that one of them is written."""
+        return x is y or (not self.disjoint and x.space is y.space is ir.Space.ARGUMENT)
+
+    def carriers(self, range_: ir.Range, body: ir.Block, carried: list[ir.Carried]) -> set[ir.Array]:
+        """The arrays in which two iterations may meet, one of them writing.
+
+        An array is clear of that if it has an axis that only this iteration's index selects.
+        """
+        statements = list(ir.walk(body))
         accesses = [s for s in statements if isinstance(s, ir.Access)]
-        written = {access.array for access in accesses if ir.writes(access)}
-        if written and not self.disjoint:
-            return False
+        if not (written := {access.array for access in accesses if ir.writes(access)}):
+            return set()
+        strides = Strides(range_, body, carried, self.proven)
         # Values that one iteration can see change, or that come from memory.
         unsteady: set[ir.Value] = {*ir.phi_inputs(body), *(c.phi for c in carried)}
         for statement in statements:
@@ -33,8 +43,12 @@ class Dependence:
             moves = all(abs(strides.stride(index) or 0) >= 1 and index not in unsteady for index in indices)
             return moves and len(set(map(self.number, indices))) == 1
 
-        axes_of = (zip(*(a.indices for a in accesses if a.array is array), strict=True) for array in written)
-        return all(any(map(separates, axes)) for axes in axes_of)
+        def axes(array: ir.Array) -> "zip[tuple[ir.Value, ...]]":
+            return zip(*(access.indices for access in accesses if access.array is array), strict=True)
+
+        found = {array for array in written if not any(map(separates, axes(array)))}
+        given = {access.array for access in accesses if access.array.space is ir.Space.ARGUMENT}
+        return found if self.disjoint or written.isdisjoint(given) else found | given
 
 
 def is_parallel(kernel: ir.Kernel, facts: Facts) -> bool:
@@ -42,4 +56,28 @@ def is_parallel(kernel: ir.Kernel, facts: Facts) -> bool:
     parallel, dependence = kernel.parallel, Dependence(kernel, facts)
     if parallel.private or len(parallel.ranges) != 1:
         return False
-    return dependence.is_free(parallel.ranges[0], parallel.body, parallel.carried)
+    return not dependence.carriers(parallel.ranges[0], parallel.body, parallel.carried)
+
+
+def accumulation(part: ir.Carried, loop: ir.Loop | ir.Parallel) -> str | None:
+    """The one associative operator by which the loop only adds to this value, and never uses it."""
+    if isinstance(part.next, ir.Op) and part.next.name not in (*_ASSOCIATIVE, "sub", "select", "cast"):
+        return None
+    dependence = Divergence(loop.body, [part.phi])
+    chain, inputs, names = dependence.varying, ir.phi_inputs(loop.body), set()
+    if dependence.divergent or any((c.next in chain) != (c is part) for c in loop.carried):
+        return None
+    for statement in ir.walk(loop.body):
+        own = tuple(value in chain for value in ir.operands(statement))
+        if not any(own):
+            continue
+        if not isinstance(statement, ir.Op) or statement.type.strong != part.phi.type.strong:
+            return None
+        if (statement.name, own) == ("sub", (True, False)):
+            names.add("add")
+        elif statement.name in _ASSOCIATIVE and sum(own) == 1:
+            names.add(statement.name)
+        elif (statement.name, own) not in (("cast", (True,)), ("select", (False, True, True))):
+            return None
+    joins_only_itself = all(chain.issuperset(inputs[value]) for value in chain if value in inputs)
+    return names.pop() if len(names) == 1 and joins_only_itself else None

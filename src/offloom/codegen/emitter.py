@@ -88,11 +88,7 @@ class Emitter(ABC):
             )
 
     def scratch_address(self, array: ir.Array) -> Reg:
-        """It starts as zeros, because LLVM may take an undefined value to be another at each use."""
-        address = self.f.stack_bytes(array.nbytes)
-        name = f"llvm.memset.p{self.f.module.stack_space}.i64"
-        self.f.call(name, "void", address, constant(I8, 0), i64(array.nbytes), constant(I1, 0))
-        return address
+        return self.f.stack_zeros(array.nbytes)
 
     @abstractmethod
     def atomic(self, node: ir.Atomic) -> Reg: ...

@@ -1,53 +1,97 @@
-"""Runs neighbouring iterations of a loop in vector lanes: the loop itself, and its memory accesses."""
+"""Runs neighbouring iterations of a loop in vector lanes."""
 
 from abc import ABC
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from offloom.codegen import operations
-from offloom.codegen.llvm import I1, Reg, constant, i32, i64, memory_type
-from offloom.codegen.masks import MaskedEmitter
-from offloom.codegen.plan import Lanes
-from offloom.codegen.strides import Access
+from offloom.codegen import narrowing, operations
+from offloom.codegen.accesses import LINE_NBYTES, AccessEmitter
+from offloom.codegen.conditions import Conditions
+from offloom.codegen.costs import Lanes
+from offloom.codegen.fission import Split
+from offloom.codegen.interior import LARGEST_TERM
+from offloom.codegen.llvm import I8, I64, Reg, Slot, i64
+from offloom.codegen.strides import ANY
 from offloom.ir import nodes as ir
 
+_ORDERS = "lt", "le", "gt", "ge"  # a `select` on one of these may be a minimum or a maximum
 
-class LanesEmitter(MaskedEmitter, ABC):
-    def in_lanes(
-        self,
-        lanes: Lanes,
-        body: ir.Block,
-        reductions: Sequence[ir.Reduction],
-        initial: Sequence[Reg],
-        first: Reg,
-        stop: Reg,
-    ) -> list[Reg]:
-        """Runs the iterations from `first` to `stop`, and gives the reductions' values after them."""
-        f = self.f
-        identities = [value for reduction in reductions for value in operations.identity(reduction)]
+
+class LanesEmitter(AccessEmitter, ABC):
+    def in_lanes(self, lanes: Lanes, slots: dict[ir.Carried, Slot], first: Reg, stop: Reg) -> None:
+        """Runs the iterations from `first` to `stop`. `slots` hold what the loop carries, before and after."""
+        f, grain = self.f, lanes.width
+        start, end = self._interior(lanes, first, stop)
+        if lanes.streamed:  # such stores must fill whole cache lines
+            grain = max(grain, LINE_NBYTES // lanes.streamed[0].array.element.nbytes)
+            start = self._first_on_a_line(lanes, start, end)
+        if start is not first:
+            self._phases(lanes, slots, [(first, start, False)])
+        whole = f.binary("sub", end, f.binary("and", f.binary("sub", end, start), grain - 1))
+        self._phases(lanes, slots, [(start, whole, True), (whole, stop, False)])
+
+    def _interior(self, lanes: Lanes, first: Reg, stop: Reg) -> tuple[Reg, Reg]:
+        if not lanes.edges:
+            return first, stop
+        f, interior, origin = self.f, lanes.edges[0], self[lanes.split.strides.range.start]
+        start, end = first, stop
+        for sign, constant, terms in interior.limits:
+            rest = f.binary("add", f.binary("mul", origin, sign), constant)
+            for value, factor in terms:
+                rest = f.binary("add", rest, f.binary("mul", self[value], factor))
+            if sign > 0:
+                start = f.intrinsic("smax", start, f.binary("sub", i64(0), rest))
+            else:
+                end = f.intrinsic("smin", end, f.binary("add", rest, 1))
+        is_there = f.compare("sle", start, end)
+        for term in origin, stop, *(self[value] for value in interior.terms):
+            is_small = f.compare("ult", f.binary("add", term, LARGEST_TERM), 2 * LARGEST_TERM)
+            is_there = f.binary("and", is_there, is_small)
+        return f.select(is_there, start, first), f.select(is_there, end, first)
+
+    def _first_on_a_line(self, lanes: Lanes, first: Reg, stop: Reg) -> Reg:
+        f, store, split = self.f, lanes.streamed[0], lanes.split
+        self.enter_iteration(split.strides.range, first)
+        self.block(ir.computing(store.indices, split.head) or [])
+        address = f.convert("ptrtoint", self.address(store.array, [self[i] for i in store.indices]), I64)
+        nbytes = f.binary("and", f.binary("sub", i64(0), address), LINE_NBYTES - 1)
+        count = f.binary("udiv", nbytes, store.array.element.nbytes)
+        return f.binary("add", first, f.least(count, f.binary("sub", stop, first)))
+
+    def _phases(
+        self, lanes: Lanes, slots: dict[ir.Carried, Slot], phases: list[tuple[Reg, Reg, bool]]
+    ) -> None:
+        """Each phase has its iterations, and says whether they fill the full width."""
+        f, split = self.f, lanes.split
+        parts = [part for reduction in split.reductions for part in reduction.parts]
+        identities = [value for reduction in split.reductions for value in operations.identity(reduction)]
         partial = [
-            f.insert(f.spread(i, lanes.width), value, 0) for i, value in zip(identities, initial, strict=True)
+            f.insert(f.spread(identity, lanes.width), f.get(slots[part]), 0)
+            for identity, part in zip(identities, parts, strict=True)
         ]
-        whole = f.binary("sub", stop, f.binary("and", f.binary("sub", stop, first), lanes.width - 1))
-        parts = [part for reduction in reductions for part in reduction.parts]
-        for start, end, width in (first, whole, lanes.width), (whole, stop, lanes.native):
-            slots = [f.variable(value) for value in self._fold(reductions, partial, width)]
+        for start, stop, is_whole in phases:
+            width = lanes.width if is_whole else lanes.native
+            part_of = lanes.edges[1] if lanes.edges and not is_whole else lanes
+            split = part_of.split
+            vectors = [f.variable(value) for value in self._fold(split.reductions, partial, width)]
             self.width = width
-            with self.repeat(body, start, end, width) as counter:
-                mask = (
-                    None
-                    if end is whole
-                    else f.compare("slt", self.lane_numbers(), f.binary("sub", stop, counter))
-                )
-                self.begin_lanes(lanes.strides, width, mask)
-                self._runs: dict[ir.Value, tuple[Reg, Reg]] = {}
-                self.enter_iteration(lanes.strides.range, counter)
-                self.iteration(body, parts, slots)
+            with self.repeat(split.head + split.tail, start, stop, width) as counter:
+                left = f.binary("sub", stop, counter)
+                mask = None if is_whole else f.compare("slt", self.lane_numbers(), left)
+                self.begin_lanes(split.strides, Conditions(f, self.processor, lanes.native, width), mask)
+                self.enter_iteration(split.strides.range, counter)
+                with self.accesses_of(
+                    part_of._replace(native=lanes.native), lanes.streamed if is_whole else []
+                ):
+                    self.iteration(split.head, parts, vectors)
                 if mask and f.is_open:
-                    for part, slot in zip(parts, slots, strict=True):
+                    for part, slot in zip(parts, vectors, strict=True):
                         f.set(slot, f.select(mask, f.get(slot), self[part.phi]))
                 self.end_lanes()
-            partial = [f.get(slot) for slot in slots]
-        return [f.extract(value, 0) for value in self._fold(reductions, partial, 1)]
+                if f.is_open and (split.tail or split.ordered):
+                    self._tail(split, slots, counter, i64(width) if is_whole else f.least(left, width))
+            partial = [f.get(slot) for slot in vectors]
+        for part, value in zip(parts, self._fold(split.reductions, partial, 1), strict=True):
+            f.set(slots[part], f.extract(value, 0))
 
     def _fold(self, reductions: Sequence[ir.Reduction], values: list[Reg], width: int) -> list[Reg]:
         while values and (half := values[0].width // 2) >= width:
@@ -55,114 +99,43 @@ class LanesEmitter(MaskedEmitter, ABC):
             values = operations.combine(self.f, reductions, low, high)
         return values
 
-    def index(self, index: ir.Index) -> Reg:
+    def _tail(self, split: Split, slots: dict[ir.Carried, Slot], counter: Reg, count: Reg) -> None:
+        """The lanes' values reach it through memory, which is quicker than taking vectors apart."""
+        f, spilled = self.f, {}
+        for value in dict.fromkeys([*ir.used(split.tail), *(c.next for c in split.ordered)]):
+            if value in split.strides.varying:
+                vector = f.convert("zext", self[value], I8) if value.type.is_bool else self[value]
+                spilled[value] = f.variable(vector)
+        with f.count(i64(0), count) as lane:
+            for value, slot in spilled.items():
+                scalar = f.load(slot.element, f.offset(slot.address, lane, slot.element), value.type.nbytes)
+                self.values[value] = f.compare("ne", scalar, 0) if value.type.is_bool else scalar
+            self.enter_iteration(split.strides.range, f.binary("add", counter, lane))
+            self.iteration(split.tail, split.ordered, [slots[c] for c in split.ordered])
+
+    def operation(self, op: ir.Op) -> Reg:
         f, strides = self.f, self.strides
-        if strides and index in strides.affine:
-            self.lines[index] = self.lines[index.raw]
-        if (
-            not strides
-            or index in self.proven
-            or strides.stride(index.raw) != 1
-            or index.extent in strides.varying
-        ):
-            return super().index(index)
-        # If the first and last lanes are in range, so are those between.
-        first, extent = self.lines[index.raw][0], self[index.extent]
-        last = f.binary("add", first, self.width - 1)
-        inside = f.binary("and", f.compare("ult", first, extent), f.compare("ult", last, extent))
-        self._runs[index] = inside, first
-        slot = f.variable(self[index.raw])
-        with f.when(f.invert(inside), likely=False):
-            f.set(slot, super().index(index))
-        return f.get(slot)
+        if known := self.same_as(op):
+            return known
+        if not strides or op not in strides.varying or op in strides.affine:
+            return super().operation(op)
+        args = [self[arg] for arg in op.args]
+        if op.name in ("and", "or") and op.type.is_bool:
+            return self.masks.combine(op.name, *args)
+        if op.name == "select" and args[0].width and getattr(op.args[0], "name", "") not in _ORDERS:
+            return f.select(self.masks.kept(args[0]), *args[1:])
+        line = self.lines[op.args[0]] if abs(strides.affine.get(op.args[0], ANY)) < 1 << 16 else None
+        quick = narrowing.compute(f, op, args, line and line[0], self.active_anywhere, self.processor)
+        return quick or super().operation(op)
 
-    def _access(
-        self,
-        access: ir.Load | ir.Store,
-        contiguous: Callable[[Reg], None],
-        by_lane: Callable[[Sequence[Reg]], None],
-        scattered: Callable[[Reg], None],
-    ) -> None:
-        """Calls the cheapest of three ways that suits the addresses."""
-        assert self.strides
-        f, array, indices = self.f, access.array, access.indices
-        layout = self.arrays[array].layout
-        kind = self.strides.access(access, layout)
-        if kind in (Access.CONTIGUOUS, Access.STRIDED):
-            bases, steps = zip(*map(self.line, indices), strict=True)
-            address = self.address(array, bases)
-            if kind is Access.CONTIGUOUS:
-                return contiguous(address)
-            if self.mask is None:
-                pitch = i64(0)
-                for step, stride in zip(steps, self.arrays[array].strides, strict=True):
-                    pitch = f.binary("add", pitch, f.binary("mul", step, stride))
-                return by_lane(
-                    [f.offset(address, f.binary("mul", pitch, lane)) for lane in range(self.width)]
-                )
-        done = f.label()
-        if kind is Access.MOSTLY_CONTIGUOUS and layout.unit_axis is not None:
-            consecutive, first = self._run(indices[layout.unit_axis])
-            with f.when(consecutive, likely=True):
-                contiguous(self.address(array, [first if self[i].width else self[i] for i in indices]))
-                f.jump(done)
-        scattered(f.spread(self.address(array, [self[index] for index in indices]), self.width))
-        f.start(done)
-
-    def _run(self, index: ir.Value) -> tuple[Reg, Reg]:
-        """Whether the active lanes hold consecutive values, and the value in lane 0."""
-        if index in self._runs:
-            return self._runs[index]
-        f, first = self.f, self.f.extract(self[index], 0)
-        differs = f.compare("ne", self[index], f.binary("add", first, self.lane_numbers()))
-        return f.invert(self.active_anywhere(differs)), first
-
-    def load(self, load: ir.Load) -> Reg:
-        if not self.strides or load not in self.strides.varying:
-            return super().load(load)
-        f, width, element = self.f, self.width, memory_type(load.type)
-        align, result = self.arrays[load.array].align, f.slot(element, width)
-        zero = Reg(element, "zeroinitializer", width)
-
-        def masked(kind: str, address: Reg, mask: Reg) -> None:
-            name = f"llvm.masked.{kind}.{zero.suffix}.{address.suffix}"
-            f.set(result, f.call(name, element, address, i32(align), mask, zero, width=width))
-
-        def contiguous(address: Reg) -> None:
-            masked("load", address, self.active())
-
-        def by_lane(addresses: Sequence[Reg]) -> None:
-            f.set(result, f.gather_lanes([f.load(element, address, align) for address in addresses]))
-
-        def scattered(addresses: Reg) -> None:
-            # Idle lanes read a harmless word, which is quicker than a branch for each lane.
-            harmless = self.report_word(0)
-            addresses = f.select(self.mask, addresses, harmless) if self.mask else addresses
-            masked("gather", addresses, f.spread(constant(I1, 1), width))
-
-        self._access(load, contiguous, by_lane, scattered)
-        return f.get(result)
-
-    def store(self, store: ir.Store, value: Reg) -> None:
-        if not self.strides or self.strides.varying.isdisjoint(ir.operands(store)):
-            return super().store(store, value)
-        f, align = self.f, self.arrays[store.array].align
-        value = f.spread(value, self.width)
-
-        def masked(kind: str, address: Reg) -> None:
-            name = f"llvm.masked.{kind}.{value.suffix}.{address.suffix}"
-            f.call(name, "void", value, address, i32(align), self.active())
-
-        def contiguous(address: Reg) -> None:
-            done = f.label()
-            with f.when(self.all(self.active())):  # masked stores are slow on many processors
-                f.store(value, address, align)
-                f.jump(done)
-            masked("store", address)
-            f.start(done)
-
-        def by_lane(addresses: Sequence[Reg]) -> None:
-            for lane, address in enumerate(addresses):
-                f.store(f.extract(value, lane), address, align)
-
-        self._access(store, contiguous, by_lane, lambda addresses: masked("scatter", addresses))
+    def atomic(self, node: ir.Atomic) -> Reg:
+        """In lanes, only an update whose result nothing uses."""
+        if not self.strides:
+            return super().atomic(node)
+        f, active = self.f, self.active()
+        vectors = {value: self[value] for value in ir.operands(node) if self[value].width}
+        with f.count(i64(0), i64(self.width)) as lane, f.when(f.extract(active, lane)):
+            self.values.update((value, f.extract(vector, lane)) for value, vector in vectors.items())
+            old = super().atomic(node)
+        self.values.update(vectors)
+        return old

@@ -175,6 +175,13 @@ class Function:
     def stack_bytes(self, nbytes: int) -> Reg:
         return self.slot(f"[{-(-nbytes // 8)} x i64]").address
 
+    def stack_zeros(self, nbytes: int) -> Reg:
+        """Cleared as the function starts, because LLVM may take an undefined value to be another at each use."""
+        address, name = self.stack_bytes(nbytes), f"llvm.memset.p{self.module.stack_space}.i64"
+        self.call(name, "void", address, constant(I8, 0), i64(nbytes), constant(I1, 0))
+        self._head.append(self._lines.pop())
+        return address
+
     def variable(self, initial: Reg) -> Slot:
         slot = self.slot(initial.element, initial.width)
         self.set(slot, initial)
@@ -198,6 +205,14 @@ class Function:
 
     def store(self, value: Reg, address: Reg, align: int = 8, how: str = "") -> None:
         self.statement(f"store {how} {value}, {address}, align {align}")
+
+    def stream(self, value: Reg, address: Reg, align: int) -> None:
+        """A store that bypasses the cache. Other threads see it in order only after a fence."""
+        self.statement(f"store {value}, {address}, align {align}, !nontemporal !{{i32 1}}")
+
+    def prefetch(self, address: Reg) -> None:
+        """Any address will do."""
+        self.call("llvm.prefetch.p0", "void", address, i32(0), i32(3), i32(1))
 
     # Operations
 

@@ -8,12 +8,15 @@ from abc import ABC
 from collections.abc import Sequence
 
 from offloom.codegen import operations
+from offloom.codegen.conditions import Conditions
 from offloom.codegen.emitter import Landing
 from offloom.codegen.llvm import I1, I32, I64, Reg, Slot, constant, i64, register_type, sequence
 from offloom.codegen.strides import Strides
 from offloom.codegen.teams import TeamEmitter
 from offloom.frontend.joins import is_cheap
 from offloom.ir import nodes as ir
+
+_FEW_RESULTS = 3
 
 
 class MaskedEmitter(TeamEmitter, ABC):
@@ -23,10 +26,15 @@ class MaskedEmitter(TeamEmitter, ABC):
     width = 0
     mask: Reg | None = None  # None: all lanes
 
-    def begin_lanes(self, strides: Strides, width: int, mask: Reg | None) -> None:
-        self.strides, self.width, self.mask = strides, width, mask
+    def begin_lanes(self, strides: Strides, masks: Conditions, mask: Reg | None) -> None:
+        self.strides, self.masks, self.width, self.mask = (
+            strides,
+            masks,
+            masks.width,
+            mask and masks.kept(mask),
+        )
         self.lines: dict[ir.Value, tuple[Reg, Reg]] = {}  # lane 0 and the stride of each affine value
-        self._current = self.f.variable(self.active())  # the mask, where paths meet
+        self._current = masks.variable(self.active())  # the mask, where paths meet
         self._arrived: dict[ir.Scope, Slot] = {}
         self._resume: list[str] = []  # where to go on when no lane is left
 
@@ -42,35 +50,23 @@ class MaskedEmitter(TeamEmitter, ABC):
     # Masks
 
     def active(self) -> Reg:
-        return self.mask or self.f.spread(constant(I1, 1), self.width)
-
-    def no_lanes(self) -> Reg:
-        return Reg(I1, "zeroinitializer", self.width)
+        return self.mask or self.masks.every(True)
 
     def among_active(self, condition: Reg) -> Reg:
-        return self.f.binary("and", condition, self.mask) if self.mask else condition
-
-    def _bits(self, mask: Reg) -> Reg:
-        return self.f.value(f"i{mask.width}", f"bitcast {mask} to i{mask.width}")
-
-    def any(self, mask: Reg) -> Reg:
-        return self.f.compare("ne", self._bits(mask), 0)
-
-    def all(self, mask: Reg) -> Reg:
-        return self.f.compare("eq", self._bits(mask), -1)
+        return self.masks.combine("and", condition, self.mask) if self.mask else self.masks.kept(condition)
 
     def active_anywhere(self, condition: Reg) -> Reg:
-        return self.any(self.among_active(condition)) if condition.width else condition
+        return self.masks.any(self.among_active(condition)) if condition.width else condition
 
     def lane_numbers(self) -> Reg:
         return sequence(I64, range(self.width))
 
     def _set_mask(self, mask: Reg | None) -> None:
         self.mask = mask
-        self.f.set(self._current, self.active())
+        self.masks.set(self._current, self.active())
 
     def _go_on_with(self, mask: Reg) -> None:
-        self.f.jump_unless(self.any(mask), self._resume[-1])
+        self.f.jump_unless(self.masks.any(mask), self._resume[-1])
         self._set_mask(mask)
 
     def _blend(self, slot: Slot, value: Reg, mask: Reg) -> None:
@@ -80,8 +76,8 @@ class MaskedEmitter(TeamEmitter, ABC):
         if not bad.width:
             return super().fail_if(bad, site, *details)
         f, bad = self.f, self.among_active(bad)
-        with f.when(self.any(bad), likely=False):
-            bits = self._bits(bad)
+        with f.when(self.masks.any(bad), likely=False):
+            bits = self.masks.bits(bad)
             lane = f.call(f"llvm.cttz.{bits.element}", bits.element, bits, constant(I1, 0))
             lane = f.convert("zext" if self.width < 32 else "trunc", lane, I32)
             self.fail(site, *(f.extract(detail, lane) for detail in details))
@@ -100,6 +96,14 @@ class MaskedEmitter(TeamEmitter, ABC):
         self.lines[value] = base, stride
         self.values[value] = self.f.binary("add", base, self.f.binary("mul", self.lane_numbers(), stride))
         return self.values[value]
+
+    def same_as(self, value: ir.Value) -> Reg | None:
+        """Its register, if it is known to equal another value."""
+        if not self.strides or not (other := self.strides.same.get(value)):
+            return None
+        if value in self.strides.affine:
+            self.lines[value] = self.lines[other]
+        return self[other]
 
     def operation(self, op: ir.Op) -> Reg:
         strides, f = self.strides, self.f
@@ -134,28 +138,27 @@ class MaskedEmitter(TeamEmitter, ABC):
         if not self.is_divergent(node):
             super().branch(node)
             return self._after(node, entry)
-        f, condition = self.f, self[node.condition]
-        staying = f.variable(self.no_lanes())
-        for test, block in (condition, node.then), (f.invert(condition), node.orelse):
+        f, condition = self.f, self.masks.kept(self[node.condition])
+        staying = self.masks.variable(self.masks.every(False))
+        for test, block in (condition, node.then), (self.masks.invert(condition), node.orelse):
             self.mask, done = entry, f.label()
             mask = self.among_active(test)
-            ends_in_leave = bool(block) and isinstance(block[-1], ir.Leave)
-            # An exit from a loop is rare, so testing for it beats blending its results each time round.
-            if not is_cheap(block[:-1] if ends_in_leave else block) or (
-                ir.falls_through([node]) and ends_in_leave
-            ):
-                f.jump_unless(self.any(mask), done)
+            leave = block[-1] if block and isinstance(block[-1], ir.Leave) else None
+            # An exit from a loop is rare, so testing for it beats blending many results each time round.
+            is_costly_exit = leave and len(leave.values) > _FEW_RESULTS and ir.falls_through([node])
+            if is_costly_exit or not is_cheap(block[:-1] if leave else block):
+                f.jump_unless(self.masks.any(mask), done)
             self._set_mask(mask)
             self._resume.append(done)
             self.block(block)
             self._resume.pop()
             if f.is_open:
-                f.set(staying, f.binary("or", f.get(staying), self.active()))
+                self.masks.include(staying, self.active())
             f.start(done)
         if not ir.falls_through([node]):
             f.jump(self._resume[-1]) if self.loses_lanes(node) else f.end("unreachable")
         elif self.loses_lanes(node):
-            self._go_on_with(f.get(staying))
+            self._go_on_with(self.masks.get(staying))
         else:
             self._set_mask(entry)
 
@@ -166,7 +169,7 @@ class MaskedEmitter(TeamEmitter, ABC):
 
     def _after(self, node: ir.Statement, entry: Reg | None) -> None:
         """Finds the mask after a construct that the lanes took together."""
-        self.mask = self.f.get(self._current) if self.f.is_open and self.loses_lanes(node) else entry
+        self.mask = self.masks.get(self._current) if self.f.is_open and self.loses_lanes(node) else entry
 
     def scope(self, scope: ir.Scope) -> None:
         f, entry = self.f, self.mask
@@ -176,13 +179,13 @@ class MaskedEmitter(TeamEmitter, ABC):
         landing = self.landings[scope] = Landing(f.label(), [self.slot_for(r) for r in scope.results])
         for slot in landing.results:
             f.set(slot, Reg(slot.element, "undef", slot.width))
-        arrived = self._arrived[scope] = f.variable(self.no_lanes())
+        arrived = self._arrived[scope] = self.masks.variable(self.masks.every(False))
         self._resume.append(landing.label)
         self.block(scope.body)
         self._resume.pop()
         f.start(landing.label)
         if self.loses_lanes(scope):
-            self._go_on_with(f.get(arrived))
+            self._go_on_with(self.masks.get(arrived))
         else:
             self._set_mask(entry)
         for result, slot in zip(scope.results, landing.results, strict=True):
@@ -194,7 +197,7 @@ class MaskedEmitter(TeamEmitter, ABC):
         f, arrived = self.f, self._arrived[leave.scope]
         for slot, value in zip(self.landings[leave.scope].results, leave.values, strict=True):
             self._blend(slot, self[value], self.active())
-        f.set(arrived, f.binary("or", f.get(arrived), self.active()))
+        self.masks.include(arrived, self.active())
         f.jump(self._resume[-1])
 
     def loop(self, loop: ir.Loop) -> None:
@@ -206,14 +209,19 @@ class MaskedEmitter(TeamEmitter, ABC):
         results = [self.slot_for(c.result) for c in loop.carried]
         for result in results:
             f.set(result, Reg(result.element, "zeroinitializer", result.width))
-        counter, finished, top, done = f.variable(i64(0)), f.variable(self.no_lanes()), f.label(), f.label()
+        counter, finished, top, done = (
+            f.variable(i64(0)),
+            self.masks.variable(self.masks.every(False)),
+            f.label(),
+            f.label(),
+        )
         f.start(top)
-        self.mask = f.get(self._current)
-        more = f.compare("ult", f.get(counter), self[loop.range.trips])
-        ending = self.among_active(f.invert(more))
+        self.mask = self.masks.get(self._current)
+        more = self.masks.kept(f.compare("ult", f.get(counter), self[loop.range.trips]))
+        ending = self.among_active(self.masks.invert(more))
         for result, slot in zip(results, slots, strict=True):
             self._blend(result, f.get(slot), ending)
-        f.set(finished, f.binary("or", f.get(finished), ending))
+        self.masks.include(finished, ending)
         self._resume.append(done)
         self._go_on_with(self.among_active(more))
         self.enter_iteration(loop.range, f.get(counter))
@@ -224,7 +232,7 @@ class MaskedEmitter(TeamEmitter, ABC):
         self._resume.pop()
         f.start(done)
         if self.loses_lanes(loop):
-            self._go_on_with(f.get(finished))
+            self._go_on_with(self.masks.get(finished))
         else:
             self._set_mask(entry)
         self.values.update((c.result, f.get(slot)) for c, slot in zip(loop.carried, results, strict=True))

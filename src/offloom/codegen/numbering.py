@@ -1,6 +1,6 @@
 """Tells when two values are certainly equal."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from offloom.ir import nodes as ir
@@ -29,15 +29,15 @@ class Linear(NamedTuple):
 
 
 class Numbering:
-    """Equal values get one number. Each of `in_range` equals its raw index."""
+    """Equal values get one number. Each key of `same` is known to equal its value."""
 
-    def __init__(self, body: ir.Block, in_range: frozenset[ir.Value] | set[ir.Value] = frozenset()) -> None:
+    def __init__(self, body: ir.Block, same: Mapping[ir.Value, ir.Value] | None = None) -> None:
         self._by_key: dict[Hashable, int] = {}
         self._by_value: dict[ir.Value, int] = {}
         self._linear: dict[int, Linear] = {}
         for statement in ir.walk(body):
-            if isinstance(statement, ir.Index) and statement in in_range:
-                self._by_value[statement] = self(statement.raw)
+            if same and isinstance(statement, ir.Value) and statement in same:
+                self._by_value[statement] = self(same[statement])
             elif isinstance(statement, ir.Op) and statement.name == "cast" and is_lossless(statement):
                 self._by_value[statement] = self(statement.args[0])
             elif isinstance(statement, ir.Op):

@@ -1,35 +1,53 @@
-"""Chooses which loops run in vector lanes, and how wide."""
+"""Chooses how a kernel runs on the CPU: what is unrolled, which loops get vector lanes, and how many."""
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from offloom.codegen import abi
+from offloom.codegen import abi, unrolling
 from offloom.codegen.abi import Facts
-from offloom.codegen.dependence import Dependence
+from offloom.codegen.accesses import LINE_NBYTES
+from offloom.codegen.costs import AnyLoop, Costs, Lanes
+from offloom.codegen.fission import Fission, Refusal, Split, why_in_order
+from offloom.codegen.groups import Groups
+from offloom.codegen.interior import Interior
 from offloom.codegen.processor import Processor
+from offloom.codegen.specialise import finished, specialise, steady_arrays
 from offloom.codegen.strides import Access, Strides
+from offloom.codegen.workload import SHORT_TRIPS
 from offloom.ir import nodes as ir
 
-# Rough costs, in simple instructions.
-_ASSUMED_TRIPS = 32
-_SLOW = {"div": 4, "sqrt": 4, "floordiv": 6, "mod": 6, **dict.fromkeys(ir.LIBRARY_MATH, 20)}
-_BRANCH = 3
-_UNEVEN_LANES = 1.5  # lanes idle while the longest iteration finishes
-_PER_LANE = {Access.STRIDED: 1.5, Access.SCATTERED: 2.5}
+_MARGIN = 0.88  # more code must bring the estimate down to this
+_MAX_VECTORS = 4
+_TEMPORARIES = 4  # registers
+_ROWS = 4
+_MAX_JAMMED_STATEMENTS = 150  # of one row
+_ROW_STEP = 4  # elements that each lane takes at once from a row of its own
+_APART = Access.STRIDED, Access.SCATTERED
 
 
-class Lanes(NamedTuple):
-    strides: Strides
-    native: int  # lanes in one register
-    width: int  # lanes in flight
+class Rows(NamedTuple):
+    """Neighbouring iterations of a parallel range that has no lanes, run together to share their loads."""
+
+    range: ir.Range
+    height: int
+    body: ir.Block
+    lanes: Lanes | None
 
 
 @dataclass
 class Plan:
+    kernel: ir.Kernel  # as it has been rewritten
+    facts: Facts
     nest: list[ir.Range]  # the parallel ranges, with the one that changes fastest last
     lanes: Lanes | None = None  # across that last range
-    inner: dict[ir.Loop | ir.Parallel, Lanes] = field(default_factory=dict)  # or else across these loops
+    inner: dict[AnyLoop, Lanes] = field(default_factory=dict)  # or else across these loops
+    rows: Rows | None = None
+    cost: float = 0  # cycles for an iteration, roughly
+    refusals: dict[ir.Range, str] = field(default_factory=dict)  # why these have no lanes
+
+    @property
+    def all_lanes(self) -> list[Lanes]:
+        return [*filter(None, (self.lanes, self.rows and self.rows.lanes)), *self.inner.values()]
 
 
 def fastest_last(kernel: ir.Kernel, facts: Facts) -> list[ir.Range]:
@@ -43,7 +61,7 @@ def fastest_last(kernel: ir.Kernel, facts: Facts) -> list[ir.Range]:
     def scatter(range_: ir.Range) -> int:
         strides = Strides(range_, kernel.parallel.body, [], abi.proven(kernel, facts))
         return sum(
-            1 + isinstance(a, ir.Store) for a in accesses if strides.access(a, layouts[a.array]) in _PER_LANE
+            1 + isinstance(a, ir.Store) for a in accesses if strides.access(a, layouts[a.array]) in _APART
         )
 
     best = min(reversed(nest), key=scatter)
@@ -51,157 +69,221 @@ def fastest_last(kernel: ir.Kernel, facts: Facts) -> list[ir.Range]:
 
 
 def choose(kernel: ir.Kernel, facts: Facts, processor: Processor) -> Plan:
-    return _Planner(kernel, facts, processor).plan()
+    """Plans the kernel as it is and unrolled, and takes the cheapest."""
+    kernel, facts = specialise(kernel, facts)
+    while _ends_short(kernel.parallel.ranges) and facts.max_lanes > 1 and not kernel.tells_threads_apart():
+        kernel = unrolling.uncollapsed(kernel)
+    planner = Planner(kernel, facts, processor)
+    plans = {planner: planner.plan()}
+    for loops in Planner.short_loops, Planner.row_loops:
+        if factors := loops(planner):
+            planner = planner.unrolled(factors)
+            plans[planner] = planner.plan()
+    planner = min(plans, key=lambda planner: plans[planner].cost)
+    return planner.with_rows(plans[planner])
 
 
-def _is_one(value: ir.Value) -> bool:
-    return isinstance(value, ir.Const) and value.value == 1
+def _ends_short(nest: list[ir.Range]) -> bool:
+    """Whether a collapsed nest is better run as a long loop with a short one inside."""
+    is_short = [isinstance(r.trips, ir.Const) and r.trips.value <= SHORT_TRIPS for r in nest]
+    return not all(is_short) and is_short[-1]
 
 
-def _trips(range_: ir.Range | None) -> float:
-    return range_.trips.value if range_ and isinstance(range_.trips, ir.Const) else _ASSUMED_TRIPS
-
-
-def _is_plain(body: ir.Block) -> bool:
-    """Whether it has nothing that involves other threads, which no lane could do."""
-    return not any(isinstance(s, ir.Atomic | ir.Guarded | ir.Barrier | ir.Parallel) for s in ir.walk(body))
-
-
-def _suits_lanes(loop: ir.Loop | ir.Parallel) -> bool:
-    """Whether the lanes could share all that their thread has, given that the iterations are independent."""
-    has_threads = isinstance(loop, ir.Loop) or loop.threads
-    shared = (ir.Space.ARGUMENT, ir.Space.TEAM, ir.Space.TEAM_COPIES) if has_threads else (ir.Space.ARGUMENT,)
-    stores = (s for s in ir.walk(loop.body) if isinstance(s, ir.Store))
-    return _is_plain(loop.body) and all(store.array.space in shared for store in stores)
-
-
-class _Planner:
+class Planner:
     def __init__(self, kernel: ir.Kernel, facts: Facts, processor: Processor) -> None:
         self.kernel, self.facts, self.processor = kernel, facts, processor
-        self.layouts = abi.layouts(kernel, facts)
-        self.proven = abi.proven(kernel, facts)
-        self.dependence = Dependence(kernel, facts)
+        self.layouts, self.steady = abi.layouts(kernel, facts), steady_arrays(kernel, facts)
+        self.fission = Fission(kernel, facts)
+        self.costs = Costs(kernel, facts, processor, self.steady)
+        self.refusals: dict[ir.Range, str] = {}
+
+    # Unrolling
+
+    def unrolled(self, factors: dict[ir.Loop, int]) -> "Planner":
+        kernel = unrolling.Unroller(self.steady, factors).kernel(self.kernel)
+        return Planner(*finished(kernel, self.facts), self.processor)
+
+    def short_loops(self) -> dict[ir.Loop, int]:
+        return unrolling.short_loops(self.kernel.body)
+
+    def row_loops(self) -> dict[ir.Loop, int]:
+        """Small innermost loops in which each parallel iteration walks along a row of its own."""
+        parallel, found = self.kernel.parallel, dict[ir.Loop, int]()
+        if not parallel.ranges or self.fission.promised_lanes(parallel) < 2:
+            return found
+        outer = Strides(fastest_last(self.kernel, self.facts)[-1], parallel.body, parallel.carried)
+        for loop in ir.walk(parallel.body):
+            if (
+                isinstance(loop, ir.Loop)
+                and loop.range
+                and loop not in outer.divergent
+                and all(isinstance(s, ir.Op | ir.Load | ir.Store) for s in loop.body)
+                and len(loop.body) * _ROW_STEP <= _MAX_JAMMED_STATEMENTS
+                and self._crosses(loop.body, outer, Strides(loop.range, loop.body, loop.carried))
+            ):
+                found[loop] = _ROW_STEP
+        return found
+
+    def _crosses(self, body: ir.Block, apart: Strides, along: Strides) -> list[ir.Load | ir.Store]:
+        """The accesses that are strided in one direction, and contiguous in the other."""
+        return [
+            s
+            for s in ir.walk(body)
+            if isinstance(s, ir.Load | ir.Store)
+            and s.array.element.bits >= 32
+            and apart.access(s, self.layouts[s.array]) is Access.STRIDED
+            and along.access(s, self.layouts[s.array]) is Access.CONTIGUOUS
+        ]
+
+    # Lanes
 
     def plan(self) -> Plan:
-        parallel = self.kernel.parallel
-        best = Plan(fastest_last(self.kernel, self.facts))
-        if any(layout.sections > 1 for layout in self.facts.layouts):
-            return best  # neighbouring elements need not be neighbours on the device
-        least = self.scalar_cost(parallel.body, best.inner)
-        if self.facts.max_lanes == 1 or self.kernel.tells_threads_apart() or not _suits_lanes(parallel):
-            return best
-        for range_ in best.nest[::-1][: None if self.kernel.reorderable else 1]:
-            strides = Strides(range_, parallel.body, parallel.carried, self.proven)
-            lanes = self.lanes(strides, parallel.body, parallel.carried, self.facts.max_lanes)
-            if (cost := self.cost_per_iteration(parallel.body, lanes)) < least:
-                least, best = cost, Plan([*(r for r in best.nest if r is not range_), range_], lanes)
+        kernel, parallel, nest = self.kernel, self.kernel.parallel, fastest_last(self.kernel, self.facts)
+        best = Plan(kernel, self.facts, nest, refusals=self.refusals)
+        best.cost = self._without_lanes(parallel, parallel.body, best.inner) + self._row_start(nest)
+        least = best.cost * _MARGIN
+        may_swap = kernel.reorderable and self.fission.promised_lanes(parallel) > 1
+        for range_ in nest[::-1][: None if may_swap else 1]:
+            order = [*(r for r in nest if r is not range_), range_]
+            found = self._with_lanes(parallel, range_, parallel.body)
+            if found and (cost := found[0] + self._row_start(order)) < least:
+                least, best = (
+                    cost * _MARGIN,
+                    Plan(kernel, self.facts, order, found[1], {}, None, cost, self.refusals),
+                )
         return best
 
-    def lanes(self, strides: Strides, body: ir.Block, carried: list[ir.Carried], limit: int = 64) -> Lanes:
-        statements = list(ir.walk(body))
-        data = [
-            s.value if isinstance(s, ir.Store) else s
-            for s in statements
-            if isinstance(s, ir.Store | ir.Value)
-        ]
-        sizes = [
-            v.type.bits for v in data if v in strides.varying and (v.type.is_float or isinstance(v, ir.Load))
-        ]
-        native = self.processor.vector_bits // max(32, *sizes or [64])
-        # Several vectors in flight hide the latency of values that loops carry, while registers last.
-        loops = [s for s in statements if isinstance(s, ir.Loop)]
-        chains = [
-            sum(c.phi in strides.varying for c in each) for each in (carried, *(s.carried for s in loops))
-        ]
-        vectors = 1
-        has_gather = any(
-            strides.access(s, self.layouts[s.array]) in _PER_LANE
-            for s in statements
-            if isinstance(s, ir.Load)
-        )
-        while (
-            vectors < 4
-            and 0 < 4 * vectors * max(chains) <= self.processor.registers
-            and not (has_gather and vectors * native >= 8)
-        ):
-            vectors *= 2
-        limit = 1 << limit.bit_length() - 1
-        return Lanes(strides, min(native, limit), min(native * vectors, limit))
+    def _row_start(self, nest: list[ir.Range]) -> float:
+        return 10 / self.costs.trips(nest[-1]) if len(nest) > 1 else 0
 
-    def scalar_cost(self, block: ir.Block, chosen: dict[ir.Loop | ir.Parallel, Lanes]) -> float:
-        """The cost of running the block for one iteration, with lanes on those inner loops that gain."""
-        total = 0.0
-        for statement in block:
-            if isinstance(statement, ir.Loop | ir.Parallel):
-                deeper: dict[ir.Loop | ir.Parallel, Lanes] = {}
-                cost = 1 + self.scalar_cost(statement.body, deeper)
-                lanes = self.independent(statement)
-                if lanes and (in_lanes := self.cost_per_iteration(statement.body, lanes)) < cost:
-                    cost, deeper = in_lanes, {statement: lanes}
-                chosen |= deeper
-                total += cost * math.prod([_trips(r) for r in ir.ranges(statement)] or [_ASSUMED_TRIPS])
-            elif isinstance(statement, ir.If):
-                total += _BRANCH + sum(self.scalar_cost(side, chosen) for side in ir.blocks(statement)) / 2
-            elif isinstance(statement, ir.Scope | ir.Guarded):
-                total += self.scalar_cost(statement.body, chosen)
-            else:
-                total += self.unit_cost(statement)
-        return total
+    def _without_lanes(self, loop: AnyLoop, body: ir.Block, chosen: dict[AnyLoop, Lanes]) -> float:
+        """The cost of an iteration, with lanes on those inner loops that gain."""
+        settled: dict[AnyLoop, float] = {}
+        for inner in _outermost_loops(body):
+            deeper: dict[AnyLoop, Lanes] = {}
+            settled[inner] = self._without_lanes(inner, inner.body, deeper)
+            found = self._with_lanes(inner, ir.ranges(inner)[-1], inner.body) if ir.ranges(inner) else None
+            if found and found[0] < settled[inner] * _MARGIN:
+                settled[inner], deeper = found[0], {inner: found[1]}
+            chosen |= deeper
+        return self.costs.scalar(loop, body, settled)
 
-    def unit_cost(self, statement: ir.Statement) -> float:
-        if isinstance(statement, ir.Op):
-            return _SLOW.get(statement.name, 1)
-        return 0 if statement in self.proven or isinstance(statement, ir.Leave | ir.Raise) else 1
-
-    def cost_per_iteration(self, body: ir.Block, lanes: Lanes) -> float:
-        trips = max(1, _trips(lanes.strides.range))
-        idle = (trips + -trips % lanes.native) / trips
-        return idle * (1 + self.vector_cost(body, lanes)) / lanes.native
-
-    def vector_cost(self, block: ir.Block, lanes: Lanes) -> float:
-        strides, total = lanes.strides, 0.0
-        for statement in block:
-            inside = sum(self.vector_cost(inner, lanes) for inner in ir.blocks(statement))
-            if isinstance(statement, ir.Loop):
-                uneven = statement in strides.divergent or not strides.divergent.isdisjoint(
-                    ir.exits(statement)
-                )
-                total += _trips(statement.range) * (
-                    _UNEVEN_LANES * (inside + _BRANCH) if uneven else inside + 1
-                )
-            elif isinstance(statement, ir.If):
-                total += _BRANCH + inside / (1 if statement in strides.divergent else 2)
-            elif isinstance(statement, ir.Scope):
-                total += inside
-            elif isinstance(statement, ir.Load | ir.Store):
-                access = strides.access(statement, self.layouts[statement.array])
-                cost = _PER_LANE[access] * lanes.native if access in _PER_LANE else 1
-                total += cost * (1.5 if statement in strides.masked else 1)
-            elif isinstance(statement, ir.Op) and statement in strides.varying and self.is_serial(statement):
-                total += (1 + self.unit_cost(statement)) * lanes.native
-            else:
-                total += self.unit_cost(statement)
-        return total
-
-    def is_serial(self, op: ir.Op) -> bool:
-        """Whether the operation is done lane by lane."""
-        if op.name in ir.LIBRARY_MATH:
-            return op.name not in self.processor.vector_math
-        return op.name in ("floordiv", "mod") and not isinstance(op.args[1], ir.Const)
-
-    def independent(self, loop: ir.Loop | ir.Parallel) -> Lanes | None:
-        """Lanes for an inner loop, if a directive allows them or no iteration can depend on another."""
-        own = loop.carried if isinstance(loop, ir.Loop) else loop.private
-        if not ir.ranges(loop) or ir.exits(loop) or not all(carried.operator for carried in own):
+    def _with_lanes(self, loop: AnyLoop, range_: ir.Range, body: ir.Block) -> tuple[float, Lanes] | None:
+        if not (lanes := self.lanes(loop, range_, body)):
             return None
-        range_, limit = ir.ranges(loop)[-1], loop.max_lanes
-        if isinstance(loop, ir.Parallel):
-            in_turn = loop.thread_chunk and not self.facts.lone_threads and _is_one(loop.thread_chunk)
-            limit = 1 if in_turn or ir.asks_identity(loop.body) else min(limit, self.facts.max_lanes)
-        if limit < 2 or not _suits_lanes(loop):
-            if not (_is_plain(loop.body) and self.dependence.is_free(range_, loop.body, loop.carried)):
-                return None
-            limit = 64
-        return self.lanes(
-            Strides(range_, loop.body, loop.carried, self.proven), loop.body, loop.carried, limit
+        limit = lanes.split.limit
+        if loop is self.kernel.parallel and self.facts.share < lanes.native:
+            limit = self.facts.share  # idle lanes are better than idle threads
+        # Several vectors in flight hide the latency of values that loops carry, while registers last.
+        loops = [s for s in ir.walk(lanes.split.head) if isinstance(s, ir.Loop)]
+        varying = lanes.split.strides.varying - lanes.split.strides.affine.keys()
+        live = max([len(loop.carried), *(len(_live_through(inner) & varying) for inner in loops)])
+        best = self.costs.in_lanes(loop, lanes) * max(1, lanes.native / limit), lanes
+        while (
+            2 * lanes.width <= min(limit, _MAX_VECTORS * lanes.native)
+            and 2 * live * lanes.width // lanes.native < self.processor.registers - _TEMPORARIES
+        ):
+            lanes = lanes._replace(width=2 * lanes.width)
+            if (cost := self.costs.in_lanes(loop, lanes)) < best[0] * _MARGIN:
+                best = cost, lanes
+        return best
+
+    def lanes(self, loop: AnyLoop, range_: ir.Range, body: ir.Block) -> Lanes | None:
+        """One register of them, if the loop may have any."""
+        try:
+            split = self.fission.split(loop, range_, body)
+        except Refusal as refusal:
+            self.refusals[range_] = str(refusal)
+            return None
+        if split.tail:
+            self.refusals[range_] = why_in_order(split)
+        data = (s.value if isinstance(s, ir.Store) else s for s in ir.walk(split.head))
+        sizes = [
+            value.type.bits
+            for value in data
+            if isinstance(value, ir.Value)
+            and value in split.strides.varying
+            and (value.type.is_float or isinstance(value, ir.Load))
+        ]
+        native = min(self.processor.vector_bits // max(32, *sizes or [64]), 1 << split.limit.bit_length() - 1)
+        lanes, parts = self._lanes(split, native), [part for r in split.reductions for part in r.parts]
+        if not (interior := Interior(range_, split.head, loop.carried)).same:
+            return lanes
+        strides = Strides(range_, split.head, parts, interior.same, split.strides.own)
+        return self._lanes(split._replace(strides=strides), native)._replace(edges=(interior, lanes))
+
+    def _lanes(self, split: Split, native: int) -> Lanes:
+        groups = Groups(split.head, split.strides, self.layouts, self.fission.dependence)
+        return Lanes(split, groups, native, native, self._streamed(split, native))
+
+    def _streamed(self, split: Split, native: int) -> list[ir.Store]:
+        """The stores that fill an array which the cache could not keep, and so need not read it first."""
+        # The lanes then start where a cache line does, so a sum would depend on the array's address.
+        rounds = any(
+            r.parts[-1].phi.type.is_float and r.operator not in ("min", "max") for r in split.reductions
         )
+        if not (self.facts.past_cache and self.facts.disjoint and self.processor.is_x86) or rounds:
+            return []
+        if self.kernel.has(ir.Atomic, ir.Guarded) or abi.meets(self.kernel):  # others may read it meanwhile
+            return []
+        accessed = [s.array for s in ir.walk(self.kernel.body) if isinstance(s, ir.Access)]
+        return [
+            s
+            for s in split.head
+            if isinstance(s, ir.Store)
+            and s.array.space is ir.Space.ARGUMENT
+            and accessed.count(s.array) == 1
+            and (layout := self.layouts[s.array]).aligned
+            and split.strides.access(s, layout) is Access.CONTIGUOUS
+            and native * s.array.element.nbytes >= 16
+            and ir.computing(s.indices, split.head) is not None
+        ]
+
+    # Rows
+
+    def with_rows(self, plan: Plan) -> Plan:
+        parallel = self.kernel.parallel
+        if len(plan.nest) <= bool(plan.lanes) or not self.can_jam(range_ := plan.nest[-1 - bool(plan.lanes)]):
+            return plan
+        across, count, is_turned = Strides(range_, parallel.body, []), 0, False
+        for split in (lanes.split for lanes in plan.all_lanes):
+            if crossing := self._crosses(split.head, split.strides, across):
+                count, is_turned = LINE_NBYTES // max(s.array.element.nbytes for s in crossing), True
+            reused = (s for inner in _outermost_loops(split.head) for s in ir.walk(inner.body))
+            if any(isinstance(s, ir.Load) and s in split.strides.varying - across.varying for s in reused):
+                count = count or _ROWS
+        limit = min(self.fission.promised_lanes(parallel), self.costs.trips(range_))
+        if not count or count > limit or unrolling.size(parallel.body) > _MAX_JAMMED_STATEMENTS:
+            return plan
+        body = unrolling.jam(parallel.body, range_, count, self.steady)
+        self.costs.survey(body, 1)
+        inner: dict[AnyLoop, Lanes] = {}
+        found = self._with_lanes(parallel, plan.nest[-1], body) if plan.lanes else None
+        cost = found[0] if found else self._without_lanes(parallel, body, inner)
+        # Rows that turn an array on its side gain in the cache, which the estimate does not see.
+        if (found or inner) and cost / count < plan.cost * (1 if is_turned else _MARGIN):
+            plan.rows = Rows(range_, count, body, found and found[1])
+            plan.inner |= inner
+        return plan
+
+    def can_jam(self, range_: ir.Range) -> bool:
+        parallel = self.kernel.parallel
+        is_plain = not self.kernel.has(ir.Atomic, ir.Guarded, ir.Barrier, ir.Parallel)
+        is_given = all(array.space is ir.Space.ARGUMENT for array in self.kernel.written_arrays())
+        is_free = self.fission.promised_lanes(parallel) > 1 and not parallel.carried
+        return is_plain and is_given and is_free and unrolling.can_jam(parallel.body, range_)
+
+
+def _live_through(loop: ir.Loop) -> set[ir.Value]:
+    """What it carries, and what it uses from outside."""
+    own = {value for statement in ir.walk(loop.body) for value in ir.defined(statement)}
+    return {*ir.used(loop.body), *(c.phi for c in loop.carried)} - own
+
+
+def _outermost_loops(block: ir.Block) -> list[AnyLoop]:
+    found: list[AnyLoop] = []
+    for s in block:
+        found += (
+            [s] if isinstance(s, AnyLoop) else [x for inner in ir.blocks(s) for x in _outermost_loops(inner)]
+        )
+    return found

@@ -29,6 +29,16 @@ class Processor(NamedTuple):
         return 512 if self.has("avx512vl") else 256 if self.has("avx2") else 128
 
     @property
+    def has_gather(self) -> bool:
+        """Whether it has one that beats a load for each lane."""
+        return self.has("avx512vl") and not self.name.startswith("znver")
+
+    @property
+    def converts_64_bits(self) -> bool:
+        """Whether it converts vectors of such integers to and from floats."""
+        return not self.is_x86 or self.has("avx512dq")
+
+    @property
     def registers(self) -> int:
         return 16 if self.is_x86 and not self.has("avx512vl") else 32
 

@@ -1,6 +1,7 @@
 """How each value changes from one lane to the next."""
 
 import math
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
 
 from offloom.codegen.abi import Layout
@@ -26,9 +27,15 @@ class Strides(Divergence):
     """
 
     def __init__(
-        self, range_: ir.Range, body: ir.Block, carried: list[ir.Carried], proven: set[ir.Value]
+        self,
+        range_: ir.Range,
+        body: ir.Block,
+        carried: list[ir.Carried],
+        same: Mapping[ir.Value, ir.Value] | None = None,
+        own: Collection[ir.Array] = (),
     ) -> None:
-        self.range, self._proven = range_, proven
+        """Each key of `same` is known to equal its value. Each lane has a copy of the `own` arrays."""
+        self.range, self.same, self.own = range_, same or {}, own
         self.affine: dict[ir.Value, float] = {range_.counter: 1, range_.index: _factor(range_.step)}
         self.nearly: set[ir.Value] = set()
         self._inputs = ir.phi_inputs(body)
@@ -43,8 +50,11 @@ class Strides(Divergence):
         return self.stride(value) == 1 or value in self.nearly
 
     def _varies(self, value: ir.Op | ir.Index | ir.Load | ir.Atomic) -> bool:
-        if isinstance(value, ir.Atomic):
+        if isinstance(value, ir.Atomic) or (isinstance(value, ir.Load) and value.array in self.own):
             return True
+        if value in self.same:
+            self._record(value, stride := self.stride(self.same[value]))
+            return stride != 0
         stride = self._derive(value) if super()._varies(value) else 0
         self._record(value, stride)
         if isinstance(value, ir.Index) or (isinstance(value, ir.Op) and value.type.is_integer):
@@ -62,9 +72,7 @@ class Strides(Divergence):
             self.affine[value] = stride
 
     def _derive(self, value: ir.Op | ir.Index | ir.Load) -> float | None:
-        if isinstance(value, ir.Index):
-            return self.stride(value.raw) if value in self._proven else None
-        if isinstance(value, ir.Load) or not value.type.is_integer or value.type.bits != 64:
+        if not isinstance(value, ir.Op) or not value.type.is_integer or value.type.bits != 64:
             return None
         strides = [stride for arg in value.args if (stride := self.stride(arg)) is not None]
         if len(strides) != len(value.args):
@@ -91,8 +99,10 @@ class Strides(Divergence):
                 loop.range.index, None if loop.range.step in self.varying else self.stride(loop.range.start)
             )
 
-    def access(self, access: ir.Load | ir.Store, layout: Layout) -> Access:
+    def access(self, access: ir.Access, layout: Layout) -> Access:
         axes = [axis for axis, index in enumerate(access.indices) if index in self.varying]
+        if access.array in self.own:
+            return Access.SCATTERED if axes else Access.CONTIGUOUS
         if not axes:
             return Access.UNIFORM
         along_unit = axes == [layout.unit_axis]
@@ -105,6 +115,15 @@ class Strides(Divergence):
             if along_unit and access.indices[axes[0]] in self.nearly
             else Access.SCATTERED
         )
+
+    def pitch(self, access: ir.Load | ir.Store, layout: Layout) -> int | None:
+        """The elements from one lane's address to the next's, if that is a constant."""
+        size, total = access.array.element.nbytes, 0.0
+        for axis, index in enumerate(access.indices):
+            if index in self.varying:
+                stride = layout.stride(axis, size)
+                total += self.affine.get(index, ANY) * (ANY if stride is None else stride)
+        return int(total) // size if total % size == 0 and abs(total) < 1 << 32 else None
 
 
 def _factor(value: ir.Value) -> float:

@@ -65,7 +65,7 @@ class Workload:
         each = iterations / workers if self._outermost else math.inf
         touched = self._touched_nbytes(trips, views, iterations)
         return facts._replace(
-            share=next((share for share in _SHARES if share <= each), 1),
+            share=next((share for share in _SHARES if share <= each), _SHARES[-1]),
             past_cache=touched > _SURELY_CACHED and touched > machine.cache_nbytes(),
         )
 

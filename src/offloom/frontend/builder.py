@@ -1,30 +1,21 @@
 """Appends IR to a block, folding what is constant."""
 
 import contextlib
-import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 
 from offloom.errors import CompileError
 from offloom.ir import nodes as ir
+from offloom.ir.folding import folded
 from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
 from offloom.location import Location
 
 MAX_STATEMENTS = 200_000
 S = TypeVar("S", bound=ir.Statement)
-
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *ir.COMPARISONS)},
-    "and": operator.and_,
-    "or": operator.or_,
-    "min": min,
-    "max": max,
-    "trips": lambda start, stop, step: max(0, -((start - stop) // step)),
-}
 
 
 class Unreachable(Exception):
@@ -107,11 +98,8 @@ class Builder:
 
     def op(self, name: str, type_: Scalar, *args: ir.Value) -> ir.Value:
         known = [arg.value for arg in args if isinstance(arg, ir.Const)]
-        if args and len(known) == len(args) and not type_.is_float:
-            if name in _FOLDS:
-                return const(_FOLDS[name](*known), type_)
-            if name == "not":
-                return const(not known[0] if type_.is_bool else ~int(known[0]), type_)
+        if len(known) == len(args) and (result := folded(name, type_, known)):
+            return result
         return self.add(ir.Op(type_, name, args))
 
     def test(self, name: str, x: ir.Value, y: ir.Value | int) -> ir.Value:

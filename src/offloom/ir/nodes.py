@@ -8,7 +8,7 @@ defines it, so it can pass outwards only as a result; that is what lets lanes le
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
@@ -418,6 +418,28 @@ def operands(statement: Statement) -> tuple[Value, ...]:
                 return tuple(bounds)
             return *bounds, *filter(None, (statement.size, statement.team_chunk, statement.thread_chunk))
     return ()
+
+
+def used(block: Block) -> Iterator[Value]:
+    """The operands of every statement, and what they hand to Phis."""
+    for statement in walk(block):
+        yield from operands(statement)
+        if isinstance(statement, Leave):
+            yield from statement.values
+        elif isinstance(statement, Loop | Parallel):
+            yield from (value for carried in statement.carried for value in (carried.initial, carried.next))
+
+
+def computing(values: Iterable[Value], block: Block) -> Block | None:
+    """The operations of the block that give these values. None if they need any other of its statements."""
+    needed, found = set(values), Block()
+    for statement in reversed(block):
+        if not needed.isdisjoint(defined(statement)):
+            if not isinstance(statement, Op):
+                return None
+            found.append(statement)
+            needed.update(statement.args)
+    return found[::-1]
 
 
 def phi_inputs(block: Block) -> dict[Value, list[Value]]:

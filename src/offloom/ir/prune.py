@@ -33,6 +33,8 @@ def _sweep(block: ir.Block, used: set[ir.Value]) -> None:
             statement.values = [value for result, value in pairs if result in used]
         elif isinstance(statement, ir.Scope):
             statement.results = [result for result in statement.results if result in used]
+        elif isinstance(statement, ir.Guarded):
+            statement.values = [value for value in statement.values if value in used]
         elif isinstance(statement, ir.Parallel):
             statement.private = [carried for carried in statement.private if carried.phi in used]
         elif isinstance(statement, ir.Loop):

@@ -1,0 +1,70 @@
+"""Overrules the CPU's cost model, so that small tests reach every way in which a loop can be compiled."""
+
+import random
+
+from offloom.codegen import cpu, unrolling, workload
+from offloom.codegen.plan import Plan, Planner, Rows
+from offloom.codegen.specialise import specialise
+from offloom.ir import nodes as ir
+
+
+def as_if_large(monkeypatch, past_cache=True):
+    """Gives a small launch the code of a large one."""
+    monkeypatch.setattr(workload, "_WORTH_SPECIALISING", 0)
+    monkeypatch.setattr(workload, "_SHARES", (64,))
+    if past_cache:
+        monkeypatch.setattr(workload, "_SURELY_CACHED", -1)
+        monkeypatch.setattr(workload.machine, "cache_nbytes", lambda: -1)
+
+
+def force_lanes(monkeypatch, where, seed=0):
+    """Puts lanes on a parallel range or on inner loops, wherever they are legal, and unrolls at random."""
+    rng = random.Random(seed)
+    if rng.random() < 0.7:
+        as_if_large(monkeypatch, rng.random() < 0.5)
+
+    def lanes(planner, loop, range_, body):
+        if not (legal := planner.lanes(loop, range_, body)):
+            return None
+        width = rng.choice([2, 4, 4, 4, 8, 8, 8, 16, 32, 64])
+        width = min(width, 1 << legal.split.limit.bit_length() - 1)
+        native = min(width, rng.choice([2, 4, 8]))
+        return legal._replace(native=native, width=width, streamed=legal.streamed if native > 2 else [])
+
+    def inner_lanes(planner, body):
+        inner, taken = {}, set()
+        for loop in ir.walk(body):
+            if isinstance(loop, ir.Loop | ir.Parallel) and ir.ranges(loop) and loop not in taken:
+                if found := lanes(planner, loop, ir.ranges(loop)[-1], loop.body):
+                    inner[loop] = found
+                    taken.update(ir.walk(loop.body))
+        return inner
+
+    def unrolled(planner):
+        factors = {loop: trips for loop, trips in planner.short_loops().items() if rng.random() < 0.6}
+        for loop in ir.walk(planner.kernel.body):
+            if isinstance(loop, ir.Loop) and ir.falls_through(loop.body) and unrolling.size(loop.body) < 40:
+                if rng.random() < 0.2:
+                    factors.setdefault(loop, rng.choice([2, 3, 4]))
+        return planner.unrolled(factors)
+
+    def choose(kernel, facts, processor):
+        planner = unrolled(Planner(*specialise(kernel, facts), processor))
+        parallel = planner.kernel.parallel
+        is_free = planner.fission.promised_lanes(parallel) > 1
+        nest = rng.sample(parallel.ranges, len(parallel.ranges)) if is_free else parallel.ranges
+        plan = Plan(planner.kernel, planner.facts, nest)
+        if where == "parallel" and nest:
+            plan.lanes = lanes(planner, parallel, nest[-1], parallel.body)
+        if not plan.lanes:
+            plan.inner = inner_lanes(planner, parallel.body)
+        outside = nest[: -1 if plan.lanes else None]
+        if outside and unrolling.size(parallel.body) < 400 and planner.can_jam(outside[-1]):
+            height = rng.choice([2, 3])
+            body = unrolling.jam(parallel.body, outside[-1], height, planner.steady)
+            across = plan.lanes and lanes(planner, parallel, nest[-1], body)
+            plan.rows = Rows(outside[-1], height, body, across)
+            plan.inner |= {} if across else inner_lanes(planner, body)
+        return plan
+
+    monkeypatch.setattr(cpu, "choose", choose)
