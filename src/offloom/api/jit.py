@@ -10,6 +10,7 @@ from offloom.api.runner import Runner
 from offloom.frontend import outline, source
 from offloom.frontend.kernel import Options
 from offloom.frontend.markers import Compiled
+from offloom.frontend.region import Region
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -37,9 +38,25 @@ class JitFunction(Compiled, Generic[P, R]):
 
     @functools.cached_property
     def _outlined(self) -> Callable[P, R]:
-        return outline.outline(
-            self._function, self._source(), self._nearby, lambda region: Runner(region, self._options)
-        )
+        runners: list[Runner] = []
+
+        def runner(region: Region) -> Runner:
+            runners.append(Runner(region, self._options))
+            return runners[-1]
+
+        outlined = outline.outline(self._function, self._source(), self._nearby, runner)
+        self._runners = runners
+        return outlined
+
+    def explain(self, *, code: bool = False) -> str:
+        """How each region was compiled for the calls so far: which loop has the lanes, and which checks remain.
+
+        With `code`, also its assembly or PTX. The text is for people, and may change.
+        """
+        from offloom.api.explain import explain
+
+        _ = self._outlined
+        return explain(self.__qualname__, self._runners, code)
 
     @functools.cached_property
     def py_func(self) -> Callable[P, R]:

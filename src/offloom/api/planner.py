@@ -99,6 +99,10 @@ class Planner:
         views, _ = with_fields(self.kernel, launch.views, None)
         return functools.partial(self._prove, [view.shape for view in views])
 
+    def variants(self) -> list[tuple[Backend, Facts]]:
+        """What the kernel has been compiled for."""
+        return list(self._variants)
+
     def _plan(self, launch: Launch, proof: tuple[Any, ...]) -> Plan:
         kernel, backend, device = self.kernel, launch.backend, launch.device
         views, sections = with_fields(kernel, launch.views, launch.sections)

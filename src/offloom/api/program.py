@@ -60,7 +60,7 @@ class Program:
         self.hidden = {k for k, array in enumerate(self.kernel.arrays) if array in translation.hidden}
         self.in_place: list[int] = []  # the arrays that are on a device already
         self.deciding, self.is_transcribed = planner.deciding, bool(self._transcript)
-        self.prover = planner.prover
+        self.prover, self.variants = planner.prover, planner.variants
         self._deciding = operator.itemgetter(*planner.deciding) if planner.deciding else len
         self._plans: dict[tuple[Launch, object], Plan] = {}
         self.results = _results(region, self.kernel)

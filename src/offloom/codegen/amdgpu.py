@@ -10,7 +10,7 @@ from offloom.codegen import amd_link, amd_ocml, backend, cache, simt
 from offloom.codegen.abi import Facts
 from offloom.codegen.amd_ocml import ocml
 from offloom.codegen.image import Image
-from offloom.codegen.llvm import I32, Function, Reg
+from offloom.codegen.llvm import I32, Function, Module, Reg
 from offloom.errors import CompileError, ImageError
 from offloom.ir import nodes as ir
 from offloom.plugins import amd_isa, amd_object
@@ -91,8 +91,7 @@ def target_for(device: DeviceInfo) -> backend.Target:
 def compile_kernel(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> Image:
     target = target_for(device)
     module, sites = simt.lower(kernel, facts, Amd(target.cpu, _LARGE_TEAM))
-    libraries = [ocml()] if any(name.startswith("__ocml_") for name in module.declarations) else []
-    text = str(module)
+    text, libraries = str(module), _libraries(module)
 
     def build() -> bytes:
         code = _code_object(text, target, libraries)
@@ -105,6 +104,18 @@ def compile_kernel(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> Image
     sources = (Path(name).read_bytes() for name in (__file__, amd_link.__file__, amd_ocml.__file__))
     code, built = cache.fetch(backend.key(text, target, *map(cache.digest, (*libraries, *sources))), build)
     return Image(code, simt.ENTRY, sites, built)
+
+
+def assembly(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> str:
+    """For the largest teams. If it spills, launches may use the same kernel compiled for smaller ones."""
+    target = target_for(device)
+    module = simt.lower(kernel, facts, Amd(target.cpu, _LARGE_TEAM))[0]
+    with backend.lock:
+        return str(backend.machine(target).emit_assembly(_optimised(str(module), target, _libraries(module))))
+
+
+def _libraries(module: Module) -> list[bytes]:
+    return [ocml()] if any(name.startswith("__ocml_") for name in module.declarations) else []
 
 
 def _stack_nbytes(code: bytes) -> int:
@@ -122,6 +133,12 @@ def _code_object(text: str, target: backend.Target, libraries: Sequence[bytes]) 
 
 def relocatable(text: str, target: backend.Target, libraries: Sequence[bytes]) -> bytes:
     """The machine code of a module, before it is linked."""
+    with backend.lock:
+        code: bytes = backend.machine(target).emit_object(_optimised(text, target, libraries))
+    return code
+
+
+def _optimised(text: str, target: backend.Target, libraries: Sequence[bytes]) -> Any:
     lines = [
         text,
         amd_ocml.settings(target.cpu, amd_isa.PROCESSORS[target.cpu].wavefront, _FORMAT_VERSION)
@@ -130,18 +147,15 @@ def relocatable(text: str, target: backend.Target, libraries: Sequence[bytes]) -
         "!llvm.module.flags = !{!1000}",
         f'!1000 = !{{i32 1, !"amdhsa_code_object_version", i32 {100 * _FORMAT_VERSION}}}',
     ]
-    with backend.lock:
-        machine = backend.machine(target)
-        try:
-            module = backend.optimised("\n".join(lines), target, simt.ENTRY, libraries)
-        except backend.UnreadableLibrary as error:
-            raise CompileError(
-                f"LLVM {binding.llvm_version_info[0]} cannot read {amd_ocml.path()}: {error}. "
-                "Upgrade llvmlite, or set ROCM_PATH to an older ROCm."
-            ) from None
-        _check_shared_memory(module, machine.target_data)
-        code: bytes = machine.emit_object(module)
-    return code
+    try:
+        module = backend.optimised("\n".join(lines), target, simt.ENTRY, libraries)
+    except backend.UnreadableLibrary as error:
+        raise CompileError(
+            f"LLVM {binding.llvm_version_info[0]} cannot read {amd_ocml.path()}: {error}. "
+            "Upgrade llvmlite, or set ROCM_PATH to an older ROCm."
+        ) from None
+    _check_shared_memory(module, backend.machine(target).target_data)
+    return module
 
 
 def _check_shared_memory(module: Any, layout: Any) -> None:

@@ -52,7 +52,7 @@ def batch_of(
     while size > 1 and size * nbytes > _NBYTES_IN_FLIGHT:
         size //= 2
     if isinstance(loop, ir.Loop):
-        unproven = varying.intersection(early) - abi.proven(kernel, facts)
+        unproven = varying.intersection(early) - abi.proven(kernel, facts).keys()
         has_check = any(isinstance(s, ir.Index) and s.site for s in unproven)
         is_slow = any(isinstance(s, ir.Op) and s.name in _SLOW for s in statements)  # these branch too
         size = MAX_SIZE if has_check else size if is_slow or not is_unrolled else 1
@@ -61,7 +61,7 @@ def batch_of(
 
 def _places(loads: list[ir.Load], body: ir.Block) -> set[tuple[ir.Array, tuple[int, ...]]]:
     """The different elements that they read."""
-    number = Numbering(body, {s for s in ir.walk(body) if isinstance(s, ir.Index)})
+    number = Numbering(body, {s: s.raw for s in ir.walk(body) if isinstance(s, ir.Index)})
     return {(load.array, tuple(map(number, load.indices))) for load in loads}
 
 

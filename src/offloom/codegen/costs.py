@@ -89,11 +89,9 @@ class Costs:
             return math.inf  # only the narrower loop for the rest would run
         # The rest takes a masked pass, and the lanes' parts must be combined.
         is_whole = isinstance(split.strides.range.trips, ir.Const) and trips % lanes.native == 0
-        rest = (
-            0
-            if is_whole
-            else cost * (lanes.native + lanes.width / 4) + _MISPREDICTION * (trips == _RAGGED_TRIPS)
-        )
+        rest = 0 if is_whole else cost * (lanes.native + lanes.width / 4)
+        rest += _MISPREDICTION * (trips == _RAGGED_TRIPS) * (1 + bool(split.tail))
+        rest *= 2 if lanes.edges else 1
         return cost + (rest + 10 * bool(parts)) / trips
 
     def whole_loop(self, loop: AnyLoop, iteration: float) -> float:

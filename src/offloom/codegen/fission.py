@@ -153,7 +153,7 @@ def why_in_order(split: Split, carriers: set[ir.Array] | None = None) -> str:
     if names:
         return f"its iterations may touch the same elements of {', '.join(map(repr, names))}"
     if any(c.phi.type.is_float for c in split.ordered):
-        return "a float passes from one iteration to the next, and only fastmath or a reduction may reorder a sum"
+        return "a float is carried, whose order only fastmath or a reduction may change"
     return "a value passes from one iteration to the next"
 
 

@@ -22,7 +22,12 @@ class GridEmitter(TeamEmitter, ABC):
     def __init__(self, f: Function, kernel: ir.Kernel, facts: Facts, unrolls: bool) -> None:
         self.facts = facts
         self._batch_of = functools.partial(batches.batch_of, kernel=kernel, facts=facts, is_unrolled=unrolls)
+        lengths = zip(ir.all_ranges(kernel.body), facts.trips, strict=False)
+        self._short = {range_.trips: trips for range_, trips in lengths if trips}
         super().__init__(f, kernel, facts)
+
+    def operation(self, op: ir.Op) -> Reg:
+        return i64(self._short[op]) if op.name == "trips" and op in self._short else super().operation(op)
 
     def strided(
         self,

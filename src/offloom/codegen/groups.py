@@ -80,7 +80,7 @@ class Groups(dict[ir.Load | ir.Store, Group]):
         array, size = access.array, access.array.element.nbytes
         strides = [self._layouts[array].stride(axis, size) for axis in range(len(access.indices))]
         root, known = array, Linear(0)
-        if array.within:
+        if array.within and array.space is ir.Space.ARGUMENT:  # the kernel's own fields lie apart
             root, known = array.within.whole, Linear(array.within.offset)
             strides = [*[None] * len(root.shape), *array.within.strides]
         unknown = []

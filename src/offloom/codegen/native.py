@@ -12,6 +12,7 @@ from offloom.codegen import backend, cache, cpu, threads
 from offloom.codegen.abi import Facts
 from offloom.codegen.image import Image
 from offloom.codegen.llvm import Module
+from offloom.codegen.plan import Plan
 from offloom.codegen.processor import Processor, host_processor, math_libraries
 from offloom.codegen.workers import pool
 from offloom.errors import CompileError
@@ -91,12 +92,23 @@ def load_support(module: Module, names: list[str]) -> list[int]:
         return _engine().load_support(module, names, level=1)
 
 
+def _leaves_vectors_to_llvm(plan: Plan) -> bool:
+    return not plan.all_lanes  # it may still manage an inner loop on integers
+
+
+def assembly(kernel: ir.Kernel, facts: Facts) -> str:
+    with backend.lock:
+        module, _, plan = cpu.lower(kernel, facts, host_processor())
+        target = _engine().target
+        optimised = backend.optimised(str(module), target, vectorize=_leaves_vectors_to_llvm(plan))
+        return str(backend.machine(target).emit_assembly(optimised))
+
+
 def compile_kernel(kernel: ir.Kernel, facts: Facts) -> Image:
     with backend.lock:
         engine = _engine()
         module, sites, plan = cpu.lower(kernel, facts, host_processor())
-        text, built = str(module), False
-        vectorize = not (plan.lanes or plan.inner)  # LLVM may still manage an inner loop on integers
+        text, built, vectorize = str(module), False, _leaves_vectors_to_llvm(plan)
         key = backend.key(text, engine.target, vectorize)
         entry = f"{cpu.ENTRY}_{key}"
         if key not in engine.loaded:

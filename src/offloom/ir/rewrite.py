@@ -166,7 +166,8 @@ class Rewriter:
                 self.out.append(atomic)
                 self._era += 1
             case ir.Check():
-                self.out.append(ir.Check(self[s.holds], s.site))
+                if not (isinstance(holds := self[s.holds], ir.Const) and holds.value):
+                    self.out.append(ir.Check(holds, s.site))
             case ir.If():
                 self.out.append(ir.If(self[s.condition], self.block(s.then), self.block(s.orelse)))
             case ir.Scope():

@@ -1,0 +1,57 @@
+"""The text of `JitFunction.explain`."""
+
+import textwrap
+from collections.abc import Iterator
+
+from offloom.api.program import Program
+from offloom.api.runner import Runner
+from offloom.codegen import amdgpu, explanation, native, nvptx
+from offloom.codegen.abi import Facts, Layout
+from offloom.codegen.processor import host_processor
+from offloom.frontend.values import Composite
+from offloom.ir import nodes as ir
+from offloom.location import printable
+from offloom.plugins.base import DeviceInfo
+
+
+def explain(name: str, runners: list[Runner], code: bool) -> str:
+    parts = []
+    for runner in runners:
+        variants = [
+            "\n".join(_variant(program, facts, backend.info, code))
+            for program in reversed(runner.programs)
+            for backend, facts in program.variants()
+        ]
+        text = "\n\n".join(variants) or "Not compiled yet. A region is compiled when it first runs."
+        parts.append(printable(f"{runner.region.location}: {runner.region.construct.name}"))
+        parts[-1] += "\n" + textwrap.indent(text, "  ")
+    return "\n\n".join(parts) or f"{name} has no compute region."
+
+
+def _variant(program: Program, facts: Facts, device: DeviceInfo, code: bool) -> Iterator[str]:
+    kernel, assembly = program.kernel, ""
+    if device.kind in ("host", "virtual"):
+        processor = host_processor()
+        yield f"On the {device.name} ({processor.name}, vectors of {processor.vector_bits} bits)"
+        notes = explanation.for_cpu(kernel, facts, processor)
+        assembly = native.assembly(kernel, facts) if code else ""
+    else:
+        yield printable(f"On {device.name} ({device.isa})")
+        image = (amdgpu if device.kind == "amd" else nvptx).compile_kernel(kernel, facts, device)
+        notes = explanation.for_gpu(kernel, facts, image.sites)
+        if code and isinstance(image.code, bytes):
+            assembly = amdgpu.assembly(kernel, facts, device) if device.kind == "amd" else image.code.decode()
+    own = [k for k in program.accessed if k not in program.hidden]
+    arrays = [_array(kernel.arrays[k], facts.layouts[k]) for k in own]
+    yield from textwrap.wrap(f"for {', '.join(arrays)}" if arrays else "", 100)
+    yield from (f"  {line}" for line in notes)
+    if assembly:
+        yield f"\n{assembly.expandtabs().rstrip()}"
+
+
+def _array(array: ir.Array, layout: Layout) -> str:
+    """With `::1` on the axis whose elements are adjacent."""
+    if isinstance(array, Composite):
+        return printable(f"{array.name}={array.dtype.name}[{','.join(':' * len(array.shape))}]")
+    axes = ",".join("::1" if axis == layout.unit_axis else ":" for axis in range(len(array.shape)))
+    return printable(f"{array.name}={array.element.strong}[{axes}]{'(unaligned)' * (not layout.aligned)}")
