@@ -2,7 +2,7 @@
 
 import random
 
-from offloom.codegen import cpu, unrolling, workload
+from offloom.codegen import cpu, lanes, unrolling, workload
 from offloom.codegen.plan import Plan, Planner, Rows
 from offloom.codegen.specialise import specialise
 from offloom.ir import nodes as ir
@@ -13,6 +13,7 @@ def as_if_large(monkeypatch, past_cache=True):
     monkeypatch.setattr(workload, "_WORTH_SPECIALISING", 0)
     monkeypatch.setattr(workload, "_SHARES", (64,))
     if past_cache:
+        monkeypatch.setattr(lanes, "_LEAST_STREAM_NBYTES", 200)
         monkeypatch.setattr(workload, "_SURELY_CACHED", -1)
         monkeypatch.setattr(workload.machine, "cache_nbytes", lambda: -1)
 
@@ -23,7 +24,7 @@ def force_lanes(monkeypatch, where, seed=0):
     if rng.random() < 0.7:
         as_if_large(monkeypatch, rng.random() < 0.5)
 
-    def lanes(planner, loop, range_, body):
+    def any_lanes(planner, loop, range_, body):
         if not (legal := planner.lanes(loop, range_, body)):
             return None
         width = rng.choice([2, 4, 4, 4, 8, 8, 8, 16, 32, 64])
@@ -35,7 +36,7 @@ def force_lanes(monkeypatch, where, seed=0):
         inner, taken = {}, set()
         for loop in ir.walk(body):
             if isinstance(loop, ir.Loop | ir.Parallel) and ir.ranges(loop) and loop not in taken:
-                if found := lanes(planner, loop, ir.ranges(loop)[-1], loop.body):
+                if found := any_lanes(planner, loop, ir.ranges(loop)[-1], loop.body):
                     inner[loop] = found
                     taken.update(ir.walk(loop.body))
         return inner
@@ -55,14 +56,14 @@ def force_lanes(monkeypatch, where, seed=0):
         nest = rng.sample(parallel.ranges, len(parallel.ranges)) if is_free else parallel.ranges
         plan = Plan(planner.kernel, planner.facts, nest)
         if where == "parallel" and nest:
-            plan.lanes = lanes(planner, parallel, nest[-1], parallel.body)
+            plan.lanes = any_lanes(planner, parallel, nest[-1], parallel.body)
         if not plan.lanes:
             plan.inner = inner_lanes(planner, parallel.body)
         outside = nest[: -1 if plan.lanes else None]
         if outside and unrolling.size(parallel.body) < 400 and planner.can_jam(outside[-1]):
             height = rng.choice([2, 3])
             body = unrolling.jam(parallel.body, outside[-1], height, planner.steady)
-            across = plan.lanes and lanes(planner, parallel, nest[-1], body)
+            across = plan.lanes and any_lanes(planner, parallel, nest[-1], body)
             plan.rows = Rows(outside[-1], height, body, across)
             plan.inner |= {} if across else inner_lanes(planner, body)
         return plan

@@ -200,3 +200,12 @@ def test_only_large_launches_are_compiled_for_their_short_loops(on_host, monkeyp
     function(np.ones((90_000, 3)), b := np.zeros(90_000))
     assert function.explain().count("On the host") == 2
     assert (b == 3).all()
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_whole_short_rows_are_streamed_but_not_parts_of_them(plans, monkeypatch, tmp_path, offset):
+    force_lanes(monkeypatch, "parallel", seed=3)
+    function = loop_over(tmp_path, "a, b", "b[i, 0], b[i, 1], b[i, 2] = a[i], -a[i], 1.0")
+    for length in 3, 4:
+        agrees(function, random(90), np.ones(90 * length + offset)[offset:].reshape(90, length))
+    assert [len(plan.lanes.streamed) for plan in plans()] == [3, 0]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from offloom.codegen import shuffles
 from offloom.codegen.costs import Lanes, is_dense
 from offloom.codegen.groups import MAX_GROUP_NBYTES, Group
-from offloom.codegen.llvm import Reg, i32, i64, memory_type
+from offloom.codegen.llvm import I64, Reg, i32, i64, memory_type
 from offloom.codegen.masks import MaskedEmitter
 from offloom.codegen.processor import Processor
 from offloom.codegen.strides import Access, Strides
@@ -20,11 +20,12 @@ _ROWS_AHEAD = 16
 class AccessEmitter(MaskedEmitter, ABC):
     processor: Processor
     past_cache: bool
+    streams: Reg  # whether this run of iterations is long enough to bypass the cache
     _dump: Reg | None = None
 
     @contextlib.contextmanager
     def accesses_of(self, lanes: Lanes, streamed: list[ir.Store]) -> Iterator[None]:
-        """For one pass in lanes. The first of `streamed` must start on a cache line."""
+        """For one pass in lanes."""
         self._native, self._streamed = min(lanes.native, self.width), streamed
         self._groups, self._top_level = lanes.groups, set(lanes.split.head)
         self._grouped: dict[ir.Load | ir.Store, Reg] = {}
@@ -207,14 +208,18 @@ class AccessEmitter(MaskedEmitter, ABC):
                 f.store(value, first, align)
                 f.jump(done)
             f.call(f"llvm.masked.store.{value.suffix}.p0", "void", value, first, i32(align), self.mask)
-        elif store in self._streamed[:1]:
-            f.stream(value, first, min(LINE_NBYTES, self.width * align))
         else:
-            if store in self._streamed:
-                with f.when(f.compare("eq", f.binary("and", f.convert("ptrtoint", first, "i64"), 15), 0)):
-                    f.stream(value, first, 16)
-                    f.jump(done)
-            f.store(value, first, align)
+            self._store_whole(store, value, first)
+        f.start(done)
+
+    def _store_whole(self, store: ir.Store, value: Reg, first: Reg) -> None:
+        f, done = self.f, self.f.label()
+        if store in self._streamed:
+            is_aligned = f.compare("eq", f.binary("and", f.convert("ptrtoint", first, I64), 15), 0)
+            with f.when(f.binary("and", self.streams, is_aligned)):
+                f.stream(value, first, 16)
+                f.jump(done)
+        f.store(value, first, self.arrays[store.array].align)
         f.start(done)
 
     def _store_apart(self, store: ir.Store, value: Reg) -> None:
@@ -234,7 +239,7 @@ class AccessEmitter(MaskedEmitter, ABC):
         columns = [self._grouped[member] for member in sorted(group.members, key=group.members.__getitem__)]
         for lanes in self._by_register():
             parts = [f.shuffle(column, lanes) for column in columns]
-            if pitch == group.length:
-                f.store(shuffles.interleaved(f, parts), rows[lanes[0]], align)
+            if pitch == group.length or (store in self._streamed and not self.mask):
+                self._store_whole(store, shuffles.interleaved(f, parts), rows[lanes[0]])
             else:
                 shuffles.store_rows(f, [rows[k] for k in lanes], parts, size, align)

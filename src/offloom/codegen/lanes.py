@@ -13,20 +13,23 @@ from offloom.codegen.llvm import I8, I64, Reg, Slot, i64
 from offloom.codegen.strides import ANY
 from offloom.ir import nodes as ir
 
+_LEAST_STREAM_NBYTES = 4096  # in a shorter run, the part lines at its ends cost more than the rest saves
 _ORDERS = "lt", "le", "gt", "ge"  # a `select` on one of these may be a minimum or a maximum
 
 
 class LanesEmitter(AccessEmitter, ABC):
     def in_lanes(self, lanes: Lanes, slots: dict[ir.Carried, Slot], first: Reg, stop: Reg) -> None:
         """Runs the iterations from `first` to `stop`. `slots` hold what the loop carries, before and after."""
-        f, grain = self.f, lanes.width
+        f = self.f
         start, end = self._interior(lanes, first, stop)
-        if lanes.streamed:  # such stores must fill whole cache lines
-            grain = max(grain, LINE_NBYTES // lanes.streamed[0].array.element.nbytes)
-            start = self._first_on_a_line(lanes, start, end)
+        if lanes.streamed:
+            least = _LEAST_STREAM_NBYTES // sum(store.array.element.nbytes for store in lanes.streamed)
+            self.streams = f.compare("uge", f.binary("sub", end, start), least)
+        if lanes.streamed and lanes.streamed[0] not in lanes.groups:  # it should fill whole cache lines
+            start = f.select(self.streams, self._first_on_a_line(lanes, start, end), start)
         if start is not first:
             self._phases(lanes, slots, [(first, start, False)])
-        whole = f.binary("sub", end, f.binary("and", f.binary("sub", end, start), grain - 1))
+        whole = f.binary("sub", end, f.binary("and", f.binary("sub", end, start), lanes.width - 1))
         self._phases(lanes, slots, [(start, whole, True), (whole, stop, False)])
 
     def _interior(self, lanes: Lanes, first: Reg, stop: Reg) -> tuple[Reg, Reg]:

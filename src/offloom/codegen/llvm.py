@@ -208,7 +208,10 @@ class Function:
 
     def stream(self, value: Reg, address: Reg, align: int) -> None:
         """A store that bypasses the cache. Other threads see it in order only after a fence."""
-        self.statement(f"store {value}, {address}, align {align}, !nontemporal !{{i32 1}}")
+        apart = 'call void asm sideeffect "", ""() nounwind willreturn memory(inaccessiblemem: readwrite)'
+        # Without that on both sides, LLVM merges it with a plain store in another branch.
+        for text in apart, f"store {value}, {address}, align {align}, !nontemporal !{{i32 1}}", apart:
+            self.statement(text)
 
     def prefetch(self, address: Reg) -> None:
         """Any address will do."""

@@ -214,9 +214,9 @@ class Planner:
 
     def _lanes(self, split: Split, native: int) -> Lanes:
         groups = Groups(split.head, split.strides, self.layouts, self.fission.dependence)
-        return Lanes(split, groups, native, native, self._streamed(split, native))
+        return Lanes(split, groups, native, native, self._streamed(split, groups, native))
 
-    def _streamed(self, split: Split, native: int) -> list[ir.Store]:
+    def _streamed(self, split: Split, groups: Groups, native: int) -> list[ir.Store]:
         """The stores that fill an array which the cache could not keep, and so need not read it first."""
         # The lanes then start where a cache line does, so a sum would depend on the array's address.
         rounds = any(
@@ -227,17 +227,21 @@ class Planner:
         if self.kernel.has(ir.Atomic, ir.Guarded) or abi.meets(self.kernel):  # others may read it meanwhile
             return []
         accessed = [s.array for s in ir.walk(self.kernel.body) if isinstance(s, ir.Access)]
-        return [
-            s
-            for s in split.head
-            if isinstance(s, ir.Store)
-            and s.array.space is ir.Space.ARGUMENT
-            and accessed.count(s.array) == 1
-            and (layout := self.layouts[s.array]).aligned
-            and split.strides.access(s, layout) is Access.CONTIGUOUS
-            and native * s.array.element.nbytes >= 16
-            and ir.computing(s.indices, split.head) is not None
-        ]
+
+        def fills(store: ir.Store) -> bool:
+            layout, group = self.layouts[store.array], groups.get(store)
+            is_plain = store.array.space is ir.Space.ARGUMENT and layout.aligned
+            if not is_plain or native * store.array.element.nbytes < 16:
+                return False
+            if group:
+                arrays = [member.array for member in group.members]
+                is_dense = split.strides.pitch(store, layout) == group.length
+                return is_dense and all(accessed.count(array) == arrays.count(array) for array in arrays)
+            is_contiguous = split.strides.access(store, layout) is Access.CONTIGUOUS
+            is_placed = ir.computing(store.indices, split.head) is not None
+            return is_contiguous and is_placed and accessed.count(store.array) == 1
+
+        return [s for s in split.head if isinstance(s, ir.Store) and fills(s)]
 
     # Rows
 
