@@ -12,14 +12,14 @@ from offloom.errors import ImageError
 
 MAGIC = b"\x7fELF"
 ET_REL, ET_EXEC, ET_DYN = 1, 2, 3
-EM_CUDA, EM_AMDGPU = 190, 224
-PT_LOAD, PT_NOTE = 1, 4
+EM_PPC64, EM_X86_64, EM_AARCH64, EM_CUDA, EM_AMDGPU = 21, 62, 183, 190, 224
+PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE = 1, 2, 3, 4
 SHT_SYMTAB, SHT_STRTAB, SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 2, 3, 7, 8, 11
 
-_HEADER = struct.Struct("<4sBBxBB7xHH4x8xQQI2xHHHHH")
-_SECTION = struct.Struct("<IIQQQQII8xQ")
-_SEGMENT = struct.Struct("<I4xQQ8xQQ8x")
-_SYMBOL = struct.Struct("<IBBHQQ")
+HEADER = struct.Struct("<4sBBxBB7xHH4x8xQQI2xHHHHH")
+SECTION = struct.Struct("<IIQQQQII8xQ")
+SEGMENT = struct.Struct("<I4xQQ8xQQ8x")
+SYMBOL = struct.Struct("<IBBHQQ")
 _NOTE = struct.Struct("<III")
 # These take no room in the file. The others are a cubin's global, local and shared memory.
 _WITHOUT_CONTENTS = {SHT_NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015}
@@ -79,7 +79,7 @@ class Elf:
     def __init__(self, data: bytes) -> None:
         if not data.startswith(MAGIC):
             raise ImageError("it is not an ELF file.")
-        _, width, order, os_abi, abi_version, kind, machine, *rest = unpack(_HEADER, data, 0, "the header")
+        _, width, order, os_abi, abi_version, kind, machine, *rest = unpack(HEADER, data, 0, "the header")
         segments_at, sections_at, flags, segment_nbytes, segments, section_nbytes, sections, names = rest
         if (width, order) != (2, 1):
             raise ImageError("it is not a 64-bit little-endian ELF file, as all GPU code is.")
@@ -90,10 +90,10 @@ class Elf:
         self.machine: int = machine
         self.flags: int = flags
         self.segments = [
-            Segment(*row) for row in self._table(_SEGMENT, segments_at, segments, segment_nbytes, "segment")
+            Segment(*row) for row in self._table(SEGMENT, segments_at, segments, segment_nbytes, "segment")
         ]
         self.sections = [
-            Section(*row) for row in self._table(_SECTION, sections_at, sections, section_nbytes, "section")
+            Section(*row) for row in self._table(SECTION, sections_at, sections, section_nbytes, "section")
         ]
         self._names: int = names
         for index, segment in enumerate(self.segments):
@@ -115,9 +115,9 @@ class Elf:
         """Yield the static symbols, and then the dynamic ones."""
         for kind in (SHT_SYMTAB, SHT_DYNSYM):
             if table := next((section for section in self.sections if section.type == kind), None):
-                count = table.nbytes // _SYMBOL.size
+                count = table.nbytes // SYMBOL.size
                 for name, info, *rest in self._table(
-                    _SYMBOL, table.offset, count, table.entry_nbytes, "symbol"
+                    SYMBOL, table.offset, count, table.entry_nbytes, "symbol"
                 ):
                     yield Symbol(self._string(table.link, name), info & 0xF, *rest)
 

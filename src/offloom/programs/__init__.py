@@ -1,0 +1,1 @@
+"""Compiled programs: reading them, and running them on the runtime."""
