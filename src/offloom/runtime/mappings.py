@@ -4,13 +4,16 @@ from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from offloom.runtime.pointers import Attachment
 from offloom.runtime.views import Box, Footprint, View
 
 # A mapping's counts are fields of one integer, so they are saved, restored and tested for zero together.
 DYNAMIC = 1  # OpenACC's dynamic count, which is also OpenMP's only one
 STRUCTURED = 1 << 48  # OpenACC's structured count, which no `exit data` can lower
-ASSOCIATED = 1 << 96  # the device memory is the user's, and no construct ends the mapping
+ASSOCIATED = 1 << 96  # the device memory is the user's or an image's, and no construct ends the mapping
 FIELD = STRUCTURED - 1
+
+ALIGNMENT = 16  # a copy keeps its host address modulo this, so what is aligned there is aligned here
 
 
 class Item(NamedTuple):
@@ -28,12 +31,17 @@ class Item(NamedTuple):
     delete: bool = False
     no_create: bool = False
     openacc: bool = False
+    struct: int = 0  # items with the same number, other than 0, are members that keep their distances
+    alignment: int = ALIGNMENT
+    partial: bool = False  # if it overlaps one mapping in any way, it stands for the part that is present
 
 
 class Mapping:
     """One block of device memory, mirroring the views that one construct found absent and overlapping."""
 
     __slots__ = (
+        "alignment",
+        "attached",
         "block",
         "count",
         "filled",
@@ -55,6 +63,8 @@ class Mapping:
         self.name = ", ".join(dict.fromkeys(item.name for item, _ in members))
         self.location = location
         self.openacc = members[0][0].openacc
+        self.alignment = max(item.alignment for item, _ in members)
+        self.attached: dict[int, Attachment] = {}  # by the pointer's host address
         self.owners = [item.owner for item, _ in members]
         self.views: deque[View] = deque()  # its keys in the table's memo, oldest first
         self.block = 0  # from the pool; an association has none
@@ -107,6 +117,15 @@ class Held:
                 return False
         return not any(item.always or item.delete for item in self._items)
 
+    def is_mapped(self, k: int) -> bool:
+        """Tell whether item k has a device copy. A zero-length section or `no_create` may have none."""
+        return not self._places or self._places[k] is not None
+
+    def is_new(self, k: int) -> bool:
+        """Tell whether this construct began the mapping of item k."""
+        place = self._places[k] if self._places else None
+        return place is not None and isinstance(self._mappings, dict) and not self._mappings[place.mapping]
+
     def note_written(self, k: int) -> None:
         """Record that a kernel which stores to item k has finished."""
         if self._places and (place := self._places[k]):
@@ -114,15 +133,17 @@ class Held:
 
 
 def plan_absent(items: Sequence[Item], places: list[Place | None], location: str) -> list[Mapping]:
-    """Make a mapping for each set of absent items that overlaps link together, and fill in their places."""
+    """Make a mapping for each set of absent items that overlaps or a struct link together, and fill in their places."""
     wanted = (k for k, item in enumerate(items) if not places[k] and not item.no_create)
     absent = {k: footprint for k in wanted if (footprint := items[k].view.footprint())}
     mappings = []
     while absent:
         first = next(iter(absent))
         group = [(first, absent.pop(first))]
-        for _, footprint in group:  # which grows
-            group += [(k, absent.pop(k)) for k in list(absent) if absent[k].overlaps(footprint)]
+        for member, footprint in group:  # which grows
+            struct = items[member].struct or None
+            linked = [k for k in absent if absent[k].overlaps(footprint) or items[k].struct == struct]
+            group += [(k, absent.pop(k)) for k in linked]
         mapping = Mapping([(items[k], footprint) for k, footprint in sorted(group)], location)
         for k, footprint in group:
             places[k] = Place(mapping, footprint)

@@ -1,16 +1,17 @@
 """The present table: which host data has a copy on a device, and for how long."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from time import perf_counter
 
 from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
-from offloom.runtime import ordering
+from offloom.runtime import complaints, ordering
 from offloom.runtime.events import recordings
 from offloom.runtime.index import FootprintIndex
 from offloom.runtime.mappings import (
+    ALIGNMENT,
     ASSOCIATED,
     DYNAMIC,
     FIELD,
@@ -22,13 +23,13 @@ from offloom.runtime.mappings import (
     counts_after_exit,
     plan_absent,
 )
-from offloom.runtime.pool import Pool, format_nbytes
+from offloom.runtime.pointers import POINTER_NBYTES, Attachment, run_of, section
+from offloom.runtime.pool import Pool
 from offloom.runtime.transfers import Transfers
 from offloom.runtime.views import Box, Footprint, View, box_of, covers
 
 __all__ = ["Held", "Item", "PresentTable", "SharedTable"]
 
-_ALIGNMENT = 16  # a copy keeps its host address modulo this, so what is aligned there is aligned here
 _REMEMBERED_VIEWS = 256  # for each mapping
 
 
@@ -47,11 +48,17 @@ class PresentTable:
         self._lock = fork_safe_lock()
         self._mappings: set[Mapping] = set()
         self._associations: dict[int, Mapping] = {}  # by host address
+        self._links: dict[Footprint, int] = {}  # the offsets of variables whose device memory is set aside
         self._index: FootprintIndex[Mapping] = FootprintIndex()
         self._memo: dict[View, Place] = {}  # views lately found to be wholly present
 
     def __len__(self) -> int:
         return len(self._mappings)
+
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        """Hold this to make several calls one step, such as mapping a struct and attaching its pointers."""
+        return self._lock
 
     def enter(self, items: Sequence[Item], location: str) -> Held:
         """Begin a structured construct. If this fails, the table is as it was."""
@@ -147,10 +154,10 @@ class PresentTable:
 
         return repeat
 
-    def enter_data(self, items: Sequence[Item], location: str) -> None:
-        """Do `enter data`. If this fails, the table is as it was."""
+    def enter_data(self, items: Sequence[Item], location: str) -> Held:
+        """Do `enter data`. If this fails, the table is as it was. The result is not for `exit`."""
         with self._lock:
-            self._enter_slowly(items, location, DYNAMIC)
+            return self._enter_slowly(items, location, DYNAMIC)
 
     def exit_data(self, items: Sequence[Item], location: str) -> None:
         """Do `exit data`. If a copy fails the data stays mapped, so that nothing is lost."""
@@ -187,6 +194,64 @@ class PresentTable:
             if place := self._resolve(item, "use", location):
                 return item.view.address + place.mapping.offset
             return None if item.view.footprint() else item.view.address
+
+    def pointee(self, address: int) -> int | None:
+        """Translate a pointer into a mapping, or just past the end of one."""
+        with self._lock:
+            place = self._memo.get(section(address, 0)) or self._pointed_into(address)
+            return address + place.mapping.offset if place else None
+
+    def attach(self, slot: int, value: int, location: str, *, counted: bool = True) -> bool:
+        """Make the device's copy of the pointer at `slot` hold `value`. Tell whether it has such a copy.
+
+        Copies in both directions then leave the pointer alone, until as many calls of `detach` as were
+        `counted`, or else until its mapping ends.
+        """
+        with self._lock:
+            if not (mapping := self._holder(slot)):
+                return False
+            old = mapping.attached.get(slot)
+            if old is None or old.value != value:
+                self._transfers.set_pointer(mapping, slot, value, location)
+            mapping.attached[slot] = Attachment(value, (old.references if old else 0) + counted)
+            return True
+
+    def detach(self, slot: int, value: int, location: str, *, finalize: bool = False) -> None:
+        """Undo one `attach`, or all of them. The last gives the device's pointer the host's `value`."""
+        with self._lock:
+            mapping = self._holder(slot)
+            if not mapping or not (old := mapping.attached.get(slot)):
+                return
+            if old.references > 1 and not finalize:
+                mapping.attached[slot] = Attachment(old.value, old.references - 1)
+            else:
+                self._transfers.set_pointer(mapping, slot, value, location)
+                del mapping.attached[slot]
+
+    def declare(self, item: Item, address: int, location: str, *, link: bool = False) -> None:
+        """Make an image's variable at `address` the copy of a `declare target` item, until `undeclare`.
+
+        With `link` it is absent until it is mapped, and then gets that memory.
+        """
+        footprint = item.view.footprint()
+        assert footprint
+        with self._lock:
+            if touched := self._index.overlapping(footprint):
+                raise complaints.overlap(item, touched, "declare", self._number, location)
+            if link:
+                self._links[footprint] = address - footprint.start
+                return
+            mapping = Mapping([(item, footprint)], location)
+            mapping.offset, mapping.count, mapping.filled = address - mapping.start, ASSOCIATED, True
+            self._insert(mapping)
+
+    def undeclare(self, view: View, location: str) -> None:
+        """Forget a variable whose image is being unloaded."""
+        footprint = view.footprint()
+        assert footprint
+        with self._lock:
+            self._links.pop(footprint, None)
+            self._set_counts(dict.fromkeys(self._index.overlapping(footprint), 0), location)
 
     def is_present(self, address: int) -> bool:
         """Tell whether the byte at a host address is mapped."""
@@ -265,6 +330,7 @@ class PresentTable:
     def _enter_slowly(self, items: Sequence[Item], location: str, unit: int) -> Held:
         places = [self._resolve(item, "map", location) for item in items]
         fresh = plan_absent(items, places, location)
+        self._check_structs(items, places, fresh, location)
         before = {place.mapping: place.mapping.count for place in places if place}
         try:
             for mapping in fresh:
@@ -275,7 +341,12 @@ class PresentTable:
             for mapping in fresh:
                 self._insert(mapping)
             addresses = []
-            for item, place in zip(items, places, strict=True):
+            for k, item in enumerate(items):
+                if fresh and not item.view.itemsize:  # it may point into what has just been mapped
+                    places[k] = self._resolve(item._replace(present=False), "map", location)
+                place = places[k]
+                if place:
+                    before.setdefault(place.mapping, place.mapping.count)
                 addresses.append(item.view.address + (place.mapping.offset if place else 0))
                 if place and place.box is None:
                     self._remember(item.view, place)
@@ -286,26 +357,28 @@ class PresentTable:
             self._set_counts(before, location)
             raise
 
+    def _check_structs(
+        self, items: Sequence[Item], places: Sequence[Place | None], fresh: Sequence[Mapping], location: str
+    ) -> None:
+        homes: dict[int, tuple[Item, Mapping]] = {}
+        for item, place in zip(items, places, strict=True):
+            if item.struct and place and item.view.itemsize:
+                first, home = homes.setdefault(item.struct, (item, place.mapping))
+                if home is not place.mapping:
+                    late, sibling = (first, place.mapping) if home in fresh else (item, home)
+                    raise complaints.late_member(late, sibling, self._number, location)
+
     def _resolve(self, item: Item, verb: str, location: str) -> Place | None:
         """Find an item, or return None if it is empty or absent. Raise if it is neither in nor out."""
         if place := self._memo.get(item.view):
             return place
         footprint = item.view.footprint()
         if footprint is None:
-            return None
+            return None if item.view.shape else self._pointed_into(item.view.address)
         touched = self._index.overlapping(footprint)
         if not touched:
             if item.present:
-                fix = (
-                    f"'data copyin({item.name})' or 'enter data'"
-                    if item.openacc
-                    else f"'target data map(to: {item.name})' or 'target enter data'"
-                )
-                fix += ", or add 'if_present'" if item.openacc and verb == "update" else ""
-                raise MappingError(
-                    f"{location}: '{item.name}' must be present on device {self._number}, but is not.\n"
-                    f"Map it first, with {fix}."
-                )
+                raise complaints.absent(item, verb, self._number, location)
             return None
         if len(touched) == 1 and covers(touched[0].pieces, footprint):
             return Place(touched[0], footprint)
@@ -314,7 +387,26 @@ class PresentTable:
             if len(boxes) == 1:
                 [(mapping, box)] = boxes
                 return Place(mapping, item.view.section(box).footprint() or footprint, box)
-        raise self._overlap_error(item, touched, verb, location)
+        if item.partial and len(touched) == 1:
+            piece = next(piece for piece in touched[0].pieces if piece.overlaps(footprint))
+            start, stop = max(piece.start, footprint.start), min(piece.stop, footprint.stop)
+            box = ((start - footprint.start, stop - footprint.start),)
+            return Place(touched[0], run_of(start, stop), box)
+        raise complaints.overlap(item, touched, verb, self._number, location)
+
+    def _pointed_into(self, address: int) -> Place | None:
+        """A pointer past the end has an empty box, so it is not remembered: a mapping may yet begin there."""
+        if place := self._covering(run_of(address, address + 1)):
+            return place
+        place = self._covering(run_of(address - 1, address)) if address else None
+        return place and place._replace(box=())
+
+    def _holder(self, slot: int) -> Mapping | None:
+        view = section(slot, POINTER_NBYTES)
+        place = self._memo.get(view) or self._covering(run_of(slot, slot + POINTER_NBYTES))
+        if place:
+            self._remember(view, place)
+        return place.mapping if place else None
 
     def _covering(self, footprint: Footprint) -> Place | None:
         touched = self._index.overlapping(footprint)
@@ -337,12 +429,17 @@ class PresentTable:
 
     def _allocate(self, mapping: Mapping, location: str) -> None:
         began = perf_counter() if recordings else 0.0
-        padding = mapping.start % _ALIGNMENT
+        for variable, offset in self._links.items():
+            if variable.start <= mapping.start <= variable.stop - mapping.nbytes:
+                mapping.offset = offset
+                return
+        alignment = max(mapping.alignment, ALIGNMENT)
+        padding = mapping.start % ALIGNMENT + alignment - ALIGNMENT  # at most
         try:
             mapping.block = ordering.allocate(self._pool, self._backend, padding + mapping.nbytes)
         except OutOfMemoryError:
-            raise self._memory_error(mapping, location) from None
-        mapping.offset = mapping.block + padding - mapping.start
+            raise complaints.no_memory(mapping, self._backend, self._number, location) from None
+        mapping.offset = mapping.block + (mapping.start - mapping.block) % alignment - mapping.start
         if began:
             self._transfers.emit("alloc", mapping.nbytes, mapping.name, location, began)
 
@@ -385,32 +482,6 @@ class PresentTable:
             ):
                 self._transfers.copy("from_device", item, place, location, is_last=not counts[place.mapping])
 
-    def _overlap_error(
-        self, item: Item, touched: Sequence[Mapping], verb: str, location: str
-    ) -> MappingError:
-        named = [f"'{mapping.name}' (mapped at {mapping.location})" for mapping in touched[:3]]
-        others = " and ".join(named) + (f" and {len(touched) - 3} more" if len(touched) > 3 else "")
-        if len(touched) == 1:
-            problem = f"it partly overlaps {others}, and a mapping cannot grow"
-        else:
-            problem = f"it overlaps separate mappings, {others}, which cannot be joined"
-        return MappingError(
-            f"{location}: cannot {verb} '{item.name}' on device {self._number}: {problem}.\n"
-            f"Map all of '{item.name}' at {touched[0].location}, or name only elements that are mapped there"
-            + (", or unmap those first." if verb == "map" else ".")
-        )
-
-    def _memory_error(self, mapping: Mapping, location: str) -> OutOfMemoryError:
-        info = self._backend.info
-        advice = "Map a section at a time, or unmap what is no longer needed."
-        if 2 * sum(piece.nbytes for piece in mapping.pieces) <= mapping.nbytes:
-            advice = "A strided view takes as much room as it spans: map a contiguous copy of it instead."
-        return OutOfMemoryError(
-            f"{location}: cannot map '{mapping.name}' on device {self._number} ({info.name}): it needs "
-            f"{format_nbytes(mapping.nbytes)}, and {format_nbytes(self._backend.available_nbytes())} "
-            f"are free.\n{advice}"
-        )
-
 
 class SharedTable(PresentTable):
     """The table of a device that works on host memory: everything is present, at its own address."""
@@ -421,8 +492,8 @@ class SharedTable(PresentTable):
     def exit(self, held: Held, location: str, *, copy_back: bool = True, interrupted: bool = False) -> None:
         held._items = ()
 
-    def enter_data(self, items: Sequence[Item], location: str) -> None:
-        pass
+    def enter_data(self, items: Sequence[Item], location: str) -> Held:
+        return self.enter(items, location)
 
     def exit_data(self, items: Sequence[Item], location: str) -> None:
         ordering.finish_in_place(self._backend, items)
@@ -435,6 +506,15 @@ class SharedTable(PresentTable):
 
     def translate(self, item: Item, location: str) -> int | None:
         return item.view.address
+
+    def pointee(self, address: int) -> int | None:
+        return address
+
+    def attach(self, slot: int, value: int, location: str, *, counted: bool = True) -> bool:
+        return True
+
+    def declare(self, item: Item, address: int, location: str, *, link: bool = False) -> None:
+        pass
 
     def host_address(self, address: int) -> int | None:
         return address

@@ -1,5 +1,7 @@
 """The copies and frees that the present table decides on. They may run later, on a worker, without its lock."""
 
+import ctypes
+from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 
@@ -7,6 +9,7 @@ from offloom.plugins.base import Backend
 from offloom.runtime import ordering
 from offloom.runtime.events import Event, EventKind, emit, recordings
 from offloom.runtime.mappings import Item, Mapping, Place
+from offloom.runtime.pointers import POINTER_NBYTES, rows_around
 from offloom.runtime.pool import Pool
 
 # A GPU's copy engine is slow on short rows. It is quicker to send them with the gaps between them.
@@ -21,15 +24,22 @@ class Transfers:
     def copy(
         self, direction: EventKind, item: Item, place: Place, location: str, is_last: bool = False
     ) -> None:
-        """`is_last` says that the mapping ends with this."""
+        """`is_last` says that the mapping ends with this. Attached pointers keep their values on both sides."""
+        if not item.view.itemsize:  # a zero-length section
+            return
         mapping, to_device = place.mapping, direction == "to_device"
         mapping.filled |= to_device
+        slots = _attached_within(place) if mapping.attached else ()
         if ordering.is_quiet():
-            self._copy(direction, item, place, location)
+            self._copy(direction, item, place, slots, location)
             return
-        action = partial(self._copy, direction, item, place, location)  # which keeps the item's owner alive
+        action = partial(self._copy, direction, item, place, slots, location)  # keeps the owner alive
         is_final = is_last or not mapping.count
         ordering.copy(action, mapping, place.footprint, to_device=to_device, is_final=is_final)
+
+    def set_pointer(self, mapping: Mapping, slot: int, value: int, location: str) -> None:
+        """Store to the device's copy of the pointer whose host address is `slot`."""
+        ordering.perform(partial(self._set_pointer, mapping, slot, value, location), ordering.uses([mapping]))
 
     def free(self, mapping: Mapping, location: str) -> None:
         if ordering.is_quiet():
@@ -42,10 +52,21 @@ class Transfers:
     def emit(self, kind: EventKind, nbytes: int, name: str, location: str, began: float) -> None:
         emit(Event(kind, self._number, nbytes, name, location, perf_counter() - began))
 
-    def _copy(self, direction: EventKind, item: Item, place: Place, location: str) -> None:
+    def _set_pointer(self, mapping: Mapping, slot: int, value: int, location: str) -> None:
+        began = perf_counter() if recordings else 0.0
+        pointer = ctypes.c_uint64(value)
+        self._backend.copy_to_device(slot + mapping.offset, ctypes.addressof(pointer), POINTER_NBYTES)
+        if began:
+            self.emit("to_device", POINTER_NBYTES, f"pointer in {mapping.name}", location, began)
+
+    def _copy(
+        self, direction: EventKind, item: Item, place: Place, slots: Sequence[int], location: str
+    ) -> None:
         began = perf_counter() if recordings else 0.0
         mapping, offset = place.mapping, place.mapping.offset
-        for address, width, rows, pitch in place.footprint.rows():
+        for address, width, rows, pitch in (
+            rows_around(place.footprint, slots) if slots else place.footprint.rows()
+        ):
             if direction == "to_device":
                 if rows > 1 and pitch <= min(_MAX_SPARSENESS * width, _MAX_FILLED_PITCH):
                     is_unused = mapping.block and mapping.pieces == [place.footprint]
@@ -62,3 +83,8 @@ class Transfers:
         self._pool.free(mapping.block)
         if began:
             self.emit("free", mapping.nbytes, mapping.name, location, began)
+
+
+def _attached_within(place: Place) -> list[int]:
+    start, stop, _ = place.footprint
+    return sorted(slot for slot in place.mapping.attached if start - POINTER_NBYTES < slot < stop)
