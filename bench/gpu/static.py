@@ -71,13 +71,18 @@ def report(names: list[str], options: argparse.Namespace) -> None:
     os.environ["OMP_TARGET_OFFLOAD"] = "disabled"
     isa, rivals = options.static, peers.available(options.static, options.fastmath)
     print(f"{isa}; each column has {' / '.join(['offloom', *rivals])}\n")
+    left_out = {}
     width = 6 * (1 + len(rivals))
     print(f"{'':18}", *(f"{heading:>{width}}" for heading in HEADINGS))
     for name in names:
         arrays, _ = suite.problem(name, options.scale * SCALE)
-        codes = [
-            our_code(name, arrays, isa, options.fastmath),
-            *(peer(name, arrays)[:2] for peer in rivals.values()),
-        ]
-        columns = zip(*(counts(*code, isa) for code in codes), strict=True)
+        rows = [counts(*our_code(name, arrays, isa, options.fastmath), isa)]
+        for who, peer in rivals.items():
+            try:
+                rows.append(counts(*peer(name, arrays)[:2], isa))
+            except peers.Absent as reason:
+                rows.append(["-"] * len(HEADINGS))
+                left_out.setdefault(f"{who} is left out where a '-' stands: {reason}")
+        columns = zip(*rows, strict=True)
         print(f"{name:18}", *(f"{' / '.join(map(str, column)):>{width}}" for column in columns), flush=True)
+    print(*left_out, sep="\n")

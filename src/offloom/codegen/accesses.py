@@ -14,7 +14,7 @@ from offloom.codegen.strides import Access, Strides
 from offloom.ir import nodes as ir
 
 LINE_NBYTES = 64
-_ROWS_AHEAD = 16
+_ROWS_AHEAD, _NBYTES_AHEAD = 16, 3072
 
 
 class AccessEmitter(MaskedEmitter, ABC):
@@ -95,12 +95,17 @@ class AccessEmitter(MaskedEmitter, ABC):
             pitch = f.binary("add", pitch, f.binary("mul", self.line(index)[1], stride))
         return pitch
 
-    def _prefetch(self, load: ir.Load, group: Group) -> None:
-        """The processor foresees no walk down a column, so this asks for the rows that come next."""
-        f, last = self.f, load.type.nbytes * (group.length - 1 - group.members[load])
-        ahead = f.binary("mul", self._pitch_nbytes(load), max(self.width, _ROWS_AHEAD))
-        for address in self._lane_addresses(load, last):
-            f.prefetch(f.offset(address, ahead))
+    def _prefetch(self, load: ir.Load) -> None:
+        """The processor foresees no walk down a column, and shuffles shorten how far ahead it reads a stream."""
+        f, size, group = self.f, load.type.nbytes, self._group(load)
+        if pitch := self._dense_pitch(load):
+            ahead = f.offset(self._first_address(load), _NBYTES_AHEAD * pitch // abs(pitch))
+            for offset in range(0, abs(pitch) * size * self.width, LINE_NBYTES):
+                f.prefetch(f.offset(ahead, offset))
+        elif group and not self._lanes.pitch(load, self.arrays[load.array].layout):
+            ahead = f.binary("mul", self._pitch_nbytes(load), max(self.width, _ROWS_AHEAD))
+            for address in self._lane_addresses(load, size * (group.length - 1 - group.members[load])):
+                f.prefetch(f.offset(address, ahead))
 
     @contextlib.contextmanager
     def _if_consecutive(self, access: ir.Access, done: str) -> Iterator[Reg]:
@@ -161,17 +166,19 @@ class AccessEmitter(MaskedEmitter, ABC):
         align = self.arrays[load.array].align
         if load in self._grouped:
             return self._grouped[load]
+        if (
+            self.past_cache
+            and not self.mask
+            and load in self._top_level
+            and self._kind(load) is Access.STRIDED
+        ):
+            self._prefetch(load)
         if pitch := self._dense_pitch(load):
             first = self._first_address(load)
             count = max(self._native, min(self.width, shuffles.piece_length(size)))
             starts = (f.offset(first, lane * pitch, element) for lane in range(0, self.width, count))
             return f.gather_lanes([shuffles.load_every(f, s, pitch, element, count, align) for s in starts])
         if group := self._group(load):
-            is_far = self._kind(load) is Access.STRIDED and not self._lanes.pitch(
-                load, self.arrays[load.array].layout
-            )
-            if is_far and self.past_cache and not self.mask and load in self._top_level:
-                self._prefetch(load, group)
             rows = self._lane_addresses(load, -size * group.members[load])
             parts = [
                 shuffles.load_rows(f, [rows[k] for k in lanes], element, size, group.length, align)
