@@ -233,7 +233,7 @@ def _items(
             places.append((k, len(items), None))
             present, readonly = how == "present" and not optional, not array.flags.writeable
             modifiers = True, False, present, False, optional, construct.is_openacc  # from `implicit` on
-            items.append(_new(Item, (views[k], names[k], *moves, array, readonly, *modifiers)))
+            items.append(Item(views[k], names[k], *moves, array, readonly, *modifiers))
     return items, places
 
 
