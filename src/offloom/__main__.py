@@ -1,5 +1,5 @@
 """`python -m offloom`"""
 
-from offloom.cli.main import main
+from offloom.cli.entry import main
 
 main()

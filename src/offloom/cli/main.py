@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from offloom.cli import entry
 from offloom.errors import OffloadError
 
 app = typer.Typer(
@@ -93,6 +94,24 @@ def doctor(
 
         checks = display.diagnosis(doctor.diagnose())
     raise typer.Exit(Exit.PROBLEM if any(check.status == "problem" for check in checks) else Exit.ALL_WELL)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    program: Annotated[str, typer.Argument(help="A Python script, or a program built by GCC or Clang.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
+    virtual: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=entry.MOST_VIRTUAL,
+            help="Use N virtual devices. A compiled program gets 1.",
+        ),
+    ] = None,
+) -> None:
+    """Run a program on this runtime, on virtual devices with memory of their own."""
+    entry.run(program, arguments or [], virtual)
 
 
 def _refuse(message: str) -> NoReturn:

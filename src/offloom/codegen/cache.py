@@ -21,7 +21,7 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offloom")
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
     """Entries are code, so what another user can write is not trusted."""
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
@@ -34,7 +34,7 @@ def fetch(key: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
     """The code for the key, and whether it had to be built."""
     path = folder() / key
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        if _is_private(os.fstat(file.fileno())):
+        if is_private(os.fstat(file.fileno())):
             checksum, code = file.read(_CHECKSUM_NBYTES), file.read()
             if checksum == _checksum(key, code):
                 return code, False

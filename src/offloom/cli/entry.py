@@ -1,0 +1,35 @@
+"""The `offloom` command. A well-formed `run` starts here, since importing Typer would double its cost."""
+
+import sys
+
+MOST_VIRTUAL = 256
+
+
+def main() -> None:
+    command, *rest = sys.argv[1:] or [""]
+    if command == "run":
+        virtual = None
+        if rest[:1] == ["--virtual"] and len(rest) > 1:
+            virtual, rest = rest[1], rest[2:]
+        elif rest and rest[0].startswith("--virtual="):
+            virtual, rest = rest[0].partition("=")[2], rest[1:]
+        is_count = virtual is None or (
+            len(virtual) < 4 and virtual.isdecimal() and 1 <= int(virtual) <= MOST_VIRTUAL
+        )
+        if is_count and rest and not rest[0].startswith("-"):
+            run(rest[0], rest[1:], int(virtual) if virtual else None)
+
+    from offloom.cli import main as commands
+
+    commands.main()
+
+
+def run(program: str, arguments: list[str], virtual: int | None) -> None:
+    from offloom.errors import OffloadError
+    from offloom.programs import command
+
+    try:
+        command.run(program, arguments, virtual)
+    except OffloadError as error:
+        print(f"offloom: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,62 @@
+"""Where a compiled program's constructs get their device, and where every one of its regions is launched."""
+
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+from offloom.programs import native
+from offloom.programs.refusal import Refusal
+from offloom.runtime import devices, ordering
+from offloom.runtime.devices import Device
+from offloom.runtime.events import Event, emit, recordings
+from offloom.runtime.mappings import Held
+
+# Takes the device's number, the function, its arguments packed as 64-bit words, and their count.
+invoke: Callable[[int, int, bytes, int], None] = native.program.offloom_invoke
+native.program.offloom_invoke.argtypes = c_int, c_void_p, c_char_p, c_size_t
+native.program.offloom_invoke.restype = None
+
+_ON_HOST = -1
+
+
+class Launch(NamedTuple):
+    device: Device
+    name: str
+    location: str
+    held: Held | None  # the construct's items, and the mappings that they lie in
+    teams: int | None = None  # as asked for. The program's host runtime makes the teams and threads
+    threads: int | None = None
+
+
+def usable(device: Device, location: str) -> Device:
+    """Return the device if compiled code can run on it."""
+    if device.kind not in ("virtual", "host"):
+        raise Refusal(
+            f"{location}: compiled code cannot run on device {device.number} ({device.name}), only on virtual "
+            "devices. Use 'offloom run --virtual 1'."
+        )
+    return device
+
+
+def select(number: int | None, location: str) -> Device:
+    return usable(devices.select(number, location), location)
+
+
+def run(launch: Launch, function: int, arguments: bytes) -> None:
+    """Call a native function of 64-bit words as the region, on this thread and without the GIL."""
+    if ordering.is_quiet() or not launch.held:
+        _run(launch, function, arguments)
+    else:  # a script has deferred work, which may be on the same data
+        ordering.perform(partial(_run, launch, function, arguments), ordering.uses(launch.held.mappings))
+
+
+def _run(launch: Launch, function: int, arguments: bytes) -> None:
+    device, name, location, held, teams, threads = launch
+    began = perf_counter() if recordings else 0.0
+    invoke(_ON_HOST if device.is_host else device.number, function, arguments, len(arguments) // 8)
+    for mapping in held.mappings if held else ():
+        mapping.filled = True  # nothing says which of them it wrote
+    if began:
+        emit(Event("launch", device.number, 0, name, location, perf_counter() - began, teams, threads))

@@ -1,0 +1,130 @@
+"""Builds the shim with the user's compiler, once for each version of its sources and each Python."""
+
+import os
+import sys
+
+from offloom.codegen import cache
+from offloom.programs.refusal import Refusal
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_SOURCES = os.path.join(_HERE, "shim")
+_PACKAGE_ROOT = os.path.dirname(os.path.dirname(_HERE))
+_FLAGS = ("-std=gnu11", "-O2", "-D_GNU_SOURCE", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
+_COMPILERS = ("cc", "gcc", "clang", *(f"clang-{version}" for version in range(22, 18, -1)))
+
+# Empty libraries take the names of LLVM's runtime. So it is never loaded, and nothing can reach its state.
+STAND_INS = tuple(f"libomptarget.so.{version}.1" for version in range(19, 23))
+_LIBRARIES = ("liboffloom.so", *STAND_INS)
+
+
+class NoCompiler(Refusal):
+    pass
+
+
+def libraries() -> list[str]:
+    """Return the paths to put in LD_PRELOAD."""
+    names = sorted(name for name in os.listdir(_SOURCES) if name.endswith((".c", ".h")))
+    sources = [_read(os.path.join(_SOURCES, name)) for name in names]
+    key = cache.digest(sys.executable, sys.version, _PACKAGE_ROOT, _FLAGS, _LIBRARIES, names, sources)
+    folder = os.path.join(os.path.abspath(cache.folder()), f"shim-{key}")
+    if any(separator in folder for separator in " :$"):
+        raise Refusal(
+            f"LD_PRELOAD cannot name a file in {os.path.dirname(folder)!r}. "
+            "Set OFFLOOM_CACHE_DIR to a folder whose path has no space, colon or dollar sign."
+        )
+    paths = [os.path.join(folder, name) for name in _LIBRARIES]
+    try:
+        if not all(map(os.path.exists, paths)):
+            _build(folder, [os.path.join(_SOURCES, name) for name in names if name.endswith(".c")])
+        if not all(cache.is_private(os.stat(path)) for path in (folder, *paths)):
+            raise Refusal(f"another user can write to {folder!r}. Remove it, or set OFFLOOM_CACHE_DIR.")
+        if os.statvfs(folder).f_flag & os.ST_NOEXEC:  # the loader would carry on without the shim
+            raise Refusal(f"{folder!r} is mounted noexec. Set OFFLOOM_CACHE_DIR to a folder that is not.")
+    except OSError as error:
+        raise Refusal(
+            f"cannot build the shim in {os.path.dirname(folder)!r}: {error.strerror}. "
+            "Set OFFLOOM_CACHE_DIR to a folder that you can write to."
+        ) from None
+    return paths
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _build(folder: str, sources: list[str]) -> None:
+    """Many ranks may do this at once, so each file appears whole or not at all."""
+    import subprocess
+    import tempfile
+
+    compiler = _compiler()
+    os.makedirs(os.path.dirname(folder), mode=0o700, exist_ok=True)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+
+        def link(name: str, *arguments: str) -> None:
+            done = subprocess.run(
+                [*compiler, *_FLAGS, "-o", name, *arguments],
+                cwd=scratch,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if done.returncode:
+                raise Refusal(
+                    f"{compiler[0]} cannot build the shim. It needs the C library's headers (Debian: libc6-dev), "
+                    f"or set CC to another compiler.\n{done.stderr.strip()[-2000:]}"
+                )
+            built = os.path.join(scratch, name)
+            os.chmod(built, 0o700)
+            with open(built, "rb") as file:
+                os.fsync(file.fileno())
+            os.replace(built, os.path.join(folder, name))
+
+        link(_LIBRARIES[0], *_definitions(), *sources, "-ldl")
+        with open(os.path.join(scratch, "versions"), "w") as versions:
+            versions.write("VERS1.0 { local: *; };\n")
+        for name in STAND_INS:
+            link(name, "-nostdlib", f"-Wl,-soname,{name},--version-script,versions", "-xc", os.devnull)
+
+
+def _compiler() -> list[str]:
+    import shlex
+    import shutil
+
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else ([name] for name in _COMPILERS):
+        if path := shutil.which(command[0]):
+            return [os.path.abspath(path), *command[1:]]
+    problem = f"CC is {chosen[0]!r}, which was not found" if chosen else "none was found"
+    raise NoCompiler(
+        f"compiled code needs a C compiler to build the shim, and {problem}. Install gcc, or set CC."
+    )
+
+
+def _definitions() -> list[str]:
+    version = "{}.{}".format(*sys.version_info)
+    values = {
+        "PYTHON": sys.executable,
+        "PACKAGE_ROOT": _PACKAGE_ROOT,
+        "LIBPYTHON": os.pathsep.join(_places_of_libpython()),
+        "NO_LIBPYTHON": f"a compiled program needs Python as a shared library, and {sys.executable} has none. "
+        f"Install it (Debian: libpython{version}) or use a Python built with --enable-shared.",
+    }
+    return [f'-DOFFLOOM_{name}="{_escaped(value)}"' for name, value in values.items()]
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\{byte:03o}" for byte in os.fsencode(text))
+
+
+def _places_of_libpython() -> list[str]:
+    """Return where the library is, or would be if installed. Conda's `sysconfig` denies having one."""
+    import sysconfig
+
+    name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so.1.0"
+    folders = [sysconfig.get_config_var("LIBDIR") or "", os.path.join(sys.base_prefix, "lib")]
+    folders += [os.path.join(folder, sysconfig.get_config_var("MULTIARCH") or "") for folder in folders]
+    return [os.path.join(folder, name) for folder in folders if os.path.isabs(folder)]

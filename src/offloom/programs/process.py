@@ -1,0 +1,64 @@
+"""The start and the end of the runtime in a program under `offloom run`.
+
+A tool is a Python file, named by OFFLOOM_RUN_TOOL, whose `start()` returns the function that reports.
+The one is called before `main` or the script, and the other at exit or after a fatal error.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from offloom.errors import OffloadError
+from offloom.programs.refusal import Refusal
+
+_reports: dict[
+    int, Callable[[], None]
+] = {}  # by process, since a forked child has nothing of its own to report
+_is_started = False
+
+
+def start() -> None:
+    global _is_started
+    if _is_started:
+        return
+    _is_started = True
+    if tool := os.environ.get("OFFLOOM_RUN_TOOL"):
+        import runpy
+
+        _reports[os.getpid()] = runpy.run_path(tool)["start"]()
+        atexit.register(finish)  # for a script: the shim's own interpreter never exits
+
+
+def finish() -> None:
+    if report := _reports.pop(os.getpid(), None):
+        report()
+    for stream in sys.stdout, sys.stderr:
+        if stream and not stream.closed:
+            stream.flush()
+
+
+def explain(error: BaseException, frames: TracebackType | None) -> tuple[int, bytes]:
+    """Return the exit status and the message for an exception that has nowhere to go."""
+    finish()
+    if isinstance(error, KeyboardInterrupt):
+        return 130, b"interrupted."
+    if isinstance(error, OffloadError):
+        message = str(error)
+    else:
+        import traceback
+
+        lines = traceback.format_exception(type(error), error, frames)
+        message = "the runtime failed, which is a bug in offloom.\n" + "".join(lines).rstrip()
+    return 2 if isinstance(error, Refusal) else 1, message.encode(errors="backslashreplace")
+
+
+def run_script() -> None:
+    """Run `sys.argv[1:]` as Python would, with the tool started first."""
+    import runpy
+
+    del sys.argv[0]
+    sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    start()
+    runpy.run_path(sys.argv[0], run_name="__main__")

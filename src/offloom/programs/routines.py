@@ -1,0 +1,115 @@
+"""OpenMP's device routines as C has them. One that fails says why, and returns its error value."""
+
+import errno
+import functools
+import sys
+from collections.abc import Callable
+
+from offloom.errors import MappingError, OffloadError
+from offloom.programs import native
+from offloom.runtime import devices, memory
+from offloom.runtime.mappings import Item
+from offloom.runtime.memory import Place, Rectangle
+from offloom.runtime.views import View
+
+_MAX_DIMENSIONS = 2**31 - 1
+_SIZE_T = 2**64
+
+get_default_device, set_default_device = devices.default_device, devices.set_default_device
+
+
+def _routine(failure: int) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """The first argument comes as the caller's address, and goes on as a location."""
+
+    def decorate(function: Callable[..., int]) -> Callable[..., int]:
+        @functools.wraps(function)
+        def routine(caller: int, *arguments: int) -> int:
+            location = native.location_at(caller)
+            try:
+                return function(location, *arguments)
+            except OffloadError as error:
+                reason = str(error).removeprefix(f"{location}: ")
+                print(f"offloom: {location}: omp_{function.__name__} failed: {reason}", file=sys.stderr)
+                return failure
+
+        return routine
+
+    return decorate
+
+
+def get_num_devices() -> int:
+    return len(devices.devices())
+
+
+@_routine(failure=0)
+def target_alloc(location: str, nbytes: int, device: int) -> int:
+    return memory.allocate(devices.exactly(device), nbytes % _SIZE_T, location)
+
+
+def target_free(caller: int, address: int, device: int) -> None:
+    memory.free(devices.exactly(device), address, native.location_at(caller))
+
+
+@_routine(failure=0)
+def get_mapped_ptr(location: str, address: int, device: int) -> int:
+    return devices.exactly(device).table.lookup(View(address, (), (), 1)) or 0
+
+
+@_routine(failure=0)
+def target_is_accessible(location: str, address: int, nbytes: int, device: int) -> int:
+    return devices.exactly(device).shares_memory and address != 0
+
+
+@_routine(failure=errno.EINVAL)
+def target_associate_ptr(location: str, host: int, copy: int, nbytes: int, offset: int, device: int) -> int:
+    item = Item(View(host, (), (), nbytes % _SIZE_T), f"{host:#x}", False, False, None)
+    memory.associate(item, _place(device, copy, offset), location)
+    return 0
+
+
+@_routine(failure=errno.EINVAL)
+def target_disassociate_ptr(location: str, host: int, device: int) -> int:
+    devices.exactly(device).table.disassociate(host, location)
+    return 0
+
+
+@_routine(failure=errno.EINVAL)
+def target_memcpy(
+    location: str, target: int, source: int, nbytes: int, into: int, out_of: int, receiver: int, sender: int
+) -> int:
+    memory.copy(_place(receiver, target, into), _place(sender, source, out_of), nbytes % _SIZE_T, location)
+    return 0
+
+
+@_routine(failure=errno.EINVAL)
+def target_memcpy_rect(
+    location: str, target: int, source: int, itemsize: int, dimensions: int, *rest: int
+) -> int:
+    *lists, receiver, sender = rest
+    if not target and not source:
+        return _MAX_DIMENSIONS
+    if dimensions < 1 or itemsize < 1 or not all(lists):
+        raise MappingError(
+            "it needs an element size, at least one dimension, and five arrays that are not null."
+        )
+    volume, target_corner, source_corner, target_shape, source_shape = (
+        native.words(each, dimensions) for each in lists
+    )
+    memory.copy_rectangle(
+        Rectangle(_place(receiver, target), target_corner, target_shape),
+        Rectangle(_place(sender, source), source_corner, source_shape),
+        volume,
+        itemsize,
+        location,
+    )
+    return 0
+
+
+@_routine(failure=0)
+def target_memset(location: str, address: int, byte: int, nbytes: int, device: int) -> int:
+    memory.fill(_place(device, address), byte & 0xFF, nbytes % _SIZE_T, location)
+    return address
+
+
+def _place(device: int, base: int, offset: int = 0) -> Place:
+    return Place(devices.exactly(device), base, offset)
