@@ -8,12 +8,25 @@ from typing import Any, Literal, NamedTuple
 from offloom.analysis import machine as machines
 from offloom.analysis.machine import Machine
 from offloom.errors import CompileError, OffloadError
+from offloom.location import printable
 from offloom.plugins.base import Kind, Verdict
 from offloom.runtime import devices
-from offloom.runtime.settings import settings
 from offloom.runtime.vendors import VENDORS, format_version
 
-Link = Literal["environment", "compiler", "driver", "device", "kernel", "math", "default-device"]
+Link = Literal[
+    "environment",
+    "compiler",
+    "driver",
+    "device",
+    "kernel",
+    "math",
+    "default-device",
+    "library",
+    "runtime",
+    "image",
+    "requires",
+    "launch",
+]
 Status = Literal["ok", "note", "problem"]
 
 _PCI_DEVICES = "/sys/bus/pci/devices"
@@ -41,9 +54,7 @@ def diagnose() -> Iterator[Check]:
     yield from _environment(machine)
     yield (compiler := _compiler())
     yield from _drivers(machine)
-    for verdict in machine.unnumbered:
-        if verdict.status == "passed over":
-            yield _of_verdict("device", "note", verdict)._replace(message=f"passed over: {verdict.reason}")
+    yield from _passed_over(machine)
     if compiler.status == "problem" or any(each.cause == "call-failed" for each in machine.drivers):
         yield _conclusion("problem", "No target region can run.", compiler.cause or "call-failed")
         return
@@ -55,6 +66,21 @@ def diagnose() -> Iterator[Check]:
             if device.kind in VENDORS:
                 yield _math(device)
     yield _default_device(machine, proven)
+
+
+def review(machine: Machine) -> Iterator[Check]:
+    """Say as much of another machine as its file tells."""
+    yield from _environment(machine)
+    yield from _drivers(machine)
+    yield from _passed_over(machine)
+    if any(each.cause == "call-failed" for each in machine.drivers):
+        yield _conclusion("problem", "No target region can run.", "call-failed")
+        return
+    for number, each in enumerate(machine.numbered):
+        yield Check("device", "ok", f"device {number}", f"{each.name} ({each.isa}) is usable.")
+    message = "no test kernel was run. For that, run 'offloom doctor' there."
+    yield Check("kernel", "note", machine.name or "machine", message)
+    yield _default_device(machine, set(range(len(machine.numbered))))
 
 
 def to_json(checks: list[Check]) -> dict[str, Any]:
@@ -99,13 +125,25 @@ def _bad_variable(complaint: str) -> Check:
 
 def _environment(machine: Machine) -> Iterator[Check]:
     yield from map(_bad_variable, machine.complaints)
-    variables = [
-        f"{name}={value}" for name, value in machine.environment.items() if name != "LD_LIBRARY_PATH"
+    yield from variables(machine)
+
+
+def variables(machine: Machine) -> Iterator[Check]:
+    given = [
+        printable(f"{name}={value}")
+        for name, value in machine.environment.items()
+        if name != "LD_LIBRARY_PATH"
     ]
-    yield Check("environment", "ok", "environment", " ".join(variables) or "no variable affects offloading.")
+    yield Check("environment", "ok", "environment", " ".join(given) or "no variable affects offloading.")
     if "HIP_VISIBLE_DEVICES" in machine.environment and any(each.kind == "amd" for each in machine.numbered):
         message = "only HIP reads it. ROCR_VISIBLE_DEVICES hides GPUs from OpenMP."
         yield Check("environment", "note", "HIP_VISIBLE_DEVICES", message)
+
+
+def _passed_over(machine: Machine) -> Iterator[Check]:
+    for verdict in machine.unnumbered:
+        if verdict.status == "passed over":
+            yield _of_verdict("device", "note", verdict)._replace(message=f"passed over: {verdict.reason}")
 
 
 def _compiler() -> Check:
@@ -139,14 +177,14 @@ def _drivers(machine: Machine) -> Iterator[Check]:
             yield Check("driver", "ok", f"{vendor.name} driver", message)
         for verdict in machine.drivers:
             if verdict.kind == kind:
-                yield _driver_without_devices(verdict, alone=not machine.numbered)
+                yield driver_without_devices(verdict, machine, alone=not machine.numbered)
 
 
-def _driver_without_devices(verdict: Verdict, alone: bool) -> Check:
+def driver_without_devices(verdict: Verdict, machine: Machine, alone: bool) -> Check:
     """A vendor's absence is a problem only if it is why there is no device at all."""
     if verdict.status == "failed" or (alone and verdict.cause == "hidden"):
         return _of_verdict("driver", "problem", verdict)
-    if alone and _on_pci_bus(verdict.kind):
+    if alone and machine.name is None and _on_pci_bus(verdict.kind):
         vendor = VENDORS[verdict.kind]
         return _of_verdict("driver", "problem", verdict)._replace(
             message=f"{verdict.reason} Yet the PCI bus has an {vendor.name} GPU.",
@@ -208,7 +246,7 @@ def _broken(link: Link, device: devices.Device, message: str) -> Check:
 
 
 def _default_device(machine: Machine, proven: set[int]) -> Check:
-    chosen, number, count = settings(), machine.default_device, len(machine.numbered)
+    number, count = machine.default_device, len(machine.numbered)
     working = sorted(proven - {count})
     if number in working:
         device = machine.numbered[number]
@@ -216,10 +254,10 @@ def _default_device(machine: Machine, proven: set[int]) -> Check:
         return _conclusion("ok", f"Regions offload to device {number} ({device.name}){aside}.")
     outcome = (
         "raise DeviceError"
-        if chosen.target_offload == "mandatory" and not 0 <= number <= count
+        if machine.target_offload == "mandatory" and not 0 <= number <= count
         else "run on the host"
     )
-    if chosen.target_offload == "disabled":
+    if machine.target_offload == "disabled":
         message = "Regions run on the host, as OMP_TARGET_OFFLOAD is disabled."
         return _conclusion("problem", message, "disabled", "Allow offloading.", "unset OMP_TARGET_OFFLOAD")
     if not count:

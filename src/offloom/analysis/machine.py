@@ -31,18 +31,26 @@ class Machine:
     requirements: list[str]
     environment: dict[str, str]
     complaints: list[str]  # about variables that are ignored
+    name: str | None = None  # of another machine, which a file describes
+
+    @property
+    def target_offload(self) -> str:
+        return self.environment.get("OMP_TARGET_OFFLOAD", "").strip().lower()
 
     @property
     def failures(self) -> list[Verdict]:
         return [driver for driver in self.drivers if driver.status == "failed"]
 
 
-def examine(requirements: Collection[str] = ()) -> Machine:
-    """Describe this machine as a program with those requirements would find it. No device is opened."""
+def examine(requirements: Collection[str] = (), gpus_only: bool = False) -> Machine:
+    """Describe this machine as a program with those requirements would find it. No device is opened.
+
+    `gpus_only` is for another runtime, which knows nothing of virtual devices.
+    """
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
         settings()
-    verdicts = discovery.survey(requirements)
+    verdicts = discovery.gpus() if gpus_only else discovery.survey(requirements)
     # Such a program gets an error, and no numbers.
     numbered = [] if any(each.cause == "call-failed" for each in verdicts) else discovery.numbered(verdicts)
     return Machine(
@@ -52,13 +60,18 @@ def examine(requirements: Collection[str] = ()) -> Machine:
         drivers=[each for each in verdicts if each.ordinal is None],
         default_device=discovery.initial_default(len(numbered)),
         requirements=sorted(set(requirements)),
-        environment={
-            name: value
-            for name, value in sorted(os.environ.items())
-            if name in _VARIABLES or name.startswith(_VARIABLE_PREFIXES)
-        },
+        environment=variables(),
         complaints=[str(complaint.message) for complaint in complaints],
     )
+
+
+def variables() -> dict[str, str]:
+    """Return those of this process that steer offloading."""
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name in _VARIABLES or name.startswith(_VARIABLE_PREFIXES)
+    }
 
 
 def to_json(machine: Machine) -> dict[str, Any]:

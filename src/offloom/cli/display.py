@@ -13,7 +13,7 @@ from offloom.runtime.vendors import VENDORS, format_version
 if TYPE_CHECKING:
     from offloom.analysis.doctor import Check
 
-_COLOURS = {"ok": "green", "note": "yellow", "passed over": "yellow", "problem": "red", "failed": "red"}
+COLOURS = {"ok": "green", "note": "yellow", "passed over": "yellow", "problem": "red", "failed": "red"}
 _COLUMNS = ("Device", "Kind", "Name", "ISA", "Memory", "Units", "Driver", "Unified memory")
 
 
@@ -21,17 +21,20 @@ def machine(found: Machine) -> None:
     # After a driver's call has failed, not even the host has a number.
     if all(driver.cause != "call-failed" for driver in found.drivers):
         infos = [*(each.info for each in found.numbered if each.info), found.host]
-        _table([_row(number, info, number == found.default_device) for number, info in enumerate(infos)])
+        table(
+            _COLUMNS,
+            [_row(number, info, number == found.default_device) for number, info in enumerate(infos)],
+        )
         if found.unnumbered or found.drivers or found.complaints:
             typer.echo()
     for verdict in (*found.unnumbered, *found.drivers):
         reason = verdict.reason or "no device has a number while a driver's calls fail."
-        _line(verdict.status, 12, f"{verdict.subject}: {reason}")
+        line(verdict.status, 12, f"{verdict.subject}: {reason}")
         for advice in filter(None, [verdict.fix, verdict.command and f"  {verdict.command}"]):
-            _line("", 12, advice)
+            line("", 12, advice)
     for complaint in found.complaints:
-        _line("note", 12, complaint)
-    if found.environment.get("OMP_TARGET_OFFLOAD", "").strip().lower() == "disabled":
+        line("note", 12, complaint)
+    if found.target_offload == "disabled":
         typer.echo("\nOMP_TARGET_OFFLOAD is disabled, so no driver was asked.")
 
 
@@ -41,17 +44,17 @@ def diagnosis(results: Iterable["Check"]) -> list["Check"]:
     for check in results:
         checks.append(check)
         if check.link == "default-device":
-            typer.echo(_text(f"\n{check.message}", _COLOURS[check.status], bold=True))
+            typer.echo(styled(f"\n{check.message}", COLOURS[check.status], bold=True))
         else:
-            _line(check.status, 8, f"{check.subject}: {check.message}")
+            line(check.status, 8, f"{check.subject}: {check.message}")
     # With no usable device, a fix for one that was passed over is worth having.
     wanted = ("problem", "note") if checks[-1].cause == "no-device" else ("problem",)
     steps = dict.fromkeys((each.fix, each.command) for each in checks if each.status in wanted)
     for fix, command in steps:
         if fix or command:
-            typer.echo(_text(f"\n{fix}".rstrip()))
+            typer.echo(styled(f"\n{fix}".rstrip()))
         if command:
-            typer.echo(_text(f"    {command}", bold=True))
+            typer.echo(styled(f"    {command}", bold=True))
     if all(check.status != "problem" for check in checks):
         typer.echo("There is nothing to fix.")
     return checks
@@ -71,25 +74,25 @@ def _row(number: int, info: DeviceInfo, is_default: bool) -> tuple[str, ...]:
     )
 
 
-def _table(rows: list[tuple[str, ...]]) -> None:
+def table(titles: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
     """Laid out here, as importing Rich would add a quarter to the command's time."""
-    cells = [_COLUMNS, *(tuple(_text(cell.replace("\n", " ")) for cell in row) for row in rows)]
+    cells = [titles, *(tuple(styled(cell.replace("\n", " ")) for cell in row) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        columns = zip(_COLUMNS, row, widths, strict=True)
+        columns = zip(titles, row, widths, strict=True)
         padded = (
             cell.rjust(n) if title in ("Memory", "Units") else cell.ljust(n) for title, cell, n in columns
         )
-        typer.echo(_text("  ".join(padded).rstrip(), bold=row is _COLUMNS))
+        typer.echo(styled("  ".join(padded).rstrip(), bold=row is titles))
 
 
-def _line(status: str, indent: int, message: str) -> None:
+def line(status: str, indent: int, message: str) -> None:
     """Left for the terminal to wrap, so that a command can be copied whole."""
-    label = _text(status.ljust(indent), _COLOURS.get(status))
-    typer.echo(label + _text(message.replace("\n", "\n" + " " * indent)))
+    label = styled(status.ljust(indent), COLOURS.get(status))
+    typer.echo(label + styled(message.replace("\n", "\n" + " " * indent)))
 
 
-def _text(text: str, colour: str | None = None, bold: bool = False) -> str:
+def styled(text: str, colour: str | None = None, bold: bool = False) -> str:
     text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     is_styled = (colour or bold) and not os.environ.get("NO_COLOR")
     return typer.style(text, fg=colour, bold=bold) if is_styled else text

@@ -79,20 +79,25 @@ def devices(
 
 @app.command()
 def doctor(
-    program: Annotated[str | None, typer.Argument(hidden=True)] = None, as_json: _AsJson = False
+    program: Annotated[
+        str | None,
+        typer.Argument(help="An executable or shared library from GCC or Clang. It is read, and never run."),
+    ] = None,
+    machine_file: Annotated[
+        str | None,
+        typer.Option(
+            "--machine", metavar="FILE", help="Judge for the machine whose 'devices --json' this is."
+        ),
+    ] = None,
+    as_json: _AsJson = False,
 ) -> None:
-    """Check each link from a loop to a GPU, run a kernel on each device, and say what to type."""
-    from offloom.analysis import doctor
+    """Say whether Python regions, or a compiled program, will offload, and if not, what to type."""
+    from offloom.cli import doctor
 
-    if program is not None:
-        _refuse("doctor cannot examine a program yet. Run 'offloom doctor' alone to check this machine.")
-    if as_json:
-        checks = list(doctor.diagnose())
-        print(json.dumps(doctor.to_json(checks), indent=2))
-    else:
-        from offloom.cli import display
-
-        checks = display.diagnosis(doctor.diagnose())
+    try:
+        checks = doctor.show(program, machine_file, as_json)
+    except OffloadError as error:
+        _refuse(str(error))
     raise typer.Exit(Exit.PROBLEM if any(check.status == "problem" for check in checks) else Exit.ALL_WELL)
 
 

@@ -8,6 +8,7 @@ from offloom.location import printable
 from offloom.plugins import amd_isa, elf, msgpack
 from offloom.plugins.amd_isa import Target
 from offloom.plugins.elf import Elf, damaged
+from offloom.plugins.signatures import Build
 
 _OS_ABI_HSA = 64
 _NT_AMDGPU_METADATA = 32
@@ -75,7 +76,17 @@ def read(data: bytes) -> CodeObject:
     for kernel in kernels.values():
         if kernel.symbol not in symbols:
             raise damaged(f"it lacks the symbol '{printable(kernel.symbol)}'")
-    return CodeObject(version, _target(file.flags, version), file.flags >> 24 if version >= 6 else 0, kernels)
+    return CodeObject(version, _target(file.flags, version), _generic_version(file.flags, version), kernels)
+
+
+def build_of(abi_version: int, flags: int) -> Build:
+    """Read the two fields of the ELF header."""
+    version = abi_version + 2
+    return Build("code object", str(_target(flags, version)), (version, _generic_version(flags, version)))
+
+
+def _generic_version(flags: int, version: int) -> int:
+    return flags >> 24 if version >= 6 else 0
 
 
 def _target(flags: int, version: int) -> Target:

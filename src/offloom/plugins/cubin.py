@@ -29,14 +29,7 @@ def read(file: Elf) -> Contents:
         raise ImageError(
             "it is a cubin that has not been linked. Link it with nvlink, or build without -rdc."
         )
-    # CUDA 13 no longer marks the 'a' suffix here, and leaves that check to the driver.
-    number, specific = (
-        (file.flags >> 8 & 0xFF, file.flags & 0x8)
-        if file.abi_version >= 8
-        else (file.flags & 0xFF, file.flags & 0x800)
-    )
-    if number < 10:
-        raise damaged(f"its flags, {file.flags:#x}, name no architecture")
+    build = build_of(file.abi_version, file.flags)
     sections = {file.name(section): section for section in file.sections}
     kernels = {}
     for symbol in file.symbols():
@@ -44,7 +37,16 @@ def read(file: Elf) -> Contents:
             if not (section := sections.get(f".nv.info.{symbol.name}")):
                 raise damaged(f"it does not describe its kernel '{printable(symbol.name)}'")
             kernels[symbol.name] = _signature(file.contents(section))
-    return Contents(Build("cubin", f"sm_{number}{'a' if specific else ''}"), kernels)
+    return Contents(build, kernels)
+
+
+def build_of(abi_version: int, flags: int) -> Build:
+    """Read the two fields of the ELF header."""
+    # CUDA 13 no longer marks the 'a' suffix here, and leaves that check to the driver.
+    number, specific = (flags >> 8 & 0xFF, flags & 0x8) if abi_version >= 8 else (flags & 0xFF, flags & 0x800)
+    if number < 10:
+        raise damaged(f"its flags, {flags:#x}, name no architecture")
+    return Build("cubin", f"sm_{number}{'a' if specific else ''}")
 
 
 def _signature(attributes: bytes) -> Signature:

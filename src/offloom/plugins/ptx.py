@@ -26,12 +26,7 @@ _KINDS: dict[str, ParameterKind] = {"s": "integer", "u": "integer", "f": "float"
 def read(data: bytes) -> Contents:
     """An ImageError's text continues "Cannot load ...: "."""
     text = _IGNORED.sub(" ", data.rstrip(b"\0").decode("latin-1"))
-    header = _HEADER.match(text)
-    if not header and not text.lstrip().startswith(".version"):
-        raise ImageError("it is not PTX, a cubin or an AMD code object.")
-    architecture = header and _ARCHITECTURE.search(header[3])
-    if not (header and architecture):
-        raise damaged("its '.version' is not followed by a '.target' that names an sm_ architecture")
+    build = _build(text)
     if b"\0" in data.rstrip(b"\0"):
         raise damaged(f"it has a NUL at byte {data.index(0)}")
     kernels = {}
@@ -40,7 +35,22 @@ def read(data: bytes) -> Contents:
             kernels[entry[1]] = _signature(*entry.groups(""))
     if kernels and not re.search(r"\.address_size\s+64\b", text):
         raise ImageError("it is PTX with 32-bit addresses. Rebuild it for nvptx64.")
-    return Contents(Build("PTX", f"sm_{architecture[1]}", (int(header[1]), int(header[2]))), kernels)
+    return Contents(build, kernels)
+
+
+def build_of(start: bytes) -> Build:
+    """Read no more than the header."""
+    return _build(_IGNORED.sub(" ", start.decode("latin-1")))
+
+
+def _build(text: str) -> Build:
+    header = _HEADER.match(text)
+    if not header and not text.lstrip().startswith(".version"):
+        raise ImageError("it is not PTX, a cubin or an AMD code object.")
+    architecture = header and _ARCHITECTURE.search(header[3])
+    if not (header and architecture):
+        raise damaged("its '.version' is not followed by a '.target' that names an sm_ architecture")
+    return Build("PTX", f"sm_{architecture[1]}", (int(header[1]), int(header[2])))
 
 
 def _heads(text: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 All of it is a function of the facts given, so it can judge another machine's devices too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from offloom.plugins import amd_isa
@@ -13,6 +13,19 @@ from offloom.plugins.signatures import Build
 from offloom.runtime.vendors import VENDORS, format_version
 
 _RENAMED = {101: 110}  # in CUDA 13
+
+# What every GCC since 12 can write, newest first.
+_GCC_PTX = [
+    Build("PTX", f"sm_{number}", version)
+    for number, version in (
+        (80, (7, 0)),
+        (75, (6, 3)),
+        (70, (6, 0)),
+        (53, (6, 0)),
+        (35, (6, 0)),
+        (30, (6, 0)),
+    )
+]
 
 
 class Misfit(NamedTuple):
@@ -60,18 +73,37 @@ def rebuild_flags(device: DeviceInfo, problem: Misfit) -> str:
     """Return the options with which the usual compilers build for a GPU."""
     if device.kind == "nvidia":
         return f"-arch={device.isa} (nvcc, ptxas) or --offload-arch={device.isa} (Clang)"
-    gcc = f"-foffload-options=-march={device.isa}"
-    if problem.cause in ("xnack", "sramecc"):
-        gcc += f" -foffload-options=-m{'xnack' if problem.cause == 'xnack' else 'sram-ecc'}=any"
+    gcc = " ".join(f"-foffload-options={option}" for option in gcc_options(device, problem.cause))
     return f"--offload-arch={device.isa} (hipcc, Clang), -mcpu={device.isa} (llc) or {gcc} (GCC)"
+
+
+def gcc_options(device: DeviceInfo, cause: str = "isa") -> list[str]:
+    """Return the options with which GCC's offload compiler builds for a GPU and its driver."""
+    if device.kind == "amd":
+        setting = {"xnack": ["-mxnack=any"], "sramecc": ["-msram-ecc=any"]}.get(cause, [])
+        return [gcc_march(device.isa), *setting]
+    build = next((each for each in _GCC_PTX if not misfit(each, device)), _GCC_PTX[-1])
+    return [gcc_march(build.isa), *["-mptx={}.{}".format(*build.version)] * (cause == "ptx-version")]
+
+
+def gcc_march(isa: str) -> str:
+    processor = isa.partition(":")[0]
+    return f"-march={'fiji' if processor == 'gfx803' else processor}"
 
 
 def hiding(build: Build, devices: Sequence[DeviceInfo], environment: Mapping[str, str]) -> dict[str, str]:
     """Return the values of the *_VISIBLE_DEVICES variables that leave just the devices that the code fits."""
+    return keeping(lambda device: not misfit(build, device), devices, environment)
+
+
+def keeping(
+    is_kept: Callable[[DeviceInfo], bool], devices: Sequence[DeviceInfo], environment: Mapping[str, str]
+) -> dict[str, str]:
+    """The same, for any choice of devices."""
     values = {}
     for kind, vendor in VENDORS.items():
         own = [device for device in devices if device.kind == kind]
-        kept = sorted(device.ordinal for device in own if not misfit(build, device))
+        kept = sorted(device.ordinal for device in own if is_kept(device))
         if len(kept) < len(own):
             # A driver numbers what the variable has left it, so the new value is a choice from the old one.
             old = [item.strip() for item in environment.get(vendor.visible_devices, "").split(",")]

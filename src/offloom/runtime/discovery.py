@@ -27,8 +27,13 @@ def survey(requirements: Collection[str] = ()) -> list[Verdict]:
     if chosen.virtual_devices:
         found = virtual.discover(chosen.virtual_devices, chosen.host_threads, chosen.virtual_memory_nbytes)
     else:
-        found = [verdict for kind in _PLUGINS for verdict in _ask(kind)]
+        found = gpus()
     return [apply_requirements(verdict, requirements) for verdict in found]
+
+
+def gpus() -> list[Verdict]:
+    """Ask the drivers, whatever offloom's own settings say."""
+    return [verdict for kind in _PLUGINS for verdict in _ask(kind)]
 
 
 def numbered(verdicts: Iterable[Verdict]) -> list[Verdict]:

@@ -124,6 +124,18 @@ def read(data: bytes) -> Contents:
     return contents
 
 
+def build_of(start: bytes) -> Build | None:
+    """Tell what an image is built for from its first bytes alone. None is an ELF file that is not for a GPU."""
+    if not start.startswith(elf.MAGIC):
+        return ptx.build_of(start)
+    _, _, _, _, abi_version, _, machine, _, _, flags, *_ = elf.unpack(
+        elf.HEADER, start, 0, "an image's header"
+    )
+    if machine == elf.EM_CUDA:
+        return cubin.build_of(abi_version, flags)
+    return amd_object.build_of(abi_version, flags) if machine == elf.EM_AMDGPU else None
+
+
 def _of_code_object(code: amd_object.CodeObject) -> Contents:
     kernels = {
         name: Signature(

@@ -1,0 +1,1 @@
+"""What the runtime of a compiled program would do with it on a machine."""

@@ -1,0 +1,130 @@
+"""Reads back what `offloom devices --json` wrote on another machine."""
+
+import json
+import re
+from dataclasses import MISSING, fields
+from typing import Any, get_args
+
+from offloom.analysis.machine import FORMAT, Machine
+from offloom.errors import OffloadError
+from offloom.location import printable
+from offloom.plugins.base import DeviceInfo, Kind, Verdict
+
+_LARGEST_NBYTES = 1 << 20
+_MOST_DEVICES = 512
+_ISAS = {"nvidia": re.compile(r"sm_[0-9]{2,3}"), "amd": re.compile(r"gfx[0-9a-f]{3,5}")}
+_STATUSES = ("usable", "passed over", "failed", "absent")
+_REMEDY = "Make it with 'offloom devices --json'."
+
+
+def read(path: str) -> Machine:
+    """The file may be a pipe, and in any of JSON's encodings. Its texts are made safe to show."""
+    try:
+        with open(path, "rb") as file:
+            return _machine(_parse(file.read(_LARGEST_NBYTES + 1)))
+    except OSError as error:
+        raise OffloadError(f"Cannot read {printable(path)}: {error.strerror}.") from None
+    except OffloadError as error:
+        raise OffloadError(f"Cannot read {printable(path)}: {error}") from None
+
+
+def _parse(data: bytes) -> object:
+    if len(data) > _LARGEST_NBYTES:
+        raise OffloadError(f"it is too large to describe a machine. {_REMEDY}")
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        raise OffloadError(f"it is not JSON, from line {error.lineno} on. {_REMEDY}") from None
+    except (ValueError, RecursionError):
+        raise OffloadError(f"it is not JSON. {_REMEDY}") from None
+
+
+def _machine(top: object) -> Machine:
+    if (version := _field(top, "format", int)) != FORMAT:
+        raise OffloadError(
+            f"it has format {version}, and this offloom reads {FORMAT}. Use one version on both."
+        )
+    host, environment = _field(top, "host", dict), _field(top, "environment", dict, {})
+    threads, memory_nbytes = _field(host, "threads", int, 1), _field(host, "memory_nbytes", int, 0)
+    numbered = [_device(row) for row in _rows(top, "devices", None)]
+    if not all(each.info for each in numbered):
+        raise _invalid("devices")
+    return Machine(
+        host=DeviceInfo(
+            "host", "host CPU", _field(host, "isa", str, ""), 0, threads, 1, threads, memory_nbytes
+        ),
+        numbered=numbered,
+        unnumbered=[_device(row) for row in _rows(top, "passed_over", [])],
+        drivers=[_verdict(row) for row in _rows(top, "drivers", [])],
+        default_device=_field(top, "default_device", int, 0),
+        requirements=[_checked(each, "requires", str) for each in _rows(top, "requires", [])],
+        environment={
+            _shown(name): _checked(value, "environment", str) for name, value in environment.items()
+        },
+        complaints=[],
+        name=printable(_field(host, "name", str, "")) or "the other machine",
+    )
+
+
+def _device(row: object) -> Verdict:
+    kind, isa = _choice(row, "kind", get_args(Kind)), _field(row, "isa", str, "")
+    is_known = kind not in _ISAS or _ISAS[kind].fullmatch(isa)
+    info = None
+    if _field(row, "max_threads", int, 0):  # of a GPU that is passed over early, little was read
+        if not is_known:
+            raise _invalid("isa")
+        facts = {
+            each.name: _field(row, each.name, each.type, None if each.default is MISSING else each.default)
+            for each in fields(DeviceInfo)
+            if each.name != "kind"
+        }
+        if negative := [name for name, value in facts.items() if isinstance(value, int) and value < 0]:
+            raise _invalid(negative[0])
+        info = DeviceInfo(kind=kind, **facts)
+    if (ordinal := _field(row, "ordinal", int)) < 0:
+        raise _invalid("ordinal")
+    return _verdict(row, ordinal=ordinal, isa=isa if is_known else "", info=info)
+
+
+def _verdict(row: object, **more: Any) -> Verdict:
+    return Verdict(
+        _choice(row, "status", _STATUSES),
+        _choice(row, "kind", get_args(Kind) if more else tuple(_ISAS)),
+        _field(row, "name", str),
+        _field(row, "cause", str, "") or None,
+        *(_field(row, name, str, "") for name in ("reason", "fix", "command")),
+        **more,
+    )
+
+
+def _rows(top: object, key: str, default: list[object] | None) -> list[object]:
+    rows: list[object] = _field(top, key, list, default)
+    if len(rows) > _MOST_DEVICES:
+        raise _invalid(key)
+    return rows
+
+
+def _choice(row: object, key: str, choices: tuple[str, ...]) -> Any:
+    if (value := _field(row, key, str)) not in choices:
+        raise _invalid(key)
+    return value
+
+
+def _field(row: object, key: str, kind: object, default: object = None) -> Any:
+    if not isinstance(row, dict):
+        raise _invalid(key)
+    return _checked(default if row.get(key) is None else row[key], key, kind)
+
+
+def _checked(value: object, key: str, kind: object) -> Any:
+    if type(value) is not kind or (isinstance(value, int) and abs(value) >= 2**63):
+        raise _invalid(key)
+    return _shown(value) if isinstance(value, str) else value
+
+
+def _shown(text: str) -> str:
+    return text if text.isprintable() else printable(text)
+
+
+def _invalid(key: str) -> OffloadError:
+    return OffloadError(f"it has no valid '{key}'. {_REMEDY}")

@@ -1,0 +1,98 @@
+"""What `offloom doctor` prints."""
+
+import json
+
+import typer
+
+from offloom.analysis import doctor, machine_file
+from offloom.analysis.compiled import diagnosis
+from offloom.analysis.compiled.diagnosis import Diagnosis
+from offloom.analysis.compiled.verdicts import Judgement
+from offloom.analysis.doctor import Check
+from offloom.cli import display
+from offloom.location import printable
+from offloom.programs.reading.parts import Image, Part
+
+_KERNELS_SHOWN = 8
+_VERDICTS = {"offloads": "offloads", "host": "falls back to the host", "aborts": "aborts"}
+
+
+def show(program: str | None, machine_path: str | None, as_json: bool) -> list[Check]:
+    machine = None if machine_path is None else machine_file.read(machine_path)
+    if program is not None:
+        found = diagnosis.diagnose(program, machine)
+        if as_json:
+            print(json.dumps(diagnosis.to_json(found), indent=2))
+        else:
+            _program(found)
+        return found.checks
+    results = doctor.review(machine) if machine else doctor.diagnose()
+    if not as_json:
+        return display.diagnosis(results)
+    checks = list(results)
+    print(json.dumps(doctor.to_json(checks), indent=2))
+    return checks
+
+
+def _program(found: Diagnosis) -> None:
+    for part in found.program.parts:
+        _part(part)
+    for judgement in found.judgements:
+        _devices(judgement, found.machine.name)
+    *checks, conclusion = found.checks
+    typer.echo(display.styled(conclusion.message, display.COLOURS[conclusion.status], bold=True))
+    for check in sorted(checks, key=lambda each: each.status == "problem"):
+        if check.status != "ok":
+            typer.echo()
+            display.line(check.status, 8, f"{check.subject}: {check.message}")
+            for advice in filter(None, [check.fix, check.command and f"    {check.command}"]):
+                display.line("", 8, advice)
+    if all(check.status != "problem" for check in found.checks):
+        typer.echo("\nThere is nothing to fix.")
+
+
+def _part(part: Part) -> None:
+    facts = [f"{part.compiler} {part.version}".strip(), *part.models]
+    if part.requires:
+        facts.append(f"requires {' '.join(sorted(part.requires))}")
+    typer.echo(display.styled(f"{printable(part.path)}: {', '.join(facts)}", bold=True))
+    for image in part.images:
+        typer.echo(display.styled(f"  {_image(image)}"))
+        for kernel in image.kernels[:_KERNELS_SHOWN]:
+            sizes = zip(("gangs", "workers", "vector"), kernel.dimensions or (), strict=False)
+            launch = ", ".join(f"{level} {size or 'at launch'}" for level, size in sizes)
+            typer.echo(f"    {printable(kernel.name)}  {launch}".rstrip())
+        if len(image.kernels) > _KERNELS_SHOWN:
+            typer.echo(f"    and {len(image.kernels) - _KERNELS_SHOWN} more, which --json lists")
+    typer.echo("" if part.images else "  no image\n")
+
+
+def _image(image: Image) -> str:
+    form = image.format
+    if image.build and form == "PTX":
+        form += " {}.{}".format(*image.build.version)
+    elif image.build and form == "code object":
+        form += f" V{image.build.version[0]}"
+    count = f"{len(image.kernels)} kernel{'s' * (len(image.kernels) != 1)}"
+    return ", ".join(printable(each) for each in (image.target, image.isa, form, count) if each)
+
+
+def _devices(judgement: Judgement, machine: str | None) -> None:
+    if not judgement.devices:
+        return
+    typer.echo(
+        display.styled(f"{judgement.model} on {judgement.runtime}{f', on {machine}' if machine else ''}:")
+    )
+    rows: list[tuple[str, ...]] = [
+        (
+            ("-" if each.number is None else str(each.number)) + " (default)" * (each is judgement.default),
+            each.info.kind,
+            each.info.name,
+            each.info.isa + each.info.features,
+            _VERDICTS[each.outcome],
+            each.obstacles[0].cause or "" if each.outcome != "offloads" else "",
+        )
+        for each in judgement.devices
+    ]
+    display.table(("Device", "Kind", "Name", "ISA", "Verdict", "Cause"), rows)
+    typer.echo()

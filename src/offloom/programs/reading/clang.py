@@ -1,0 +1,116 @@
+"""Clang's images, each in a container in one section, and the table of entries that they share."""
+
+import struct
+from collections.abc import Iterator
+
+from offloom.errors import ImageError
+from offloom.plugins.base import Kind
+from offloom.plugins.elf import Section, damaged
+from offloom.programs.binary import Binary
+from offloom.programs.reading import parts
+from offloom.programs.reading.memory import Memory
+from offloom.programs.reading.parts import Image, Kernel, Part, limited
+from offloom.runtime import compatibility
+
+_REGISTER = "__tgt_register_lib"
+_LAUNCHES = ("__tgt_target_kernel", "__tgt_target_mapper", "__tgt_target_teams_mapper")
+_MAGIC = b"\x10\xff\x10\xad"
+_BITCODE, _OPENMP, _IS_REQUIRES = 2, 1, 0x10
+_REQUIRES = {
+    0x2: "reverse_offload",
+    0x4: "unified_address",
+    0x8: "unified_shared_memory",
+    0x10: "dynamic_allocators",
+}
+_MOST_PROPERTIES, _MOST_LISTED = 16, 1 << 17
+
+_HEADER = struct.Struct("<4sIQQ8x")
+_RECORD = struct.Struct("<HH4xQQQQ")
+_PROPERTY = struct.Struct("<QQ")
+_ENTRY = struct.Struct("<10xHI16xQQ8x")  # model, flags, size, data
+_OLD_ENTRY = struct.Struct("<16xQII")  # before Clang 20: size, flags, data
+_WHAT = "an image's container"
+
+
+def read(file: Binary) -> Part | None:
+    symbols, section = file.undefined_symbols, file.sections.get(".llvm.offloading")
+    has_regions = any(name in symbols for name in _LAUNCHES)
+    if not (has_regions or _REGISTER in symbols):
+        return None
+    kernels, mask = _entries(Memory(file))
+    images = []
+    if _REGISTER in symbols:
+        if not section:
+            raise ImageError(
+                "it has lost the section that holds its images. Give a copy with a section table."
+            )
+        images = list(_images(file, section, kernels))
+        limited(len(images) * len(kernels), _MOST_LISTED, "kernels in all its images")
+    version, requires = parts.version_of(file, "Clang"), parts.clauses(mask, _REQUIRES) if mask else None
+    return Part(file.path, "Clang", version, ("OpenMP",) if has_regions else (), tuple(images), requires)
+
+
+def _entries(memory: Memory) -> tuple[tuple[Kernel, ...], int]:
+    """Return the kernels and the `requires` mask."""
+    file, kernels, mask = memory.file, [], 0
+    for name, layout, name_at in (
+        ("llvm_offload_entries", _ENTRY, 24),
+        ("omp_offloading_entries", _OLD_ENTRY, 8),
+    ):
+        if not (section := file.sections.get(name)):
+            continue
+        count = limited(section.nbytes // layout.size, parts.MOST_KERNELS, "kernels and variables")
+        for index, row in enumerate(file.rows(layout, section.offset, count, "the entries")):
+            model, flags, nbytes, data = row if layout is _ENTRY else (_OPENMP, row[1], row[0], row[2])
+            if model == _OPENMP and flags & _IS_REQUIRES:
+                mask |= data
+            elif model == _OPENMP and not nbytes:
+                text = memory.pointer(section.address + index * layout.size + name_at)
+                kernels.append(Kernel(file.string_at(text)))
+    return tuple(dict.fromkeys(kernels)), mask  # a template's region is listed by each unit that uses it
+
+
+def _images(file: Binary, section: Section, kernels: tuple[Kernel, ...]) -> Iterator[Image]:
+    at, end, count = section.offset, section.offset + section.nbytes, 0
+    while at < end:
+        count = limited(count + 1, parts.MOST_IMAGES, "or more images")
+        magic, version, nbytes, record = _HEADER.unpack(file.read(at, _HEADER.size, _WHAT))
+        if magic != _MAGIC or not _HEADER.size <= nbytes <= end - at:
+            raise damaged(f"there is no whole container of an image at byte {at}")
+        if version != 1:
+            raise ImageError(f"its images are in containers of version {version}, and only 1 is known.")
+        if image := _image(file, at, nbytes, record, kernels):
+            yield image
+        at += nbytes
+        padding = file.read(at, min(end - at, 64), _WHAT)
+        at += len(padding) - len(padding.lstrip(b"\0"))
+
+
+def _image(file: Binary, start: int, size: int, record: int, kernels: tuple[Kernel, ...]) -> Image | None:
+    def within(offset: int, nbytes: int) -> int:
+        if offset + nbytes > size:
+            raise damaged(f"the container at byte {start} points outside itself")
+        return start + offset
+
+    def text(offset: int) -> str:
+        data = file.read(within(offset, 1), min(size - offset, 128), _WHAT)
+        return data.partition(b"\0")[0].decode(errors="replace")
+
+    fields = _RECORD.unpack(file.read(within(record, _RECORD.size), _RECORD.size, _WHAT))
+    form, model, table, count, image, nbytes = fields
+    if model != _OPENMP:
+        return None
+    count = limited(count, _MOST_PROPERTIES, "properties of an image")
+    rows = file.rows(_PROPERTY, within(table, count * _PROPERTY.size), count, _WHAT)
+    properties = {text(key): text(value) for key, value in rows}
+    target, isa, offset = properties.get("triple", ""), properties.get("arch", ""), within(image, nbytes)
+    kinds: dict[str, Kind] = {"nvptx64": "nvidia", "amdgcn": "amd", file.architecture: "host"}
+    kind = kinds.get(target.partition("-")[0].replace("powerpc", "ppc"))
+    if form == _BITCODE or kind is None:
+        return Image(target, kind, "bitcode" if form == _BITCODE else "other", isa, None, kernels, nbytes)
+    build = parts.build_at(file, offset, nbytes)
+    if (compatibility.vendor_of(build) if build else "host") != kind:
+        raise damaged(f"the image at byte {offset} is not for the target that its container names")
+    if not build:
+        return Image(target, kind, "shared object", file.architecture, None, kernels, nbytes)
+    return Image(target, kind, build.format, build.isa, build, kernels, nbytes)

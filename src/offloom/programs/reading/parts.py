@@ -1,0 +1,77 @@
+"""What one compiler has put into one file."""
+
+import re
+from typing import Literal, NamedTuple
+
+from offloom.errors import ImageError
+from offloom.plugins.base import Kind
+from offloom.plugins.elf import damaged
+from offloom.plugins.signatures import Build
+from offloom.programs.binary import Binary
+from offloom.runtime import images
+
+Compiler = Literal["GCC", "Clang"]
+Model = Literal["OpenMP", "OpenACC"]
+
+# For one file. Far above what any program has, they bound the time and memory that a damaged one can take.
+MOST_IMAGES, MOST_KERNELS = 64, 1 << 16
+
+_HEADER_NBYTES = 1024
+_VERSIONS: dict[Compiler, re.Pattern[bytes]] = {
+    "Clang": re.compile(rb"clang version ([0-9]{1,3}(?:\.[0-9]{1,3}){0,2})"),
+    "GCC": re.compile(rb"GCC: \([^\0]{0,200}\) ([0-9]{1,3}(?:\.[0-9]{1,3}){0,2})"),
+}
+
+
+class Kernel(NamedTuple):
+    name: str
+    dimensions: tuple[int, ...] | None = (
+        None  # OpenACC's gangs, workers and vector length; 0 is set at launch
+    )
+
+
+class Image(NamedTuple):
+    target: str  # the triple
+    kind: Kind | None  # of the devices that it is for, if offloom knows them
+    format: str
+    isa: str
+    build: Build | None  # None where the ISA binds nothing: a CPU's code, or bitcode to be compiled at launch
+    kernels: tuple[Kernel, ...]
+    nbytes: int
+
+
+class Part(NamedTuple):
+    path: str
+    compiler: Compiler
+    version: str  # if the file still tells
+    models: tuple[Model, ...]  # of its regions
+    images: tuple[Image, ...] = ()
+    requires: frozenset[str] | None = None  # None if the compiler recorded nothing
+    interface: int = 0  # the version of libgomp's interface that its images need
+
+
+def version_of(file: Binary, compiler: Compiler) -> str:
+    """The start-up files add the system's own GCC, so the highest version is taken."""
+    if not (section := file.sections.get(".comment")):
+        return ""
+    found = _VERSIONS[compiler].findall(file.read(section.offset, min(section.nbytes, 1 << 14), "a section"))
+    return max((each.decode() for each in found), key=lambda each: [*map(int, each.split("."))], default="")
+
+
+def build_at(file: Binary, offset: int, nbytes: int) -> Build | None:
+    """Read an image's header, as the image itself may be most of the file."""
+    start = file.read(offset, min(nbytes, _HEADER_NBYTES), "an image")
+    try:
+        return images.build_of(start)
+    except ImageError:
+        raise damaged(f"the image at byte {offset} has no valid header") from None
+
+
+def clauses(mask: int, bits: dict[int, str]) -> frozenset[str]:
+    return frozenset(name for bit, name in bits.items() if mask & bit)
+
+
+def limited(count: int, limit: int, what: str) -> int:
+    if count > limit:
+        raise ImageError(f"it has {count} {what}, and the most that can be read is {limit}.")
+    return count
