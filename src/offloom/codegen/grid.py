@@ -1,8 +1,9 @@
 """The loops of a GPU thread: its share of a parallel nest, and batches of iterations."""
 
+import contextlib
 import functools
 from abc import ABC
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from offloom.codegen import batches
 from offloom.codegen.abi import Facts
@@ -23,11 +24,17 @@ class GridEmitter(TeamEmitter, ABC):
         self.facts = facts
         self._batch_of = functools.partial(batches.batch_of, kernel=kernel, facts=facts, is_unrolled=unrolls)
         lengths = zip(ir.all_ranges(kernel.body), facts.trips, strict=False)
-        self._short = {range_.trips: trips for range_, trips in lengths if trips}
+        self._short = {range_: trips for range_, trips in lengths if trips}
         super().__init__(f, kernel, facts)
 
-    def operation(self, op: ir.Op) -> Reg:
-        return i64(self._short[op]) if op.name == "trips" and op in self._short else super().operation(op)
+    @contextlib.contextmanager
+    def _with_lengths(self, ranges: list[ir.Range]) -> Iterator[None]:
+        """A length holds only for its own loop: the same value may be any other outside the tests around that."""
+        known = {r.trips: i64(self._short[r]) for r in ranges if r in self._short}
+        outside = {trips: self[trips] for trips in known}
+        self.values.update(known)
+        yield
+        self.values.update(outside)
 
     def strided(
         self,
@@ -43,7 +50,7 @@ class GridEmitter(TeamEmitter, ABC):
         is_outermost = parallel is kernel.parallel
         is_tiled = is_outermost and batches.is_tiled(nest, kernel, facts)
         element = I32 if is_outermost and facts.few_trips else I64
-        with f.when(f.compare("ult", first, stop or self.total_trips(parallel))):
+        with self._with_lengths(nest), f.when(f.compare("ult", first, stop or self.total_trips(parallel))):
             first, stride, *trips = (
                 f.convert("trunc", value, element)
                 for value in (first, stride, *(self[r.trips] for r in nest))
@@ -69,6 +76,10 @@ class GridEmitter(TeamEmitter, ABC):
             self._run(parallel, position, following, is_inside, enter, slots)
 
     def loop(self, loop: ir.Loop) -> None:
+        with self._with_lengths(ir.ranges(loop)):
+            self._in_batches(loop)
+
+    def _in_batches(self, loop: ir.Loop) -> None:
         if not (range_ := loop.range) or not self._batch_of(loop):
             return super().loop(loop)
         if self[range_.trips].text.isdecimal() and int(self[range_.trips].text) <= SHORT_TRIPS:
@@ -161,7 +172,7 @@ class GridEmitter(TeamEmitter, ABC):
         is_whole = f.compare("ult", across, f.binary("and", columns, -width))
         down = f.binary("and", f.select(is_whole, f.binary("lshr", place, _COLUMN_BITS), place), height - 1)
         in_tile = f.binary("or", f.binary("and", across, -width), f.binary("and", place, width - 1))
-        # A lone thread keeps its order, which `safelen` may count on.
+        # A lone thread gains nothing.
         pays = f.binary("and", f.compare("uge", columns, _LEAST_TILED_COLUMNS), f.compare("ugt", stride, 1))
         banded = f.select(pays, f.binary("and", rows, -height), 0)
         is_banded = f.compare("ult", row, banded)
