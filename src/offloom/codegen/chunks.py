@@ -94,7 +94,8 @@ class CpuEmitter(LanesEmitter):
         larger = [i64(lanes.width)] if lanes else []
         if rows:
             row = self[self.plan.nest[-1].trips] if rows.lanes else i64(1)
-            larger.append(f.binary("mul", f.select(f.compare("eq", row, 0), i64(1), row), rows.height))
+            size = f.binary("mul", row, rows.height)  # which may wrap, if the nest is empty
+            larger.append(f.select(f.compare("eq", size, 0), i64(1), size))
         for size in larger:
             plenty = f.compare(
                 "uge", f.binary("udiv", total, size), f.binary("mul", self.header[Header.WORKERS], 4)

@@ -35,7 +35,10 @@ class Interior:
         self._inner = [
             s.range for s in statements if isinstance(s, ir.Loop) and s.range and _counts_up(s.range)
         ]
-        own = {range_.index, range_.counter, *statements, *ir.phi_inputs(body), *(c.phi for c in carried)}
+        own = {range_.index, range_.counter, *ir.phi_inputs(body), *(c.phi for c in carried)}
+        own.update(
+            value for s in statements for value in ir.defined(s)
+        )  # also of a scope that nothing leaves
         own.update(value for r in ir.all_ranges(body) for value in (r.index, r.counter))
         self._outside = [
             v for v in ir.used(body) if v not in own and _is_long(v) and not isinstance(v, ir.Const)
