@@ -7,18 +7,24 @@ import subprocess
 import numpy as np
 import pytest
 
-from bench import kernels
+from bench import catalog, kernels
+from bench.applied import kernels as applied
 from offloom import ImageError, jit
 from offloom.api import planner
 from offloom.codegen import backend, cpu, native, nvptx, threads
 from offloom.codegen.processor import Processor
 from offloom.plugins.base import DeviceInfo
 from tests.doubles import build
+from tests.kernels.forcing import as_if_large
 from tests.oracle import loop_over
 from tests.runtime.support import need
+from tests.test_amd_support import specialised
 
 X86 = "x86_64-unknown-linux-gnu"
 AVX2 = Processor(X86, "haswell", "+avx,+avx2,+fma", frozenset({"exp", "log", "erf"}))
+SSE2 = Processor(X86, "x86-64", "", AVX2.vector_math)
+AVX512 = Processor(X86, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512vl,+avx512dq", AVX2.vector_math)
+NEON = Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", AVX2.vector_math)
 H100 = DeviceInfo("nvidia", "H100", "sm_90", 0, 132, 32, 1024, 2**36, 12090)
 
 
@@ -69,9 +75,9 @@ def test_guards_and_clamps_prove_indices(specialise, tmp_path):
     ("processor", "expected"),
     [
         (AVX2, "_ZGVdN4v_erf"),
-        (Processor(X86, "x86-64", "", AVX2.vector_math), "_ZGVbN2v_erf"),
-        (Processor(X86, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512vl", AVX2.vector_math), "_ZGVeN8v_erf"),
-        (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", AVX2.vector_math), "_ZGVnN2v_erf"),
+        (SSE2, "_ZGVbN2v_erf"),
+        (AVX512, "_ZGVeN8v_erf"),
+        (NEON, "_ZGVnN2v_erf"),
     ],
 )
 def test_code_compiles_for_other_processors(specialise, processor, expected):
@@ -84,6 +90,19 @@ def test_code_compiles_for_other_processors(specialise, processor, expected):
     ]
     assert expected in code[0]
     assert "PyErr_CheckSignals" in code[1]
+
+
+@pytest.mark.parametrize("name", catalog.APPLIED)
+def test_large_launches_compile_for_other_processors(on_host, monkeypatch, name):
+    backend.machine(nvptx.target_for(H100))  # which brings in every target
+    as_if_large(monkeypatch)
+    kernel, facts = specialised(getattr(applied, name), *catalog.problem(name, 0.002)[0])
+    for processor, register in (AVX512, "%zmm"), (SSE2, "%xmm"), (NEON, r"\bv\d+\.\d+[bhsd]"):
+        module, _, plan = cpu.lower(kernel, facts, processor)
+        target = native.target_of(processor)
+        code = backend.machine(target).emit_assembly(backend.optimised(str(module), target, vectorize=False))
+        assert f"{cpu.ENTRY}:" in code
+        assert re.search(register, code) or not plan.all_lanes
 
 
 def test_ptx_rounds_each_step_and_reduces_with_shuffles(specialise):

@@ -3,7 +3,7 @@
 import random
 
 from offloom.codegen import cpu, lanes, unrolling, workload
-from offloom.codegen.plan import Plan, Planner, Rows
+from offloom.codegen.plan import Plan, Planner, Rows, may_reorder
 from offloom.codegen.specialise import specialise
 from offloom.ir import nodes as ir
 
@@ -52,7 +52,7 @@ def force_lanes(monkeypatch, where, seed=0):
     def choose(kernel, facts, processor):
         planner = unrolled(Planner(*specialise(kernel, facts), processor))
         parallel = planner.kernel.parallel
-        is_free = planner.fission.promised_lanes(parallel) > 1
+        is_free = may_reorder(planner.kernel, planner.facts)
         nest = rng.sample(parallel.ranges, len(parallel.ranges)) if is_free else parallel.ranges
         plan = Plan(planner.kernel, planner.facts, nest)
         if where == "parallel" and nest:

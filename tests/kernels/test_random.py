@@ -12,7 +12,7 @@ import pytest
 from offloom import CompileError
 from offloom.api import planner as launches
 from tests import oracle
-from tests.kernels.forcing import force_lanes
+from tests.kernels.forcing import as_if_large, force_lanes
 from tests.kernels.generator import Kernel
 from tests.oracle import agrees, assert_same, loop_over, module_from
 
@@ -38,6 +38,12 @@ def check(folder, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_forced_lanes(on_host, monkeypatch, tmp_path, seed):
     force_lanes(monkeypatch, "parallel" if seed % 3 else "inner", seed)
+    check(tmp_path, seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_as_planned_for_a_large_launch(on_host, monkeypatch, tmp_path, seed):
+    as_if_large(monkeypatch, past_cache=seed % 4 == 0)
     check(tmp_path, seed)
 
 

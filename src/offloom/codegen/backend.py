@@ -20,6 +20,10 @@ class UnreadableLibrary(CompileError):
     """A vendor's bitcode is damaged, or comes from a newer LLVM."""
 
 
+# Level 2 takes quadratic time to share loads, which `specialise.py` has done for a CPU's kernel anyway.
+MAX_THOROUGH_LINES = 12_000
+
+
 class Target(NamedTuple):
     triple: str
     cpu: str
@@ -70,7 +74,8 @@ def optimised(
     for symbol in (*module.functions, *module.global_variables) if libraries else ():
         if not symbol.is_declaration and symbol.name != entry and not symbol.name.startswith("llvm."):
             symbol.linkage = "internal"
-    options = binding.create_pipeline_tuning_options(speed_level=2)
+    is_long = target.in_process and not vectorize and text.count("\n") > MAX_THOROUGH_LINES
+    options = binding.create_pipeline_tuning_options(speed_level=1 if is_long else 2)
     options.loop_vectorization = options.loop_interleaving = vectorize
     options.slp_vectorization = False
     builder = binding.create_pass_builder(target_machine, options)

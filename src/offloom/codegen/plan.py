@@ -1,5 +1,6 @@
 """Chooses how a kernel runs on the CPU: what is unrolled, which loops get vector lanes, and how many."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,10 +51,15 @@ class Plan:
         return [*filter(None, (self.lanes, self.rows and self.rows.lanes)), *self.inner.values()]
 
 
+def may_reorder(kernel: ir.Kernel, facts: Facts) -> bool:
+    """Whether the nest's iterations may run in any order. `simd` alone lets only neighbours run in step."""
+    return kernel.reorderable and facts.max_lanes > 1 and not kernel.tells_threads_apart()
+
+
 def fastest_last(kernel: ir.Kernel, facts: Facts) -> list[ir.Range]:
     """The parallel ranges, ordered so that neighbouring iterations touch neighbouring memory."""
     nest = kernel.parallel.ranges
-    if len(nest) < 2 or not kernel.reorderable or facts.max_lanes == 1 or kernel.tells_threads_apart():
+    if len(nest) < 2 or not may_reorder(kernel, facts):
         return nest
     layouts = abi.layouts(kernel, facts)
     accesses = [s for s in ir.walk(kernel.parallel.body) if isinstance(s, ir.Load | ir.Store)]
@@ -71,12 +77,12 @@ def fastest_last(kernel: ir.Kernel, facts: Facts) -> list[ir.Range]:
 def choose(kernel: ir.Kernel, facts: Facts, processor: Processor) -> Plan:
     """Plans the kernel as it is and unrolled, and takes the cheapest."""
     kernel, facts = specialise(kernel, facts)
-    while _ends_short(kernel.parallel.ranges) and facts.max_lanes > 1 and not kernel.tells_threads_apart():
+    while _ends_short(kernel.parallel.ranges) and may_reorder(kernel, facts):
         kernel = unrolling.uncollapsed(kernel)
     planner = Planner(kernel, facts, processor)
     plans = {planner: planner.plan()}
     for loops in Planner.short_loops, Planner.row_loops:
-        if factors := loops(planner):
+        if factors := unrolling.affordable(planner.kernel.body, loops(planner)):
             planner = planner.unrolled(factors)
             plans[planner] = planner.plan()
     planner = min(plans, key=lambda planner: plans[planner].cost)
@@ -96,6 +102,10 @@ class Planner:
         self.fission = Fission(kernel, facts)
         self.costs = Costs(kernel, facts, processor, self.steady)
         self.refusals: dict[ir.Range, str] = {}
+        self._accessed = Counter(s.array for s in ir.walk(kernel.body) if isinstance(s, ir.Access))
+        # Not if other threads may read an array meanwhile.
+        is_private = facts.disjoint and not kernel.has(ir.Atomic, ir.Guarded) and not abi.meets(kernel)
+        self._may_stream = is_private and facts.past_cache and processor.is_x86
 
     # Unrolling
 
@@ -142,8 +152,7 @@ class Planner:
         best = Plan(kernel, self.facts, nest, refusals=self.refusals)
         best.cost = self._without_lanes(parallel, parallel.body, best.inner) + self._row_start(nest)
         least = best.cost * _MARGIN
-        may_swap = kernel.reorderable and self.fission.promised_lanes(parallel) > 1
-        for range_ in nest[::-1][: None if may_swap else 1]:
+        for range_ in nest[::-1][: None if may_reorder(kernel, self.facts) else 1]:
             order = [*(r for r in nest if r is not range_), range_]
             found = self._with_lanes(parallel, range_, parallel.body)
             if found and (cost := found[0] + self._row_start(order)) < least:
@@ -222,11 +231,8 @@ class Planner:
         rounds = any(
             r.parts[-1].phi.type.is_float and r.operator not in ("min", "max") for r in split.reductions
         )
-        if not (self.facts.past_cache and self.facts.disjoint and self.processor.is_x86) or rounds:
+        if rounds or not self._may_stream:
             return []
-        if self.kernel.has(ir.Atomic, ir.Guarded) or abi.meets(self.kernel):  # others may read it meanwhile
-            return []
-        accessed = [s.array for s in ir.walk(self.kernel.body) if isinstance(s, ir.Access)]
 
         def fills(store: ir.Store) -> bool:
             layout, group = self.layouts[store.array], groups.get(store)
@@ -236,10 +242,10 @@ class Planner:
             if group:
                 arrays = [member.array for member in group.members]
                 is_dense = split.strides.pitch(store, layout) == group.length
-                return is_dense and all(accessed.count(array) == arrays.count(array) for array in arrays)
+                return is_dense and all(self._accessed[array] == arrays.count(array) for array in arrays)
             is_contiguous = split.strides.access(store, layout) is Access.CONTIGUOUS
             is_placed = ir.computing(store.indices, split.head) is not None
-            return is_contiguous and is_placed and accessed.count(store.array) == 1
+            return is_contiguous and is_placed and self._accessed[store.array] == 1
 
         return [s for s in split.head if isinstance(s, ir.Store) and fills(s)]
 
@@ -274,7 +280,7 @@ class Planner:
         parallel = self.kernel.parallel
         is_plain = not self.kernel.has(ir.Atomic, ir.Guarded, ir.Barrier, ir.Parallel)
         is_given = all(array.space is ir.Space.ARGUMENT for array in self.kernel.written_arrays())
-        is_free = self.fission.promised_lanes(parallel) > 1 and not parallel.carried
+        is_free = may_reorder(self.kernel, self.facts) and not parallel.carried
         return is_plain and is_given and is_free and unrolling.can_jam(parallel.body, range_)
 
 

@@ -11,6 +11,7 @@ from offloom.ir.rewrite import Rewriter
 from offloom.ir.types import PY_INT
 
 MAX_UNROLLED_STATEMENTS = 700
+MAX_GROWTH = 1500  # statements that one round of unrolling may add to a kernel
 _SOLITARY = ir.Parallel, ir.Guarded, ir.Barrier
 
 
@@ -38,6 +39,21 @@ def short_loops(block: ir.Block) -> dict[ir.Loop, int]:
     for statement in block:
         unrolled_size(statement)
     return found
+
+
+def affordable(block: ir.Block, factors: dict[ir.Loop, int]) -> dict[ir.Loop, int]:
+    """Those that fit in MAX_GROWTH, the deepest first. LLVM's time grows faster than the code does."""
+    depths: dict[ir.Statement, int] = {}
+    for statement in ir.walk(block):
+        depth = depths.get(statement, 0) + isinstance(statement, ir.Loop | ir.Parallel)
+        depths.update((s, depth) for body in ir.blocks(statement) for s in body)
+    added, room = dict[ir.Statement, int](), MAX_GROWTH
+    for loop in sorted(factors, key=lambda loop: -depths.get(loop, 0)):
+        inside = list(ir.walk(loop.body))
+        growth = (factors[loop] - 1) * sum(1 + added.get(s, 0) for s in inside)
+        if growth <= room and all(s in added for s in inside if s in factors):
+            added[loop], room = growth, room - growth
+    return {loop: factor for loop, factor in factors.items() if loop in added}
 
 
 class Unroller(SmallIntegers):

@@ -90,7 +90,7 @@ class _Outermost:
             scalars=list(b.captures.scalars),
             prologue=b.block,
             parallel=parallel,
-            reorderable=bool(construct.opens),
+            reorderable=bool(construct.opens) and "safelen" not in construct.arguments,
             fastmath=self.options.fastmath,
             boundscheck=self.options.boundscheck,
             unproven=construct.unproven,
