@@ -18,7 +18,7 @@ invoke: Callable[[int, int, bytes, int], None] = native.program.offloom_invoke
 native.program.offloom_invoke.argtypes = c_int, c_void_p, c_char_p, c_size_t
 native.program.offloom_invoke.restype = None
 
-_ON_HOST = -1
+ON_HOST = -1
 
 
 class Launch(NamedTuple):
@@ -53,10 +53,16 @@ def run(launch: Launch, function: int, arguments: bytes) -> None:
 
 
 def _run(launch: Launch, function: int, arguments: bytes) -> None:
-    device, name, location, held, teams, threads = launch
+    device, held = launch.device, launch.held
     began = perf_counter() if recordings else 0.0
-    invoke(_ON_HOST if device.is_host else device.number, function, arguments, len(arguments) // 8)
+    invoke(ON_HOST if device.is_host else device.number, function, arguments, len(arguments) // 8)
     for mapping in held.mappings if held else ():
         mapping.filled = True  # nothing says which of them it wrote
     if began:
-        emit(Event("launch", device.number, 0, name, location, perf_counter() - began, teams, threads))
+        note(launch, perf_counter() - began)
+
+
+def note(launch: Launch, seconds: float = 0.0) -> None:
+    """Record a launch. A region that the program runs on the host by itself cannot be timed."""
+    device, name, location, _, teams, threads = launch
+    emit(Event("launch", device.number, 0, name, location, seconds, teams, threads))

@@ -27,19 +27,20 @@ class Place(NamedTuple):
     offset: int = 0
     nbytes: int | None = None  # from `base` on, if the caller knows
     owner: object = None  # keeps the memory valid until a deferred copy is made
+    name: str = ""  # for events, in place of the address
 
 
-def allocate(device: Device, nbytes: int, location: str) -> int:
+def allocate(device: Device, nbytes: int, location: str, name: str = "") -> int:
     """Return a new block, or 0 if it would be empty."""
     if not nbytes:
         return 0
     began = perf_counter()
     address = device.allocate(nbytes)
-    _emit("alloc", device, nbytes, address, location, began)
+    _emit("alloc", device, nbytes, name or address, location, began)
     return address
 
 
-def free(device: Device, address: int, location: str) -> None:
+def free(device: Device, address: int, location: str, name: str = "") -> None:
     if address:
         tasks.await_device(device.backend)  # nothing says which kernels know the address
         began, nbytes = perf_counter(), device.blocks.get(address, 0)
@@ -50,7 +51,7 @@ def free(device: Device, address: int, location: str) -> None:
                 f"since {user.location}. Call {undo} first."
             )
         device.free(address)
-        _emit("free", device, nbytes, address, location, began)
+        _emit("free", device, nbytes, name or address, location, began)
 
 
 def copy(target: Place, source: Place, nbytes: int, location: str) -> None:
@@ -83,7 +84,7 @@ def _move(target: Place, into: int, source: Place, out_of: int, nbytes: int, loc
             _from_device(sender, ctypes.addressof(staging), out_of + start, step, location)
             _to_device(receiver, into + start, ctypes.addressof(staging), step, location)
     elif receiver:
-        _to_device(receiver, into, out_of, nbytes, location)
+        _to_device(receiver, into, out_of, nbytes, location, target.name)
     elif sender:
         _from_device(sender, into, out_of, nbytes, location)
     else:
@@ -194,7 +195,7 @@ def checked_block(device: Device, view: View, location: str) -> tuple[int, int] 
 
 def _checked(place: Place, nbytes: int, side: str, location: str, verb: str = "copy") -> int:
     """Return the address, having checked it as far as the size of its block is known."""
-    device, base, offset, room, _ = place
+    device, base, offset, room, *_ = place
     room = device.blocks.get(base) if room is None else room
     if base <= 0 or offset < 0 or base + offset + nbytes > 2**64:
         problem = "that is not an address" if base else "that is the null address"
@@ -217,10 +218,10 @@ def _owner(device: Device, address: int) -> Device | None:
     return None
 
 
-def _to_device(device: Device, target: int, source: int, nbytes: int, location: str) -> None:
+def _to_device(device: Device, target: int, source: int, nbytes: int, location: str, name: str = "") -> None:
     began = perf_counter()
     device.backend.copy_to_device(target, source, nbytes)
-    _emit("to_device", device, nbytes, target, location, began)
+    _emit("to_device", device, nbytes, name or target, location, began)
 
 
 def _from_device(device: Device, target: int, source: int, nbytes: int, location: str) -> None:
@@ -229,6 +230,7 @@ def _from_device(device: Device, target: int, source: int, nbytes: int, location
     _emit("from_device", device, nbytes, source, location, began)
 
 
-def _emit(kind: EventKind, device: Device, nbytes: int, address: int, location: str, began: float) -> None:
+def _emit(kind: EventKind, device: Device, nbytes: int, what: int | str, location: str, began: float) -> None:
     if recordings:
-        emit(Event(kind, device.number, nbytes, f"{address:#x}", location, perf_counter() - began))
+        name = what if isinstance(what, str) else f"{what:#x}"
+        emit(Event(kind, device.number, nbytes, name, location, perf_counter() - began))

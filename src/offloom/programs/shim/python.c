@@ -237,7 +237,8 @@ int64_t offloom_call(struct offloom_callee *callee, const void *data, size_t nby
 /* A tool starts before `main`. In a script, `process` sees to both ends itself. */
 __attribute__((constructor)) static void start_tool(void)
 {
-    if (getenv("OFFLOOM_RUN_TOOL") && !dlsym(RTLD_DEFAULT, "Py_IsInitialized"))
+    const char *tool = getenv("OFFLOOM_RUN_TOOL");
+    if (tool && *tool && !dlsym(RTLD_DEFAULT, "Py_IsInitialized"))
         OFFLOOM_CALL("process", "start");
 }
 

@@ -1,0 +1,1 @@
+"""Clang's door: the `__tgt_*` entry points, as calls of the runtime."""

@@ -1,0 +1,248 @@
+"""Clang's `target` constructs."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from offloom.errors import ImageError, LaunchError
+from offloom.plugins.locks import fork_safe_lock
+from offloom.programs import launches, native
+from offloom.programs.clang import clauses, images
+from offloom.programs.clang.clauses import (
+    ALWAYS,
+    ATTACH,
+    FROM,
+    LITERAL,
+    MEMBER_SHIFT,
+    PARAMETER,
+    POINTER_AND_OBJECT,
+    PRESENT,
+    PRIVATE,
+    RETURNED,
+    TO,
+    Clause,
+)
+from offloom.programs.launches import Launch
+from offloom.programs.refusal import Refusal
+from offloom.runtime import devices, memory
+from offloom.runtime.devices import Device
+from offloom.runtime.events import recordings
+from offloom.runtime.mappings import Held, Item
+from offloom.runtime.memory import Place
+from offloom.runtime.pointers import POINTER_NBYTES, section
+from offloom.runtime.tasks import pending, unreported
+
+_KERNEL_ARGUMENTS = struct.Struct("<4xI6Q16x3i3iI")  # the count, six arrays, teams, threads, shared bytes
+_INVALID_DEVICE = -2
+_REMEMBERED = 4096
+
+_run: Callable[[bytes], None] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(("offloom_clang_run", native.program))
+_RUN = ctypes.cast(native.program.offloom_clang_run, ctypes.c_void_p).value or 0
+
+# By the shim's signature, for launches that found everything present: the table's repeater, and the plan.
+_replays: dict[bytes, Any] = {}
+images.caches.append(_replays)
+_entering: dict[Device, AbstractContextManager[object]] = {}
+
+
+class _Maps:
+    """The items of one construct, and the pointers to attach once they are mapped."""
+
+    def __init__(self, given: Sequence[Clause]) -> None:
+        self.items: list[Item] = []
+        self.first: dict[int, int] = {}  # for the position of a clause, that of the item with its start
+        self.pointers: list[tuple[Clause, int | None]] = []  # with the position of the object's item
+        for k, clause in enumerate(given):
+            if clause.type & (LITERAL | PRIVATE) or (clause.type & RETURNED and not clause.nbytes):
+                continue
+            for part in clauses.expand(clause):
+                if part.type & ATTACH:
+                    self.pointers.append((part, None))
+                    continue
+                if part.type & POINTER_AND_OBJECT:
+                    if not part.type >> MEMBER_SHIFT:  # no other clause maps the pointer
+                        self.items.append(
+                            Item(section(part.base, POINTER_NBYTES), f"&{part.label}", False, False, None)
+                        )
+                    self.pointers.append((part, len(self.items)))
+                self.first.setdefault(k, len(self.items))
+                self.items.append(clauses.item(part))
+
+    def enter(self, device: Device, where: str, how: Callable[[Sequence[Item], str], Held]) -> Held:
+        """No other thread finds a struct present before its pointers are attached."""
+        with _entering.get(device) or _entering.setdefault(device, fork_safe_lock()):
+            held = how(self.items, where)
+            if self.pointers and not device.shares_memory:
+                self._attach(device, held, where)
+            return held
+
+    def offset(self, held: Held, k: int) -> int:
+        """Return the device's address minus the host's, for an item."""
+        return held.addresses[k] - self.items[k].view.address
+
+    def _attach(self, device: Device, held: Held, where: str) -> None:
+        fresh = [item.view.footprint() for k, item in enumerate(self.items) if held.is_new(k)]
+        for clause, k in self.pointers:
+            if k is not None:
+                offset = self.offset(held, k)
+            elif (
+                clause.type & ALWAYS
+                or any(
+                    new and new.start <= at < new.stop for new in fresh for at in (clause.base, clause.start)
+                )
+            ) and (start := device.table.pointee(clause.start)):
+                offset = start - clause.start
+            else:
+                continue
+            if device.table.is_present(clause.base):
+                device.table.attach(
+                    clause.base, (native.word(clause.base) + offset) % 2**64, where, counted=False
+                )
+
+
+def enter_data(caller: int, record: int, number: int, count: int, bases: int, *arrays: int) -> None:
+    device, where = _device(caller, record, number)
+    if device.is_host:
+        return
+    given = clauses.read(where, count, bases, *arrays)
+    maps = _Maps(given)
+    held = maps.enter(device, where, device.table.enter_data)
+    for k, clause in enumerate(given):
+        if clause.type & RETURNED:  # `use_device_ptr` and `use_device_addr`
+            offset = maps.offset(held, maps.first[k]) if k in maps.first else _offset_at(device, clause.start)
+            native.set_word(bases + 8 * k, clause.origin + offset)
+
+
+def exit_data(caller: int, record: int, number: int, count: int, *arrays: int) -> None:
+    device, where = _device(caller, record, number)
+    if not device.is_host:
+        device.table.exit_data(_Maps(clauses.read(where, count, *arrays)).items, where)
+
+
+def update(caller: int, record: int, number: int, count: int, *arrays: int) -> None:
+    device, where = _device(caller, record, number)
+    if not device.is_host:
+        parts = [part for clause in clauses.read(where, count, *arrays) for part in clauses.expand(clause)]
+        moving = [part for part in parts if part.type & (TO | FROM | PRESENT) and not part.type & ATTACH]
+        device.table.update(list(map(clauses.item, moving)), where)
+
+
+def target(signature: bytes, record: int, arguments: int) -> bool:
+    """Run a region, or tell the program to run its host version."""
+    if not (recordings or pending or unreported) and (replay := _replays.get(signature)):
+        repeat, plan = replay
+        if repeat(plan, None) is not NotImplemented:
+            return False
+        _replays.pop(signature, None)
+
+    region, number = struct.unpack_from("<Qq", signature)
+    if region not in images.regions:
+        raise ImageError(
+            f"{clauses.location(record) or native.location_at(region)}: no image has this region. "
+            "Link with -fopenmp -fopenmp-targets=x86_64-pc-linux-gnu too."
+        )
+    library, kernel = images.regions[region]
+    name, _, line = kernel.split("_", 6)[-1].rpartition(
+        "_l"
+    )  # __omp_offloading_<disk>_<file>_<function>_l<line>
+    where = clauses.location(record) or f"{name}:{line.partition('_')[0]}"
+    device = _select(number, where)
+    count, *arrays, teams, teams_y, teams_z, threads, threads_y, threads_z, shared_nbytes = (
+        _KERNEL_ARGUMENTS.unpack(ctypes.string_at(arguments, _KERNEL_ARGUMENTS.size))
+    )
+    if shared_nbytes or max(teams_y, teams_z, threads_y, threads_z) > 1:
+        raise Refusal(f"{where}: only a GPU has dynamic shared memory and grids of several dimensions.")
+    if teams < -1 or threads < -1:
+        raise LaunchError(
+            f"{where}: cannot launch {teams} teams of {threads} threads: neither can be negative."
+        )
+    launch = Launch(device, name, where, None, abs(teams) or None, max(threads, 0) or None)
+    if device.is_host:
+        launches.note(launch)
+        return True
+    _offload(signature, launch, library.symbol(kernel, device), clauses.read(where, count, *arrays))
+    return False
+
+
+def _offload(signature: bytes, launch: Launch, function: int, given: list[Clause]) -> None:
+    device, where, maps = launch.device, launch.location, _Maps(given)
+    held = maps.enter(device, where, device.table.enter)
+    with ExitStack() as private:
+        words, offsets = [device.number, function], {}
+        for k, clause in enumerate(given):
+            if clause.type & PRIVATE:
+                copy = _private_copy(device, clause, where)
+                private.callback(memory.free, device, copy, where, clause.label)
+                offsets[k] = copy - (clause.base if clause.type & ATTACH else clause.start)
+            elif k in maps.first:
+                offsets[k] = maps.offset(held, maps.first[k])
+            elif _is_capture(clause):
+                _attach_capture(device, clause, given, offsets, where)
+            if clause.type & PARAMETER:
+                words.append((clause.origin + offsets[k]) % 2**64 if k in offsets else 0)
+        plan = struct.pack(f"{len(words)}Q", *words)
+        buffer = ctypes.create_string_buffer(plan)
+        launches.run(launch._replace(held=held), _RUN, struct.pack("Q", ctypes.addressof(buffer)))
+    if held.outlasts() and all(map(_is_repeatable, given)):
+        if len(_replays) >= _REMEMBERED:
+            _replays.clear()
+        _replays[signature] = device.table.repeater(held, where, _run), plan
+    device.table.exit(held, where)
+
+
+def _is_repeatable(clause: Clause) -> bool:
+    """Whether the signature says all that it does. It has no pointer's value, nor anything that a mapper reads."""
+    attaches = clause.type & POINTER_AND_OBJECT or (clause.type & ATTACH and clause.type & ALWAYS)
+    return not (attaches or clause.mapper or clause.type & PRIVATE)
+
+
+def _private_copy(device: Device, clause: Clause, where: str) -> int:
+    copy = memory.allocate(device, clause.nbytes, where, clause.label)
+    into = Place(device, copy, name=clause.label)
+    if clause.type & (TO | ATTACH):
+        source = clause.base if clause.type & ATTACH else clause.start
+        memory.copy(into, Place(devices.host(), source), clause.nbytes, where)
+    if clause.type & ATTACH:
+        _store(into, native.word(clause.base) + _offset_at(device, clause.start), where)
+    return copy
+
+
+def _is_capture(clause: Clause) -> bool:
+    """Whether it is a lambda's reference or pointer. The base is its place in the lambda."""
+    return bool(clause.type & LITERAL and clause.type & POINTER_AND_OBJECT and clause.type >> MEMBER_SHIFT)
+
+
+def _attach_capture(
+    device: Device, clause: Clause, given: list[Clause], offsets: dict[int, int], where: str
+) -> None:
+    parent = (clause.type >> MEMBER_SHIFT) - 1
+    if offset := _offset_at(device, clause.start):
+        if given[parent].type & PRIVATE:
+            _store(
+                Place(device, clause.base + offsets[parent], name=given[parent].label),
+                clause.start + offset,
+                where,
+            )
+        else:
+            device.table.attach(clause.base, clause.start + offset, where, counted=False)
+
+
+def _store(into: Place, pointer: int, where: str) -> None:
+    value = ctypes.c_uint64(pointer)
+    memory.copy(into, Place(devices.host(), ctypes.addressof(value)), POINTER_NBYTES, where)
+
+
+def _offset_at(device: Device, address: int) -> int:
+    """A pointer to what is not mapped keeps its value."""
+    return (device.table.pointee(address) or address) - address
+
+
+def _device(caller: int, record: int, number: int) -> tuple[Device, str]:
+    where = clauses.location(record) or native.location_at(caller)
+    return _select(number, where), where
+
+
+def _select(number: int, where: str) -> Device:
+    return launches.select(devices.INVALID_DEVICE if number == _INVALID_DEVICE else number, where)

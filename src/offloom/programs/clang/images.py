@@ -1,0 +1,187 @@
+"""The executables and libraries that have registered, and each device's own copy of their x86-64 code."""
+
+import ctypes
+import itertools
+import os
+import struct
+from ctypes import c_char_p, c_int, c_void_p
+from typing import NamedTuple
+
+from offloom.errors import DirectiveError, ImageError
+from offloom.location import printable
+from offloom.plugins import elf
+from offloom.programs import launches, native
+from offloom.programs.refusal import Refusal
+from offloom.runtime import devices
+from offloom.runtime.devices import Device
+from offloom.runtime.mappings import Item
+from offloom.runtime.pointers import section
+
+_ENTRY_19 = struct.Struct("<QQQII")  # address, name, size, flags, data
+_ENTRY_20 = struct.Struct("<12xIQQQQ8x")  # flags, address, name, size, data
+_START_OF_ENTRY_20 = bytes(8) + b"\1\0\1\0"  # reserved, version 1, OpenMP
+_INDIRECT, _REQUIRES = 0x8, 0x10
+_REVERSE_OFFLOAD = 0x2
+_REQUIREMENTS = {0x4: "unified_address", 0x8: "unified_shared_memory"}
+_REFERENCE = "_decl_tgt_ref_ptr"  # ends the name of a pointer through which device code reaches a variable
+_RTLD_DI_LINKMAP = 2
+
+# Through a C call, which releases the GIL: a thread that holds the loader's lock may be waiting for it.
+_dlopen = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(("dlopen", native.program))
+_dlsym = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)(("dlsym", native.program))
+_dlerror = ctypes.CFUNCTYPE(c_char_p)(("dlerror", native.program))
+
+
+class Entry(NamedTuple):
+    address: int  # on the host: a variable's, or a byte that stands for a region
+    name: str
+    nbytes: int
+    flags: int
+    data: int
+
+
+class Library:
+    def __init__(self, descriptor: int) -> None:
+        count, images, begin, end = native.words(descriptor, 4)
+        self.name = printable(os.path.basename((native.file_at(descriptor) or ("the program",))[0]))
+        self.entries = _entries(ctypes.string_at(begin, end - begin))
+        self.variables = [entry for entry in self.entries if entry.nbytes and not entry.flags & _INDIRECT]
+        spans = (native.words(images + 32 * k, 2) for k in range(count & 0xFFFFFFFF))
+        self._image = next((span for span in spans if _is_for_cpu(span[0])), None)
+        self._copies: dict[Device, tuple[int, range]] = {}  # the handle, and the addresses
+
+    def check(self) -> None:
+        if not self._image:
+            raise Refusal(
+                f"{self.name} has no x86-64 image, so its regions cannot run on a virtual device. "
+                "Build it with -fopenmp-targets=x86_64-pc-linux-gnu."
+            )
+        if self.variables and any(entry.flags & _INDIRECT for entry in self.entries):
+            raise Refusal(
+                f"{self.name} has both 'declare target indirect' functions and 'declare target' variables. In Clang's "
+                "CPU code a call through a pointer would use the host's variables. Call the functions by name."
+            )
+
+    def require(self) -> None:
+        masks = [entry.data for entry in self.entries if entry.flags & _REQUIRES]
+        if any(mask & _REVERSE_OFFLOAD for mask in masks):
+            raise Refusal(f"{self.name} requires reverse_offload, which 'offloom run' does not implement.")
+        clauses = [clause for bit, clause in _REQUIREMENTS.items() if any(mask & bit for mask in masks)]
+        try:
+            devices.require(clauses)
+        except DirectiveError:
+            raise Refusal(
+                f"{self.name} requires {' and '.join(clauses)}, but the devices are already in use without that. "
+                "Put the same 'requires' directive in every file that offloads, and at the top of a script."
+            ) from None
+
+    def symbol(self, name: str, device: Device) -> int:
+        """Return the address of a kernel or a variable in the device's copy."""
+        handle, addresses = self._copies.get(device) or self._copies.setdefault(device, self._load(device))
+        address: int = _dlsym(handle, name.encode()) or 0
+        if address not in addresses:
+            raise ImageError(
+                f"the x86-64 image of {self.name} lacks '{printable(name)}'. Rebuild all of its files."
+            )
+        return address
+
+    def declare(self, device: Device) -> None:
+        for host, name, nbytes, _, _ in self.variables:
+            address = self.symbol(name, device)
+            if not device.shares_memory:
+                item = Item(
+                    section(host, nbytes), printable(name.removesuffix(_REFERENCE)), False, False, None
+                )
+                if device.table.is_present(host):  # an inline variable, or one that the program overrides
+                    raise Refusal(
+                        f"the 'declare target' variable '{item.name}' is in {self.name} and in another file, whose "
+                        "images would each have a copy of their own. Link those files into one."
+                    )
+                device.table.declare(item, address, self.name)
+            elif name.endswith(_REFERENCE):
+                native.set_word(address, native.word(host))
+            else:
+                raise Refusal(
+                    f"'{printable(name)}' in {self.name} was compiled without 'requires unified_shared_memory', "
+                    "which other code has. Put the same directive in every file that offloads."
+                )
+
+    def unload(self) -> None:
+        for device, (handle, addresses) in self._copies.items():
+            for variable in self.variables:
+                device.table.undeclare(section(variable.address, variable.nbytes), self.name)
+            native.program.dlclose(c_void_p(handle))
+            native.note_code(addresses.start, addresses.stop, launches.ON_HOST)
+
+    def _load(self, device: Device) -> tuple[int, range]:
+        assert self._image
+        start, stop = self._image
+        code = ctypes.string_at(start, stop - start)
+        with open(os.memfd_create(f"{self.name[:200]} on device {device.number}"), "wb") as file:
+            file.write(code)
+            file.flush()
+            # The loader knows a library by its path, and descriptors are reused. So each path is spelt anew.
+            spelling = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+            handle = _dlopen(f"/proc/self/fd/{spelling}{file.fileno()}".encode(), os.RTLD_NOW | os.RTLD_LOCAL)
+            if not handle:
+                reason = (_dlerror() or b"").decode(errors="replace").rpartition(f"/{file.fileno()}: ")[2]
+                raise ImageError(f"cannot load the x86-64 image of {self.name}: {printable(reason)}.")
+        link_map = c_void_p()
+        native.program.dlinfo(c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(link_map))
+        base = native.word(link_map.value or 0)
+        addresses = range(
+            base, base + max(each.address + each.memory_nbytes for each in elf.Elf(code).segments)
+        )
+        native.note_code(addresses.start, addresses.stop, device.number)
+        return handle, addresses
+
+
+_loads = itertools.count()
+_libraries: dict[int, Library] = {}  # by descriptor
+regions: dict[int, tuple[Library, str]] = {}  # the kernel's name, by the address that stands for the region
+caches: list[dict[int, str] | dict[bytes, object]] = []  # of what lies at addresses that unloading frees
+
+
+def register(descriptor: int) -> None:
+    library = Library(descriptor)
+    if not library.entries:
+        return
+    library.check()
+    library.require()
+    _libraries[descriptor] = library
+    for entry in library.entries:
+        if not entry.nbytes and not entry.flags & (_REQUIRES | _INDIRECT):
+            regions.setdefault(entry.address, (library, entry.name))
+    if library.variables:  # they are present from now on, to every door
+        for device in devices.devices():
+            library.declare(launches.usable(device, library.name))
+
+
+def unregister(descriptor: int) -> None:
+    if library := _libraries.pop(descriptor, None):
+        for address in [address for address, (owner, _) in list(regions.items()) if owner is library]:
+            del regions[address]
+        for cache in caches:
+            cache.clear()
+        native.location_at.cache_clear()
+        library.unload()
+
+
+def _entries(table: bytes) -> list[Entry]:
+    if table.startswith(_START_OF_ENTRY_20) and not len(table) % _ENTRY_20.size:
+        rows = [
+            (at, name, nbytes, flags, data) for flags, at, name, nbytes, data in _ENTRY_20.iter_unpack(table)
+        ]
+    elif not len(table) % _ENTRY_19.size:
+        rows = list(_ENTRY_19.iter_unpack(table))
+    else:
+        raise Refusal("the program's table of regions has an unknown layout. Build it with Clang 19 to 22.")
+    # Each file that has an inline function or variable adds an entry for it.
+    return list(
+        dict.fromkeys(Entry(at, native.text(name) if name else "", *rest) for at, name, *rest in rows)
+    )
+
+
+def _is_for_cpu(image: int) -> bool:
+    header = ctypes.string_at(image, 20)
+    return header.startswith(elf.MAGIC) and int.from_bytes(header[18:], "little") == elf.EM_X86_64

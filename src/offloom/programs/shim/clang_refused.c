@@ -1,0 +1,47 @@
+/* The rest of what libomptarget exports. */
+#include "shim.h"
+
+OFFLOOM_REFUSE(__tgt_interop_init, "the 'interop' construct")
+OFFLOOM_REFUSE(__tgt_interop_use, "the 'interop' construct")
+OFFLOOM_REFUSE(__tgt_interop_use60, "the 'interop' construct")
+OFFLOOM_REFUSE(__tgt_interop_destroy, "the 'interop' construct")
+OFFLOOM_REFUSE(__tgt_interop_get, "the 'interop' construct")
+OFFLOOM_REFUSE(__tgt_interop_release, "the 'interop' construct")
+OFFLOOM_REFUSE(__tgt_target_sync, "the 'interop' construct")
+OFFLOOM_REFUSE(ompx_interop_add_completion_callback, "the 'interop' construct")
+OFFLOOM_REFUSE(omp_get_interop_int, "the 'interop' construct")
+OFFLOOM_REFUSE(omp_get_interop_ptr, "the 'interop' construct")
+OFFLOOM_REFUSE(omp_get_interop_str, "the 'interop' construct")
+OFFLOOM_REFUSE(omp_get_interop_name, "the 'interop' construct")
+OFFLOOM_REFUSE(omp_get_interop_type_desc, "the 'interop' construct")
+
+OFFLOOM_REFUSE(__tgt_register_requires, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__kmpc_push_target_tripcount, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__kmpc_push_target_tripcount_mapper, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_mapper, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_nowait, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_nowait_mapper, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_teams, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_teams_mapper, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_teams_nowait, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_teams_nowait_mapper, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_data_begin, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_data_begin_nowait, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_data_end, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_data_end_nowait, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_data_update, "the calls that Clang made before version 19")
+OFFLOOM_REFUSE(__tgt_target_data_update_nowait, "the calls that Clang made before version 19")
+
+OFFLOOM_REFUSE(__llvmPushCallConfiguration, "CUDA's launch syntax")
+OFFLOOM_REFUSE(__llvmPopCallConfiguration, "CUDA's launch syntax")
+OFFLOOM_REFUSE(llvmLaunchKernel, "CUDA's launch syntax")
+
+OFFLOOM_REFUSE(llvm_omp_target_dynamic_shared_alloc, "dynamic shared memory")
+
+OFFLOOM_REFUSE(__tgt_activate_record_replay, "libomptarget's debugging aids")
+OFFLOOM_REFUSE(__tgt_target_kernel_replay, "libomptarget's debugging aids")
+OFFLOOM_REFUSE(__tgt_print_device_info, "libomptarget's debugging aids")
+OFFLOOM_REFUSE(ompx_dump_mapping_tables, "libomptarget's debugging aids")
+
+OFFLOOM_REFUSE(__tgt_target_nowait_query, "libomptarget's task handles")
