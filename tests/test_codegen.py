@@ -1,6 +1,5 @@
 """The shape of generated code: which loop gets the lanes, which checks remain, and for which processors."""
 
-import dataclasses
 import re
 import subprocess
 
@@ -125,7 +124,7 @@ def test_ptx_rounds_each_step_and_reduces_with_shuffles(specialise):
 def test_ptx_suits_the_device_and_the_driver(specialise, tmp_path, isa, driver, target, version):
     body = "s += math.sin(a[i]) * math.exp(a[i])"
     function = loop_over(tmp_path, "a", body, "reduction(+: s)", "s = 0.0")
-    info = dataclasses.replace(H100, isa=isa, driver_version=driver)
+    info = H100._replace(isa=isa, driver_version=driver)
     ptx = nvptx.compile_kernel(*specialise(function, np.ones(3)), info).code
     assert re.findall(r"^\.(?:version|target) (\S+)", ptx.decode(), re.MULTILINE) == [version, target]
     (tmp_path / "kernel.ptx").write_bytes(ptx)
@@ -134,4 +133,4 @@ def test_ptx_suits_the_device_and_the_driver(specialise, tmp_path, isa, driver, 
 
 def test_a_driver_that_is_too_old_is_explained():
     with pytest.raises(ImageError, match="Update the driver"):
-        nvptx.target_for(dataclasses.replace(H100, driver_version=9000))
+        nvptx.target_for(H100._replace(driver_version=9000))

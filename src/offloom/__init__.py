@@ -1,7 +1,6 @@
 """OpenMP and OpenACC offloading for Python loops."""
 
 import importlib
-from typing import TYPE_CHECKING
 
 from offloom.errors import (
     CompileError,
@@ -14,6 +13,7 @@ from offloom.errors import (
     OffloadError,
 )
 
+TYPE_CHECKING = False  # as `typing` has it, whose import would double the start of `offloom run`
 if TYPE_CHECKING:
     from offloom.api.acc import acc
     from offloom.api.device_array import DeviceArray

@@ -148,7 +148,9 @@ def test_a_script_runs_as_under_python(tmp_path, has_tool):
 def test_the_command_loads_nothing_heavy_before_the_program(program):
     done = run(sys.executable, "-X", "importtime", *offloom_command(program, "devices")[1:])
     assert "offloom.programs.command" in done.stderr
-    assert not any(name in done.stderr for name in ("typer", "numpy", "llvmlite", "offloom.runtime"))
+    assert not any(
+        name in done.stderr for name in ("typer", "numpy", "llvmlite", "offloom.runtime", "typing")
+    )
 
 
 def refusal(*command, **keywords):
@@ -166,7 +168,7 @@ def test_what_cannot_run_is_refused_in_a_line(tmp_path):
     assert "it is a shared library" in refusal(GCC.library(EMPTY))
     assert "no such file" in refusal(tmp_path / "absent")
     assert "not a file" in refusal(tmp_path)
-    whole = GCC.build(EMPTY).read_bytes()
+    whole = GCC.with_flags().build(EMPTY).read_bytes()
     for contents, reason in [
         (whole[:200], "truncated"),
         (whole[:18] + b"\xb7\0" + whole[20:], "built for aarch64"),

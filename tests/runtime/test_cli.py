@@ -1,6 +1,5 @@
 """The `offloom` command."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -53,7 +52,7 @@ def test_the_json_holds_all_that_a_later_diagnosis_needs(node):
     status, output = offloom("devices", "--json", "--requires", "unified_shared_memory", **gpus)
     machine = json.loads(output)
     assert (status, machine["format"], machine["host"]["number"], machine["default_device"]) == (0, 1, 2, 0)
-    names = [field.name for field in dataclasses.fields(DeviceInfo)]
+    names = list(DeviceInfo._fields)
     nvidia, amd = (DeviceInfo(**{name: row[name] for name in names}) for row in machine["devices"])
     assert (nvidia.ordinal, nvidia.driver_version, len(nvidia.uuid)) == (1, 12090, 40)
     assert (amd.ordinal, amd.features) == (0, ":sramecc+:xnack+")

@@ -1,17 +1,18 @@
 import threading
 
-from offloom.runtime.events import Event, emit, record, recordings
+from offloom.runtime.event import Event
+from offloom.runtime.events import emit, record, recordings
 
 
 def test_recordings_nest_and_see_every_thread():
-    first, second, third = (Event("launch", 0, name=name) for name in "abc")
+    first, second = (Event("launch", 0, name=name) for name in "ab")
     with record() as outer:
         with record():  # as empty as the outer one when it closes
             pass
-        emit(first)
+        emit("launch", 0, name="a")
         with record() as inner:
-            thread = threading.Thread(target=emit, args=(second,))
+            thread = threading.Thread(target=emit, args=("launch", 0, 0, "b"))
             thread.start()
             thread.join()
-    emit(third)
+    emit("launch", 0, name="c")
     assert (outer, inner, recordings) == ([first, second], [second], [])

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from offloom.plugins.base import DeviceInfo, Verdict
@@ -103,11 +103,7 @@ def _device(verdict: Verdict, number: int | None) -> dict[str, Any]:
         "isa": verdict.isa or None,
         "ordinal": verdict.ordinal,
     }
-    facts = (
-        asdict(verdict.info)
-        if verdict.info
-        else {each.name: known.get(each.name) for each in fields(DeviceInfo)}
-    )
+    facts = verdict.info._asdict() if verdict.info else {name: known.get(name) for name in DeviceInfo._fields}
     return {"number": number, **facts, **_judgement(verdict)}
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import MISSING, fields
 from typing import Any, get_args
 
 from offloom.analysis.machine import FORMAT, Machine
@@ -74,9 +73,9 @@ def _device(row: object) -> Verdict:
         if not is_known:
             raise _invalid("isa")
         facts = {
-            each.name: _field(row, each.name, each.type, None if each.default is MISSING else each.default)
-            for each in fields(DeviceInfo)
-            if each.name != "kind"
+            name: _field(row, name, of_type, DeviceInfo._field_defaults.get(name))
+            for name, of_type in DeviceInfo.__annotations__.items()
+            if name != "kind"
         }
         if negative := [name for name, value in facts.items() if isinstance(value, int) and value < 0]:
             raise _invalid(negative[0])

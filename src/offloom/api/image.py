@@ -16,7 +16,7 @@ from offloom.location import Location, callers_line, printable
 from offloom.plugins.signatures import Parameter, Signature
 from offloom.runtime import devices, images, ordering, tasks
 from offloom.runtime.devices import Device
-from offloom.runtime.events import Event, emit, recordings
+from offloom.runtime.events import emit, recordings
 from offloom.runtime.present import Item
 
 
@@ -80,7 +80,7 @@ class Image:
             chosen.backend.launch(function, bytes(block), *shape)
             chosen.backend.wait()  # so that a fault is laid at the door of this launch
             if recordings:
-                emit(Event("launch", chosen.number, 0, name, where, perf_counter() - began, *shape))
+                emit("launch", chosen.number, 0, name, where, perf_counter() - began, *shape)
         except BaseException:
             chosen.table.exit(held, where, copy_back=False)
             raise

@@ -22,7 +22,7 @@ from offloom.ir import nodes as ir
 from offloom.plugins.base import Backend, Function
 from offloom.runtime import acc_devices, devices, geometry, mailbox
 from offloom.runtime.devices import Device
-from offloom.runtime.events import Event, EventKind, emit, recordings
+from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.geometry import Geometry, Request, Work
 from offloom.runtime.views import View
 
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 
 def record(kind: EventKind, region: Region, launch: Launch, began: float, **more: int) -> None:
     seconds, number = perf_counter() - began, (launch.device or devices.host()).number
-    emit(Event(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more))
+    emit(kind, number, name=region.source.name, location=str(region.location), seconds=seconds, **more)
 
 
 class Planner:

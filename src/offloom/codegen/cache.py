@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import os
-import stat
 from collections.abc import Callable
 from pathlib import Path
+
+from offloom import cache_folder
 
 _CHECKSUM_NBYTES = 32
 
@@ -14,27 +15,15 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
-def folder() -> Path:
-    if chosen := os.environ.get("OFFLOOM_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    # Without platformdirs, whose import would add a tenth to the start of every program.
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offloom")
-
-
-def is_private(status: os.stat_result) -> bool:
-    """Entries are code, so what another user can write is not trusted."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
     """The code for the key, and whether it had to be built."""
-    path = folder() / key
+    path = Path(cache_folder.path(), key)
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        if is_private(os.fstat(file.fileno())):
+        if cache_folder.is_private(os.fstat(file.fileno())):
             checksum, code = file.read(_CHECKSUM_NBYTES), file.read()
             if checksum == _checksum(key, code):
                 return code, False

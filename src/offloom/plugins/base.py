@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from offloom.errors import DeviceError, MappingError
@@ -35,8 +34,7 @@ class OutOfMemoryError(MappingError, DeviceError, MemoryError):
     """An allocation does not fit. Whichever base a user thinks of catching is right."""
 
 
-@dataclass(frozen=True, slots=True)
-class DeviceInfo:
+class DeviceInfo(NamedTuple):
     """What can be known of a device without opening it."""
 
     kind: Kind
@@ -55,8 +53,7 @@ class DeviceInfo:
     unified_shared_memory: bool = False  # a kernel can use any host address
 
 
-@dataclass(frozen=True, slots=True)
-class Function:
+class Function(NamedTuple):
     """A loaded kernel. Only the backend that made the handle can read it."""
 
     handle: Any
@@ -134,8 +131,7 @@ class Backend(ABC):
         return None
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(NamedTuple):
     """What discovery made of one device, or of a driver that listed none.
 
     A device is "usable" or "passed over". A driver has "failed" to start, or is "absent" from a

@@ -5,9 +5,10 @@ import os
 import stat
 import sys
 
-from offloom.programs import binary, preload
+from offloom.programs import preload
 from offloom.programs.refusal import Refusal
 
+_START_NBYTES = 1 << 18  # the names of symbols and libraries come early in a file
 _SCRIPT_WITH_TOOL = "from offloom.programs.process import run_script; run_script()"
 
 
@@ -15,13 +16,14 @@ def run(program: str, arguments: list[str], virtual: int | None = None, tool: st
     """Return only by raising a Refusal. For `tool`, see `process`."""
     environment = _environment()
     path = _find(program)
-    is_script = _is_python(path)
-    if not is_script and binary.is_elf(path):
-        needed = _check(path, environment)
-        if any(
-            name.startswith(("libasan.", "libclang_rt.asan")) for name in needed
-        ):  # it insists on being first
-            environment["ASAN_OPTIONS"] = "verify_asan_link_order=0:" + environment.get("ASAN_OPTIONS", "")
+    start = _start(path)
+    is_script = path.endswith(".py") or (start.startswith(b"#!") and b"python" in start.partition(b"\n")[0])
+    if start.startswith(b"\x7fELF") and not _is_ordinary(path, start):
+        from offloom.programs import suitability
+
+        suitability.check(path, environment)
+    if b"\0__asan_init\0" in start:  # its library would insist on being loaded first
+        environment["ASAN_OPTIONS"] = "verify_asan_link_order=0:" + environment.get("ASAN_OPTIONS", "")
     if virtual:
         environment["OFFLOOM_VIRTUAL_DEVICES"] = str(virtual)
     elif not is_script and not environment.get("OFFLOOM_VIRTUAL_DEVICES", "").strip():
@@ -56,39 +58,11 @@ def run(program: str, arguments: list[str], virtual: int | None = None, tool: st
         raise Refusal(f"cannot run {program!r}: {error.strerror}.") from None
 
 
-def _check(path: str, environment: dict[str, str]) -> tuple[str, ...]:
-    """Refuse a program whose regions would not reach the shim. Return the libraries that it names."""
-    with binary.opened(path) as file:
-        needed, status = file.links.needed, os.stat(path)
-        runtimes = {name.partition(".")[0] for name in needed} & {"libomp", "libgomp", "libomptarget"}
-        if file.architecture != "x86_64":
-            problem = f"it is built for {file.architecture}, and only x86-64 programs run."
-        elif file.is_library:
-            problem = "it is a shared library. Run the program or the Python script that loads it."
-        elif file.is_static:
-            problem = "it is linked statically, so its runtime cannot be replaced. Link it without -static."
-        elif not runtimes and (table := file.sections.get(".gnu.offload_funcs")) and table.nbytes:
-            problem = "libgomp is linked into it, and so cannot be replaced. Link it with -fopenmp, and not libgomp.a."
-        elif (status.st_mode & stat.S_ISUID and status.st_uid != os.getuid()) or (
-            status.st_mode & stat.S_ISGID and status.st_gid != os.getgid()
-        ):
-            problem = "it is setuid or setgid, so the loader would leave out the shim. Run a copy of it."
-        elif runtimes == {"libomp"} and not _may_offload(file, environment):
-            problem = (
-                "Clang built it with no offload target, so its target regions are plain host code. "
-                "Build it with -fopenmp-targets=x86_64-pc-linux-gnu."
-            )
-        else:
-            return needed
-    raise Refusal(f"cannot run {path!r}: {problem}")
-
-
-def _may_offload(file: binary.Binary, environment: dict[str, str]) -> bool:
-    from offloom.programs import libraries
-
-    calls = any(name.startswith(("dlopen", "GOMP_target", "GOACC_")) for name in file.undefined_symbols)
-    names = (library.name for library in libraries.resolve(file.path, environment))
-    return calls or any(name.startswith(("libomptarget.", "libgomp.")) for name in names)
+def _is_ordinary(path: str, start: bytes) -> bool:
+    """Tell the usual program, a dynamic one that names an offloading runtime, without loading the ELF reader."""
+    is_dynamic = start[18:20] == b"\x3e\0" and b"/ld-linux-x86-64.so.2\0" in start[:4096]
+    offloads = b"\0libomptarget.so" in start or b"\0libgomp.so" in start
+    return is_dynamic and offloads and not os.stat(path).st_mode & (stat.S_ISUID | stat.S_ISGID)
 
 
 def _environment() -> dict[str, str]:
@@ -114,12 +88,9 @@ def _find(program: str) -> str:
     return program
 
 
-def _is_python(path: str) -> bool:
-    if path.endswith(".py"):
-        return True
+def _start(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            first = file.readline(256)
+            return file.read(_START_NBYTES)
     except OSError as error:
         raise Refusal(f"cannot read {path!r}: {error.strerror}.") from None
-    return first.startswith(b"#!") and b"python" in first

@@ -10,7 +10,7 @@ from offloom.programs import native
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices, ordering
 from offloom.runtime.devices import Device
-from offloom.runtime.events import Event, emit, recordings
+from offloom.runtime.events import emit, recordings
 from offloom.runtime.mappings import Held
 
 # Takes the device's number, the function, its arguments packed as 64-bit words, and their count.
@@ -65,4 +65,5 @@ def _run(launch: Launch, function: int, arguments: bytes) -> None:
 def note(launch: Launch, seconds: float = 0.0) -> None:
     """Record a launch. A region that the program runs on the host by itself cannot be timed."""
     device, name, location, _, teams, threads = launch
-    emit(Event("launch", device.number, 0, name, location, seconds, teams, threads))
+    if recordings:
+        emit("launch", device.number, 0, name, location, seconds, teams, threads)

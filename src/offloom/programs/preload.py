@@ -2,8 +2,9 @@
 
 import os
 import sys
+import zlib
 
-from offloom.codegen import cache
+from offloom import cache_folder
 from offloom.programs.refusal import Refusal
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -25,8 +26,10 @@ def libraries() -> list[str]:
     """Return the paths to put in LD_PRELOAD."""
     names = sorted(name for name in os.listdir(_SOURCES) if name.endswith((".c", ".h")))
     sources = [_read(os.path.join(_SOURCES, name)) for name in names]
-    key = cache.digest(sys.executable, sys.version, _PACKAGE_ROOT, _FLAGS, _LIBRARIES, names, sources)
-    folder = os.path.join(os.path.abspath(cache.folder()), f"shim-{key}")
+    recipe = ascii((sys.executable, sys.version, _PACKAGE_ROOT, _FLAGS, _LIBRARIES, names)).encode()
+    inputs = b"\0".join([recipe, *sources, _read(__file__)])
+    key = f"{zlib.crc32(inputs):08x}{zlib.adler32(inputs):08x}"  # hashlib takes 5 ms to load
+    folder = os.path.join(os.path.abspath(cache_folder.path()), f"shim-{key}")
     if any(separator in folder for separator in " :$"):
         raise Refusal(
             f"LD_PRELOAD cannot name a file in {os.path.dirname(folder)!r}. "
@@ -36,7 +39,7 @@ def libraries() -> list[str]:
     try:
         if not all(map(os.path.exists, paths)):
             _build(folder, [os.path.join(_SOURCES, name) for name in names if name.endswith(".c")])
-        if not all(cache.is_private(os.stat(path)) for path in (folder, *paths)):
+        if not all(cache_folder.is_private(os.stat(path)) for path in (folder, *paths)):
             raise Refusal(f"another user can write to {folder!r}. Remove it, or set OFFLOOM_CACHE_DIR.")
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:  # the loader would carry on without the shim
             raise Refusal(f"{folder!r} is mounted noexec. Set OFFLOOM_CACHE_DIR to a folder that is not.")

@@ -1,11 +1,11 @@
 """Asks each plugin what it has, and decides which devices get which numbers."""
 
+import importlib
 import os
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections.abc import Collection, Iterable
 
 from offloom.errors import DeviceError
-from offloom.plugins import cuda, hsa, virtual
+from offloom.plugins import virtual
 from offloom.plugins.base import DeviceInfo, Kind, Verdict
 from offloom.runtime.settings import settings
 from offloom.runtime.vendors import VENDORS
@@ -16,7 +16,7 @@ INVALID_DEVICE = -4
 
 REQUIREMENTS = ("unified_address", "unified_shared_memory")
 
-_PLUGINS: dict[Kind, Callable[[], list[Verdict]]] = {"nvidia": cuda.discover, "amd": hsa.discover}
+_PLUGINS: dict[Kind, str] = {"nvidia": "cuda", "amd": "hsa"}  # imported only if GPUs are looked for
 
 
 def survey(requirements: Collection[str] = ()) -> list[Verdict]:
@@ -71,8 +71,8 @@ def apply_requirements(verdict: Verdict, requirements: Collection[str]) -> Verdi
         fix, command = "Drop the requirement to use it.", ""
     else:
         return verdict
-    return replace(
-        verdict, status="passed over", cause="requires", reason=reason, fix=fix, command=command, backend=None
+    return verdict._replace(
+        status="passed over", cause="requires", reason=reason, fix=fix, command=command, backend=None
     )
 
 
@@ -90,7 +90,7 @@ def _how_to_share_memory(info: DeviceInfo) -> tuple[str, str]:
 def _ask(kind: Kind) -> list[Verdict]:
     vendor = VENDORS[kind]
     try:
-        verdicts = _PLUGINS[kind]()
+        verdicts: list[Verdict] = importlib.import_module(f"offloom.plugins.{_PLUGINS[kind]}").discover()
     except DeviceError as error:
         return [
             Verdict("failed", kind, f"{vendor.name} driver", "call-failed", str(error), command=vendor.tool)
@@ -99,8 +99,7 @@ def _ask(kind: Kind) -> list[Verdict]:
     if visible is None or not verdicts or verdicts[0].cause != "no-device":
         return verdicts
     return [
-        replace(
-            verdicts[0],
+        verdicts[0]._replace(
             cause="hidden",
             reason=f"{verdicts[0].reason} {vendor.visible_devices}={visible!r:.80} hides any that it does not name.",
             fix="If there is one, unset the variable, or ask the scheduler that set it for a GPU.",

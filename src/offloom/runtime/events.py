@@ -1,33 +1,26 @@
 """A record of what the runtime does."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from offloom.runtime.event import Event
 
 EventKind = Literal["compile", "alloc", "free", "to_device", "from_device", "launch"]
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    """One thing done on the device with that number, for the directive at `location` ("file:line")."""
-
-    kind: EventKind
-    device: int
-    nbytes: int = 0
-    name: str = ""
-    location: str = ""
-    seconds: float = 0.0
-    teams: int | None = None  # of a launch
-    threads: int | None = None
 
 
 # One listener for each open recording. Hot paths test this before they read a clock.
 recordings: list[Callable[[Event], None]] = []
 
 
-def emit(event: Event) -> None:
-    """Add an event to every open recording."""
+def emit(kind: EventKind, *fields: Any, **named: Any) -> None:
+    """Add an event with these fields to every open recording."""
+    import offloom.runtime.event
+
+    event = offloom.runtime.event.Event(kind, *fields, **named)
     for listener in recordings.copy():  # another thread may be closing one
         listener(event)
 

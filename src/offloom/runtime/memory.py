@@ -12,7 +12,7 @@ from offloom.errors import MappingError
 from offloom.runtime import devices, ordering, tasks
 from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
-from offloom.runtime.events import Event, EventKind, emit, recordings
+from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item
 from offloom.runtime.views import View
 
@@ -233,4 +233,4 @@ def _from_device(device: Device, target: int, source: int, nbytes: int, location
 def _emit(kind: EventKind, device: Device, nbytes: int, what: int | str, location: str, began: float) -> None:
     if recordings:
         name = what if isinstance(what, str) else f"{what:#x}"
-        emit(Event(kind, device.number, nbytes, name, location, perf_counter() - began))
+        emit(kind, device.number, nbytes, name, location, perf_counter() - began)

@@ -4,8 +4,7 @@ import functools
 import os
 import re
 import warnings
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from offloom.errors import DeviceError
 from offloom.plugins import machine
@@ -25,8 +24,7 @@ _LAUNCHERS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
+class Settings(NamedTuple):
     """The environment as it was when first needed. None means that a variable is not set."""
 
     target_offload: Offload
@@ -140,7 +138,8 @@ def _place_on_node() -> tuple[int, int]:
 def _slurm_local_ranks() -> int:
     node = _integer(_text("SLURM_NODEID")) or 0
     # "4(x2),3" is four tasks on each of two nodes, then three. A batch script's own process has no step.
-    for tasks, nodes in re.findall(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", _text("SLURM_STEP_TASKS_PER_NODE")):
+    text = _text("SLURM_STEP_TASKS_PER_NODE")
+    for tasks, nodes in re.findall(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", text) if text else ():
         node -= int(nodes or 1)
         if node < 0:
             return int(tasks) or 1
@@ -152,7 +151,9 @@ def _text(name: str) -> str:
 
 
 def _integer(text: str) -> int | None:
-    return int(text) if re.fullmatch(r"\s*\+?[0-9]{1,10}\s*", text, re.A) and int(text) <= _INT_MAX else None
+    digits = text.strip(" \t\n\r\f\v").removeprefix("+")
+    is_number = digits.isascii() and digits.isdecimal() and len(digits) <= 10
+    return int(digits) if is_number and int(digits) <= _INT_MAX else None
 
 
 def _ignore(name: str, expected: str) -> None:

@@ -8,10 +8,8 @@ An action never takes a present table's lock, which lets a thread wait here whil
 import atexit
 import ctypes
 import os
-import signal
 import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -301,6 +299,8 @@ def _at_exit() -> None:
     else:
         if error:
             print("offloom: deferred work failed, and nothing waited for it:", file=sys.stderr)
+            import traceback
+
             traceback.print_exception(error)
             # Python has chosen its status by now. This replaces it, after Python's own clean-up.
             libc = ctypes.CDLL(None)
@@ -312,6 +312,8 @@ def _die_of_interrupt() -> None:
     for stream in sys.stdout, sys.stderr:
         with suppress(Exception):
             stream.flush()
+    import signal
+
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.raise_signal(signal.SIGINT)
 

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from offloom.plugins.base import Backend
 from offloom.runtime import ordering
-from offloom.runtime.events import Event, EventKind, emit, recordings
+from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item, Mapping, Place
 from offloom.runtime.pointers import POINTER_NBYTES, rows_around
 from offloom.runtime.pool import Pool
@@ -50,7 +50,7 @@ class Transfers:
         )
 
     def emit(self, kind: EventKind, nbytes: int, name: str, location: str, began: float) -> None:
-        emit(Event(kind, self._number, nbytes, name, location, perf_counter() - began))
+        emit(kind, self._number, nbytes, name, location, perf_counter() - began)
 
     def _set_pointer(self, mapping: Mapping, slot: int, value: int, location: str) -> None:
         began = perf_counter() if recordings else 0.0

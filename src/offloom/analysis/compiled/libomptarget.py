@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 
 from offloom.analysis.compiled import advice, verdicts
 from offloom.analysis.compiled.verdicts import Device, Gpu, Judgement, Outcome, problem
@@ -48,7 +47,7 @@ class Libomptarget:
         images = [image for part in self._parts for image in part.images]
         candidates = verdicts.gpus(self._machine)
         if any(image.kind == "host" for image in images):
-            cpus = [replace(self._machine.host, ordinal=k, features="") for k in range(_CPU_DEVICES)]
+            cpus = [self._machine.host._replace(ordinal=k, features="") for k in range(_CPU_DEVICES)]
             candidates += [Gpu(info, Verdict("usable", "host", info.name)) for info in cpus]
         barred = [tuple(self._barred(each)) for each in candidates]
         order = dict.fromkeys(

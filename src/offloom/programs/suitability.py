@@ -1,0 +1,40 @@
+"""Which executables `offloom run` refuses before they start."""
+
+import os
+import stat
+
+from offloom.programs import binary, libraries
+from offloom.programs.refusal import Refusal
+
+
+def check(path: str, environment: dict[str, str]) -> None:
+    """Refuse a program whose regions would not reach the shim."""
+    with binary.opened(path) as file:
+        needed, status = file.links.needed, os.stat(path)
+        runtimes = {name.partition(".")[0] for name in needed} & {"libomp", "libgomp", "libomptarget"}
+        if file.architecture != "x86_64":
+            problem = f"it is built for {file.architecture}, and only x86-64 programs run."
+        elif file.is_library:
+            problem = "it is a shared library. Run the program or the Python script that loads it."
+        elif file.is_static:
+            problem = "it is linked statically, so its runtime cannot be replaced. Link it without -static."
+        elif not runtimes and (table := file.sections.get(".gnu.offload_funcs")) and table.nbytes:
+            problem = "libgomp is linked into it, and so cannot be replaced. Link it with -fopenmp, and not libgomp.a."
+        elif (status.st_mode & stat.S_ISUID and status.st_uid != os.getuid()) or (
+            status.st_mode & stat.S_ISGID and status.st_gid != os.getgid()
+        ):
+            problem = "it is setuid or setgid, so the loader would leave out the shim. Run a copy of it."
+        elif runtimes == {"libomp"} and not _may_offload(file, environment):
+            problem = (
+                "Clang built it with no offload target, so its target regions are plain host code. "
+                "Build it with -fopenmp-targets=x86_64-pc-linux-gnu."
+            )
+        else:
+            return
+    raise Refusal(f"cannot run {path!r}: {problem}")
+
+
+def _may_offload(file: binary.Binary, environment: dict[str, str]) -> bool:
+    calls = any(name.startswith(("dlopen", "GOMP_target", "GOACC_")) for name in file.undefined_symbols)
+    names = (library.name for library in libraries.resolve(file.path, environment))
+    return calls or any(name.startswith(("libomptarget.", "libgomp.")) for name in names)
