@@ -5,6 +5,7 @@ The one is called before `main` or the script, and the other at exit or after a 
 """
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -24,6 +25,8 @@ def start() -> None:
     if _is_started:
         return
     _is_started = True
+    if sys.flags.isolated and sys.flags.no_site:  # the shim's own interpreter, whose imports leave no garbage
+        gc.set_threshold(20_000)
     if tool := os.environ.get("OFFLOOM_RUN_TOOL"):
         import runpy
 

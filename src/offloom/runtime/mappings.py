@@ -1,10 +1,10 @@
 """The entries of the present table, and the arithmetic of their reference counts."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from offloom.runtime.pointers import Attachment
+from offloom.runtime.pointers import Attachment, run_of
 from offloom.runtime.views import Box, Footprint, View
 
 # A mapping's counts are fields of one integer, so they are saved, restored and tested for zero together.
@@ -14,6 +14,7 @@ ASSOCIATED = 1 << 96  # the device memory is the user's or an image's, and no co
 FIELD = STRUCTURED - 1
 
 ALIGNMENT = 16  # a copy keeps its host address modulo this, so what is aligned there is aligned here
+_FEW_ITEMS = 16
 
 
 class Item(NamedTuple):
@@ -60,6 +61,8 @@ class Mapping:
         self.pieces = list(dict.fromkeys(footprint for _, footprint in members))
         self.start = min(piece.start for piece in self.pieces)
         self.nbytes = max(piece.stop for piece in self.pieces) - self.start
+        if len(self.pieces) > 1 and (whole := run_of(self.start, self.start + self.nbytes)) in self.pieces:
+            self.pieces = [whole]
         self.name = ", ".join(dict.fromkeys(item.name for item, _ in members))
         self.location = location
         self.openacc = members[0][0].openacc
@@ -135,9 +138,10 @@ class Held:
 def plan_absent(items: Sequence[Item], places: list[Place | None], location: str) -> list[Mapping]:
     """Make a mapping for each set of absent items that overlaps or a struct link together, and fill in their places."""
     wanted = (k for k, item in enumerate(items) if not places[k] and not item.no_create)
-    absent = {k: footprint for k in wanted if (footprint := items[k].view.footprint())}
+    clusters = _clusters(items, {k: footprint for k in wanted if (footprint := items[k].view.footprint())})
+    absent: dict[int, Footprint] = {}
     mappings = []
-    while absent:
+    while absent := absent or next(clusters, {}):
         first = next(iter(absent))
         group = [(first, absent.pop(first))]
         for member, footprint in group:  # which grows
@@ -149,6 +153,22 @@ def plan_absent(items: Sequence[Item], places: list[Place | None], location: str
             places[k] = Place(mapping, footprint)
         mappings.append(mapping)
     return mappings
+
+
+def _clusters(items: Sequence[Item], absent: dict[int, Footprint]) -> Iterator[dict[int, Footprint]]:
+    """Split many items where no span and no struct crosses, since linking them takes quadratic time."""
+    if len(absent) <= _FEW_ITEMS:
+        yield absent
+        return
+    order = sorted(absent, key=absent.__getitem__)
+    reaches = {items[k].struct: absent[k].stop for k in order if items[k].struct}
+    begin = stop = 0
+    for position, k in enumerate(order):
+        if position and absent[k].start >= stop:
+            yield {j: absent[j] for j in sorted(order[begin:position])}
+            begin = position
+        stop = max(stop, absent[k].stop, reaches.get(items[k].struct, 0))
+    yield {j: absent[j] for j in sorted(order[begin:])}
 
 
 def counts_after_exit(items: Iterable[Item], places: Iterable[Place | None], unit: int) -> dict[Mapping, int]:

@@ -87,4 +87,7 @@ class Transfers:
 
 def _attached_within(place: Place) -> list[int]:
     start, stop, _ = place.footprint
-    return sorted(slot for slot in place.mapping.attached if start - POINTER_NBYTES < slot < stop)
+    attached, near = place.mapping.attached, range(start - POINTER_NBYTES + 1, stop)
+    if len(near) < len(attached):  # one member in a long array of structs
+        return [slot for slot in near if slot in attached]
+    return sorted(slot for slot in attached if slot in near)

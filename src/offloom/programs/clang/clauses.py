@@ -22,7 +22,6 @@ STRIDED = 1 << 44  # the start is the address of dimensions, and the size their 
 MEMBER_SHIFT = 48  # above it, the position of the clause for the enclosing struct, from 1
 _UNKNOWN = (1 << MEMBER_SHIFT) - 1 & ~(0x57FF | STRIDED)
 _ALIGNMENT = 64  # the compiler does not say what a type needs. This is enough for any vector
-_NAMES_SHOWN = 4
 
 _Mapper = ctypes.CFUNCTYPE(None, c_void_p, *[c_uint64] * 5)
 
@@ -93,8 +92,9 @@ def read(where: str, count: int, *arrays: int) -> list[Clause]:
                 "Allocate it first, or give the section a length of 0."
             )
         if not clause.name and any(names):  # the span of a struct's members
-            members = [each.name for each in clauses if each.type >> MEMBER_SHIFT == k + 1 and each.name]
-            clauses[k] = clause._replace(name=", ".join(members[:_NAMES_SHOWN]))
+            member = next((each.name for each in clauses if each.type >> MEMBER_SHIFT == k + 1), "")
+            owner, arrow, _ = member.partition(".")[0].partition("->")
+            clauses[k] = clause._replace(name="*" * bool(arrow) + owner)
     return clauses
 
 
@@ -124,7 +124,7 @@ def expand(clause: Clause) -> list[Clause]:
         else:
             ends[start + nbytes, kind] = len(parts)
             is_own = _is_within(clause, start, start + nbytes)
-            parts.append(Clause(base, start, nbytes, kind, clause.name if is_own else _name(name)))
+            parts.append(Clause(base, start, nbytes, kind, clause.label if is_own else _name(name)))
     return parts or [clause._replace(nbytes=0, mapper=0)]
 
 

@@ -84,22 +84,23 @@ class _Maps:
 
     def _attach(self, device: Device, held: Held, where: str) -> None:
         fresh = [item.view.footprint() for k, item in enumerate(self.items) if held.is_new(k)]
+
+        def is_fresh(address: int) -> bool:
+            return any(new and new.start <= address < new.stop for new in fresh)
+
         for clause, k in self.pointers:
+            is_due = k is not None or clause.type & ALWAYS or is_fresh(clause.base) or is_fresh(clause.start)
+            if not is_due or not device.table.is_present(clause.base):
+                continue
             if k is not None:
                 offset = self.offset(held, k)
-            elif (
-                clause.type & ALWAYS
-                or any(
-                    new and new.start <= at < new.stop for new in fresh for at in (clause.base, clause.start)
-                )
-            ) and (start := device.table.pointee(clause.start)):
+            elif start := device.table.pointee(clause.start):
                 offset = start - clause.start
             else:
                 continue
-            if device.table.is_present(clause.base):
-                device.table.attach(
-                    clause.base, (native.word(clause.base) + offset) % 2**64, where, counted=False
-                )
+            device.table.attach(
+                clause.base, (native.word(clause.base) + offset) % 2**64, where, counted=False
+            )
 
 
 def enter_data(caller: int, record: int, number: int, count: int, bases: int, *arrays: int) -> None:
