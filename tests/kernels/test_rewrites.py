@@ -148,3 +148,14 @@ def test_a_long_kernel_is_optimised_less_and_gives_the_same(optimised, monkeypat
     monkeypatch.setattr(backend, "MAX_THOROUGH_LINES", 0)
     body = "s = 0.0\n" + "".join(f"if a[i, {k}] > s:\n    s += a[i, {k + 1}]\n" for k in range(5))
     agrees(loop_over(tmp_path, "a", body + "a[i, 0] = s"), random((41, 6)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_loads_and_stores_of_one_row_keep_their_order(on_host, monkeypatch, tmp_path, seed):
+    force_lanes(monkeypatch, "parallel", seed=3)
+    picks = np.random.default_rng(seed).integers(0, 6, (4, 2))
+    body = "a[i, 1] = i\nx = a[i, 2]\na[i, 2] = 7.0\na[i, 0] = a[i, 1] + x\n"  # a load and a store that cross
+    body += "".join(
+        f"a[i, {to}] = a[i, {of}] + {k}\nb[i] += a[i, {to}]\n" for k, (to, of) in enumerate(picks)
+    )
+    agrees(loop_over(tmp_path, "a, b", body), random((37, 9)), np.zeros(37))

@@ -28,6 +28,10 @@ class _Place(NamedTuple):
     offset: int  # in bytes
 
 
+def _places(base: Hashable, offsets: dict[ir.Load | ir.Store, int]) -> list[tuple[ir.Array, _Place]]:
+    return [(access.array, _Place(base, offset)) for access, offset in offsets.items()]
+
+
 class Groups(dict[ir.Load | ir.Store, Group]):
     def __init__(
         self, body: ir.Block, strides: Strides, layouts: dict[ir.Array, Layout], dependence: Dependence
@@ -52,7 +56,7 @@ class Groups(dict[ir.Load | ir.Store, Group]):
             own = place.base, is_store
             for key, members in list(gathering.items()):
                 if key[1]:  # a store cannot sink past an access that may be to its element
-                    others = [(member.array, _Place(key[0], offset)) for member, offset in members.items()]
+                    others = _places(key[0], members)
                 else:  # nor a load rise past such a store
                     others = passed[key] if key == own else []
                     passed[key] += [(s.array, place)] * is_store
@@ -60,7 +64,10 @@ class Groups(dict[ir.Load | ir.Store, Group]):
                     self._add(gathering.pop(key))
             if self._is_spread(s):
                 if own not in gathering:
-                    gathering[own], passed[own] = {}, []
+                    # Stores that are still gathering may sink past the first load, so they count as later.
+                    sinking = (_places(base, group) for (base, stores), group in gathering.items() if stores)
+                    passed[own] = [store for group in sinking for store in group]
+                    gathering[own] = {}
                 gathering[own][s] = place.offset
         for members in gathering.values():
             self._add(members)
