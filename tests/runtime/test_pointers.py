@@ -87,6 +87,18 @@ def test_members_share_a_block_and_a_count(device):
     assert not table.is_present(s.ctypes.data)
 
 
+def test_in_openacc_members_share_a_block_but_not_a_count(device):
+    s, table = np.arange(8), device.table
+    first, last = (words(part, struct=1, openacc=True) for part in (s[:1], s[6:]))
+    held = table.enter_data([first, last], HERE)
+    assert held.addresses[1] - held.addresses[0] == 48
+    fill(device, s[6:], 9)
+    table.exit_data([first], HERE)
+    assert (table.is_present(s.ctypes.data), len(device.pool)) == (False, 1)
+    table.exit_data([last], HERE)
+    assert list(s[5:]) == [5, 9, 9]
+
+
 def test_a_zero_length_section_finds_what_it_points_into(device):
     a, table = np.arange(8), device.table
     start = a.ctypes.data

@@ -14,7 +14,6 @@ from offloom.location import callers_line
 from offloom.runtime import acc_devices, devices, memory
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
-from offloom.runtime.vendors import VENDORS, format_version
 
 
 class DeviceRoutines:
@@ -26,12 +25,12 @@ class DeviceRoutines:
     device_radeon: Final = acc_devices.RADEON
     device_virtual: Final = acc_devices.VIRTUAL
 
-    property_memory: Final = 1
-    property_free_memory: Final = 2
-    property_shared_memory_support: Final = 3
-    property_name: Final = 0x10001
-    property_vendor: Final = 0x10002
-    property_driver: Final = 0x10003
+    property_memory: Final = acc_devices.MEMORY
+    property_free_memory: Final = acc_devices.FREE_MEMORY
+    property_shared_memory_support: Final = acc_devices.SHARED_MEMORY_SUPPORT
+    property_name: Final = acc_devices.NAME
+    property_vendor: Final = acc_devices.VENDOR
+    property_driver: Final = acc_devices.DRIVER
 
     @staticmethod
     def get_num_devices(dev_type: int) -> int:
@@ -44,7 +43,7 @@ class DeviceRoutines:
 
     @staticmethod
     def get_device_type() -> int:
-        return acc_devices.TYPE_OF_KIND[acc_devices.peek().kind]
+        return acc_devices.current_type()
 
     @staticmethod
     def set_device_num(dev_num: int, dev_type: int) -> None:
@@ -55,34 +54,18 @@ class DeviceRoutines:
     @staticmethod
     def get_device_num(dev_type: int) -> int:
         """The number within the type of the device that this thread would use, or -1 if there is none."""
-        found = acc_devices.of_type(dev_type)
-        return found.index(acc_devices.chosen(dev_type)) if found else -1
+        return acc_devices.chosen_number(dev_type)
 
     @staticmethod
     def get_property(dev_num: int, dev_type: int, property: int) -> int:
         """A size in bytes or a truth value, or 0 for a property that is not a number."""
         device = acc_devices.numbered(operator.index(dev_num), dev_type)
-        if property == DeviceRoutines.property_free_memory:
-            device.pool.trim()
-            return device.backend.available_nbytes()
-        numbers: dict[int, int] = {
-            DeviceRoutines.property_memory: device.info.memory_nbytes,
-            DeviceRoutines.property_shared_memory_support: int(device.shares_memory),
-        }
-        return numbers.get(property, 0)
+        return acc_devices.numeric_property(device, property)
 
     @staticmethod
     def get_property_string(dev_num: int, dev_type: int, property: int) -> str | None:
         """None for a property that is not a string."""
-        info = acc_devices.numbered(operator.index(dev_num), dev_type).info
-        vendor = VENDORS.get(info.kind)
-        driver = f"{vendor.interface} {format_version(info.driver_version)}" if vendor else "offloom"
-        strings: dict[int, str] = {
-            DeviceRoutines.property_name: info.name,
-            DeviceRoutines.property_vendor: vendor.name if vendor else "offloom",
-            DeviceRoutines.property_driver: driver,
-        }
-        return strings.get(property)
+        return acc_devices.text_property(acc_devices.numbered(operator.index(dev_num), dev_type), property)
 
     @staticmethod
     def init(dev_type: int) -> None:

@@ -193,6 +193,12 @@ class Binary:
                     raise damaged(f"it has over {_MOST_UNDEFINED} undefined symbols")
         return {self._dynamic_name(name): index for name, index in names.items()}
 
+    def symbol(self, index: int) -> elf.Symbol:
+        """One of the dynamic symbols."""
+        at = self.offset_of(self.tags.get(DT_SYMTAB, -1)) + index * elf.SYMBOL.size
+        name, info, *rest = elf.SYMBOL.unpack(self.read(at, elf.SYMBOL.size, "a symbol"))
+        return elf.Symbol(self._dynamic_name(name, _LONGEST_SEARCH_PATH), info & 0xF, *rest)
+
     def read(self, offset: int, nbytes: int, what: str) -> bytes:
         """The caller bounds `nbytes`."""
         self._check(offset, nbytes, what)

@@ -39,6 +39,13 @@ def file_at(address: int) -> tuple[str, int] | None:
     return os.fsdecode(found.file), found.base
 
 
+def symbol_at(address: int) -> str | None:
+    """Return the name under which an address is exported, if it is."""
+    found = _Whereabouts()
+    program.dladdr(c_void_p(address), ctypes.byref(found))
+    return os.fsdecode(found.symbol) if found.address == address else None
+
+
 @functools.lru_cache(maxsize=4096)
 def location_at(address: int) -> str:
     """Stand in for "file:line" where only a return address is known, in the terms that addr2line takes."""

@@ -7,6 +7,7 @@ from offloom.errors import DeviceError
 from offloom.runtime import devices, stamps, tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.settings import settings
+from offloom.runtime.vendors import VENDORS, format_version
 
 # `acc_device_t`, with GCC's values. The last is offloom's own.
 NONE: Final = 0
@@ -16,6 +17,14 @@ NOT_HOST: Final = 4
 NVIDIA: Final = 5
 RADEON: Final = 8
 VIRTUAL: Final = 64
+
+# `acc_device_property_t`.
+MEMORY: Final = 1
+FREE_MEMORY: Final = 2
+SHARED_MEMORY_SUPPORT: Final = 3
+NAME: Final = 0x10001
+VENDOR: Final = 0x10002
+DRIVER: Final = 0x10003
 
 TYPE_OF_KIND = {"host": HOST, "nvidia": NVIDIA, "amd": RADEON, "virtual": VIRTUAL}
 _TYPES = {"none": NONE, "default": DEFAULT, "host": HOST, "not_host": NOT_HOST}
@@ -76,6 +85,30 @@ def chosen(type_: int) -> Device:
     return next((d for d in (choice.current, *choice.by_kind.values()) if d in found), None) or numbered(
         -1, type_
     )
+
+
+def chosen_number(type_: int) -> int:
+    """Return that device's number within the type, or -1 if there is none."""
+    found = of_type(type_)
+    return found.index(chosen(type_)) if found else -1
+
+
+def current_type() -> int:
+    return TYPE_OF_KIND[peek().kind]
+
+
+def numeric_property(device: Device, which: int) -> int:
+    """Return a size in bytes or a truth value, or 0 for a property that is not a number."""
+    if which == FREE_MEMORY:
+        device.pool.trim()
+        return device.backend.available_nbytes()
+    return {MEMORY: device.info.memory_nbytes, SHARED_MEMORY_SUPPORT: int(device.shares_memory)}.get(which, 0)
+
+
+def text_property(device: Device, which: int) -> str | None:
+    info, vendor = device.info, VENDORS.get(device.kind)
+    driver = f"{vendor.interface} {format_version(info.driver_version)}" if vendor else "offloom"
+    return {NAME: info.name, VENDOR: vendor.name if vendor else "offloom", DRIVER: driver}.get(which)
 
 
 def peek() -> Device:

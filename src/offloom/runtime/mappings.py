@@ -55,6 +55,7 @@ class Mapping:
         "pieces",
         "start",
         "views",
+        "whole",
     )
 
     def __init__(self, members: Sequence[tuple[Item, Footprint]], location: str) -> None:
@@ -71,6 +72,7 @@ class Mapping:
         self.owners = [item.owner for item, _ in members]
         self.views: deque[View] = deque()  # its keys in the table's memo, oldest first
         self.block = 0  # from the pool; an association has none
+        self.whole: Mapping | None = None  # has the block, and counts the struct's members that share it
         self.filled = False  # whether a copy or a kernel has written to it
         self.offset = 0  # device address minus host address
         self.count = 0  # 0 before it is in the table, and after
@@ -145,13 +147,15 @@ def plan_absent(items: Sequence[Item], places: list[Place | None], location: str
         first = next(iter(absent))
         group = [(first, absent.pop(first))]
         for member, footprint in group:  # which grows
-            struct = items[member].struct or None
+            struct = None if items[member].openacc else items[member].struct or None
             linked = [k for k in absent if absent[k].overlaps(footprint) or items[k].struct == struct]
             group += [(k, absent.pop(k)) for k in linked]
         mapping = Mapping([(items[k], footprint) for k, footprint in sorted(group)], location)
         for k, footprint in group:
             places[k] = Place(mapping, footprint)
         mappings.append(mapping)
+    if len(mappings) > 1 and items[0].openacc:
+        _share_blocks(items, places, mappings, location)
     return mappings
 
 
@@ -169,6 +173,21 @@ def _clusters(items: Sequence[Item], absent: dict[int, Footprint]) -> Iterator[d
             begin = position
         stop = max(stop, absent[k].stop, reaches.get(items[k].struct, 0))
     yield {j: absent[j] for j in sorted(order[begin:])}
+
+
+def _share_blocks(
+    items: Sequence[Item], places: Sequence[Place | None], fresh: Sequence[Mapping], location: str
+) -> None:
+    """In OpenACC the members of a struct have counts of their own, so they are mappings in one block."""
+    structs: dict[int, list[tuple[Item, Mapping]]] = {}
+    for item, place in zip(items, places, strict=True):
+        if item.struct and place and place.mapping in fresh:
+            structs.setdefault(item.struct, []).append((item, place.mapping))
+    for members in structs.values():
+        whole = Mapping([(item, piece) for item, mapping in members for piece in mapping.pieces], location)
+        for mapping in {mapping for _, mapping in members}:
+            mapping.whole = whole
+            whole.count += 1
 
 
 def counts_after_exit(items: Iterable[Item], places: Iterable[Place | None], unit: int) -> dict[Mapping, int]:

@@ -49,6 +49,7 @@ class PresentTable:
         self._mappings: set[Mapping] = set()
         self._associations: dict[int, Mapping] = {}  # by host address
         self._links: dict[Footprint, int] = {}  # the offsets of variables whose device memory is set aside
+        self.changes = 0  # goes up with each new mapping, update and change of an attached pointer
         self._index: FootprintIndex[Mapping] = FootprintIndex()
         self._memo: dict[View, Place] = {}  # views lately found to be wholly present
 
@@ -170,6 +171,7 @@ class PresentTable:
     def update(self, items: Sequence[Item], location: str) -> None:
         """Do `update`."""
         with self._lock:
+            self.changes += 1
             places = [self._resolve(item, "update", location) for item in items]
             for item, place in zip(items, places, strict=True):
                 if place and item.to_device:
@@ -212,9 +214,16 @@ class PresentTable:
                 return False
             old = mapping.attached.get(slot)
             if old is None or old.value != value:
+                self.changes += 1
                 self._transfers.set_pointer(mapping, slot, value, location)
             mapping.attached[slot] = Attachment(value, (old.references if old else 0) + counted)
             return True
+
+    def attachment(self, slot: int) -> int | None:
+        """Return what the pointer at `slot` is attached to, if it is."""
+        with self._lock:
+            mapping = self._holder(slot)
+            return mapping.attached[slot].value if mapping and slot in mapping.attached else None
 
     def detach(self, slot: int, value: int, location: str, *, finalize: bool = False) -> None:
         """Undo one `attach`, or all of them. The last gives the device's pointer the host's `value`."""
@@ -227,6 +236,7 @@ class PresentTable:
             else:
                 self._transfers.set_pointer(mapping, slot, value, location)
                 del mapping.attached[slot]
+                self.changes += 1
 
     def declare(self, item: Item, address: int, location: str, *, link: bool = False) -> None:
         """Make an image's variable at `address` the copy of a `declare target` item, until `undeclare`.
@@ -323,6 +333,7 @@ class PresentTable:
         self._set_counts(dict.fromkeys(mappings, 0), location)
 
     def _insert(self, mapping: Mapping) -> None:
+        self.changes += 1
         self._mappings.add(mapping)
         for piece in mapping.pieces:
             self._index.add(piece, mapping)
@@ -364,7 +375,7 @@ class PresentTable:
         for item, place in zip(items, places, strict=True):
             if item.struct and place and item.view.itemsize:
                 first, home = homes.setdefault(item.struct, (item, place.mapping))
-                if home is not place.mapping:
+                if (home.whole or home) is not (place.mapping.whole or place.mapping):
                     late, sibling = (first, place.mapping) if home in fresh else (item, home)
                     raise complaints.late_member(late, sibling, self._number, location)
 
@@ -429,6 +440,11 @@ class PresentTable:
 
     def _allocate(self, mapping: Mapping, location: str) -> None:
         began = perf_counter() if recordings else 0.0
+        if whole := mapping.whole:
+            if not whole.block:
+                self._allocate(whole, location)
+            mapping.offset = whole.offset
+            return
         for variable, offset in self._links.items():
             if variable.start <= mapping.start <= variable.stop - mapping.nbytes:
                 mapping.offset = offset
@@ -463,6 +479,10 @@ class PresentTable:
         try:
             if mapping.block:
                 self._transfers.free(mapping, location)
+            elif whole := mapping.whole:
+                mapping.whole, whole.count = None, whole.count - 1
+                if whole.block and not whole.count:
+                    self._transfers.free(whole, location)
         finally:
             mapping.owners.clear()
 

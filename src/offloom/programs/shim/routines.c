@@ -69,11 +69,13 @@ OFFLOOM_EXPORT void omp_target_free(void *address, int device)
 
 OFFLOOM_EXPORT int omp_target_is_present(const void *address, int device)
 {
+    offloom_gcc_declare_variables();
     return ROUTINE("get_mapped_ptr", OFFLOOM_CALLER, address, device) != 0;
 }
 
 OFFLOOM_EXPORT void *omp_get_mapped_ptr(const void *address, int device)
 {
+    offloom_gcc_declare_variables();
     return (void *)ROUTINE("get_mapped_ptr", OFFLOOM_CALLER, address, device);
 }
 

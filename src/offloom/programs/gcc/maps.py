@@ -1,0 +1,229 @@
+"""Carries out a construct's entries on a present table."""
+
+import ctypes
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from offloom.errors import MappingError
+from offloom.programs.gcc import images
+from offloom.programs.gcc.kinds import IMPLICIT_TO, TO, Entry, Role
+from offloom.programs.native import word
+from offloom.runtime.mappings import Held, Item
+from offloom.runtime.pointers import POINTER_NBYTES, section
+from offloom.runtime.present import PresentTable
+
+_WORD = 2**64 - 1
+_SET_POINTERS = Role.ATTACH, Role.POINTER, Role.ALWAYS_POINTER
+_LARGEST_SCALAR = 16
+_MOST_DESCRIPTORS = 1 << 16
+
+_descriptors: dict[tuple[PresentTable, int], bytes] = {}  # as last copied to a device, by host address
+
+
+class Mapped(NamedTuple):
+    """An open structured construct."""
+
+    table: PresentTable
+    held: Held
+    addresses: dict[int, int]  # what replaces the host's, by position in the arrays
+    attached: list[int]
+
+    def end(self, location: str) -> None:
+        with self.table.lock:
+            for slot in self.attached:
+                self.table.detach(slot, word(slot), location)
+            self.table.exit(self.held, location)
+
+
+def begin(table: PresentTable, entries: Sequence[Entry], location: str, *, openacc: bool) -> Mapped:
+    """Begin a compute or data construct."""
+    items = _items(entries, openacc)
+    with table.lock:
+        held = table.enter(list(items.values()), location)
+        attached = _set_pointers(table, entries, items, _new(held, items), location)
+        found = {k: held.addresses[n] for n, k in enumerate(items) if held.is_mapped(n)}
+        addresses = {
+            entry.position: address
+            for k, entry in enumerate(entries)
+            if entry.position is not None
+            and (address := found.get(k) or _translated(table, entries, k, found, location)) is not None
+        }
+    return Mapped(table, held, addresses, attached)
+
+
+def enter_data(table: PresentTable, entries: Sequence[Entry], location: str, *, openacc: bool) -> None:
+    items, new = _items(entries, openacc), set()
+    with table.lock:
+        for group in _counted_together(table, items) if openacc else [items]:
+            new |= _new(table.enter_data(list(group.values()), location), group)
+        _set_pointers(table, entries, items, new, location)
+
+
+def exit_data(table: PresentTable, entries: Sequence[Entry], location: str, *, openacc: bool) -> None:
+    items = [
+        item._replace(delete=True) if entries[k].kind.forced else item
+        for k, item in _items(entries, openacc).items()
+    ]
+    with table.lock:
+        for entry in entries:
+            if entry.kind.role is Role.DETACH:
+                table.detach(entry.address, word(entry.address), location, finalize=entry.kind.forced)
+        for group in [[item] for item in items] if openacc else [items]:
+            table.exit_data(group, location)
+
+
+def update(table: PresentTable, entries: Sequence[Entry], location: str, *, openacc: bool) -> None:
+    items = [
+        item._replace(present=item.present or entry.kind.forced)
+        for entry in entries
+        if entry.kind.role is Role.DATA and (item := entry.item(openacc))
+    ]
+    table.update(items, location)
+
+
+def attach(table: PresentTable, slot: int, bias: int, location: str) -> bool:
+    return table.attach(slot, pointer_value(table, slot, bias), location)
+
+
+def temporaries(table: PresentTable, entries: Sequence[Entry], *, openacc: bool) -> list[int]:
+    """Return the indices of the entries that a region can take as arguments, with no mapping.
+
+    GCC maps temporaries for OpenACC's firstprivate scalars, and for the bounds and address of a Fortran array.
+    """
+    spans = [(e.address, e.size if e.kind.role in (Role.DATA, Role.DESCRIPTOR) else 1) for e in entries]
+    spans += [((word(e.address) + e.size) & _WORD, 1) for e in entries if e.kind.role in _SET_POINTERS]
+    found = []
+    for k, (_, kind, address, size, alignment, struct, is_iterated) in enumerate(entries):
+        if kind.role is Role.POINTER:
+            size = POINTER_NBYTES
+        elif kind is not (TO if openacc else IMPLICIT_TO) or not size == alignment <= _LARGEST_SCALAR:
+            continue
+        is_alone = sum(-nbytes < start - address < size for start, nbytes in spans) == 1
+        # A static variable may have memory set aside on the device.
+        if is_alone and not (struct or is_iterated or table.is_present(address) or images.is_static(address)):
+            found.append(k)
+    return found
+
+
+def pointer_value(table: PresentTable, slot: int, bias: int) -> int:
+    """Return what the pointer at `slot` should hold on the device. With no target there, it is the host's."""
+    return _target(table, slot, bias) or word(slot)
+
+
+def untranslated_pointer(table: PresentTable, scalars: Iterable[Entry]) -> int | None:
+    """Return the value of a scalar that a region gets as it is, though it points into mapped data."""
+    values = (
+        word(e.address) for e in scalars if e.size == POINTER_NBYTES and table.attachment(e.address) is None
+    )
+    return next((value for value in values if table.lookup(section(value, 1)) not in (None, value)), None)
+
+
+def pointers_state(table: PresentTable, entries: Sequence[Entry]) -> list[object]:
+    """Describe what the device has in the entries' pointers and descriptors."""
+    return [
+        _descriptors.get((table, e.address))
+        if e.kind.role is Role.DESCRIPTOR
+        else table.attachment(e.address)
+        for e in entries
+        if e.kind.role is Role.DESCRIPTOR or e.kind.role in _SET_POINTERS
+    ]
+
+
+def are_only_counted(entries: Sequence[Entry]) -> bool:
+    """Tell whether the same entries, with their items still present, would give the same addresses."""
+    return not any(e.is_iterated or (e.kind.role is Role.DATA and not e.size) for e in entries)
+
+
+def _items(entries: Sequence[Entry], openacc: bool) -> dict[int, Item]:
+    """Return the items by the index of their entries. A descriptor's pointer is counted with it."""
+    items = {}
+    for k, entry in enumerate(entries):
+        is_inside = entry.kind.role is Role.POINTER and _descriptor_of(entries, k) is not None
+        if not is_inside and (item := entry.item(openacc)):
+            items[k] = item
+    return items
+
+
+def _new(held: Held, items: dict[int, Item]) -> set[int]:
+    return {k for n, k in enumerate(items) if held.is_new(n)}
+
+
+def _counted_together(table: PresentTable, items: dict[int, Item]) -> Iterator[dict[int, Item]]:
+    """OpenACC counts each variable of a directive. Only absent members of a struct must arrive together."""
+    for struct, run in itertools.groupby(items.items(), lambda pair: pair[1].struct):
+        group = dict(run)
+        if struct and any(table.lookup(item.view) is None for item in group.values()):
+            yield group
+        else:
+            yield from ({k: item} for k, item in group.items())
+
+
+def _descriptor_of(entries: Sequence[Entry], k: int) -> int | None:
+    """Return the index of the descriptor that holds the pointer of entry k."""
+    for j in range(k - 1, -1, -1):
+        entry = entries[j]
+        if entry.kind.role is Role.DESCRIPTOR and 0 <= entries[k].address - entry.address < entry.size:
+            return j
+        if entry.kind.role not in (Role.POINTER, Role.ALWAYS_POINTER):
+            break
+    return None
+
+
+def _target(table: PresentTable, slot: int, bias: int) -> int | None:
+    """Return what the pointer at `slot` should hold on the device, or None if its target is not there."""
+    host = word(slot)
+    start = table.pointee((host + bias) & _WORD) if host else None
+    return None if start is None else (start - bias) & _WORD
+
+
+def _set_pointers(
+    table: PresentTable, entries: Sequence[Entry], items: dict[int, Item], new: set[int], location: str
+) -> list[int]:
+    """Point the device's pointers at the device's data. Return those that the construct's end detaches."""
+    attached = []
+    for k, (_, kind, slot, bias, *_) in enumerate(entries):
+        if kind.role not in _SET_POINTERS:
+            continue
+        old, target = table.attachment(slot), _target(table, slot, bias)
+        descriptor = _descriptor_of(entries, k)
+        if descriptor is not None:
+            # The array may have been allocated anew, or associated with other bounds.
+            has_moved = target is not None and (target != old or descriptor - 1 in new)
+            if descriptor in new or has_moved or kind.role is Role.ALWAYS_POINTER:
+                _note_descriptor(table, entries[descriptor])
+                if descriptor not in new:
+                    table.update([items[descriptor]], location)
+        if kind.role is Role.ATTACH:
+            if attach(table, slot, bias, location):
+                attached.append(slot)
+        elif target is not None or old is None or kind.role is Role.ALWAYS_POINTER:
+            table.attach(slot, target or word(slot), location, counted=False)
+    return attached
+
+
+def _note_descriptor(table: PresentTable, entry: Entry) -> None:
+    if len(_descriptors) >= _MOST_DESCRIPTORS:
+        _descriptors.clear()
+    _descriptors[table, entry.address] = ctypes.string_at(entry.address, entry.size)
+
+
+def _translated(
+    table: PresentTable, entries: Sequence[Entry], k: int, found: dict[int, int], location: str
+) -> int | None:
+    """Return the device address for an entry that is not an item, or None to leave the host's."""
+    position, kind, address, *_ = entries[k]
+    if kind.role is Role.STRUCT:
+        assert position is not None
+        members = (j for j in found if entries[j].struct == position + 1)
+        offsets = (address + found[j] - entries[j].address for j in members)
+        return next(offsets, None) or table.pointee(address)
+    if kind.role not in (Role.USE_DEVICE, Role.DATA, Role.POINTER):
+        return None
+    translated = table.pointee(address)
+    if translated is None and kind.role is Role.USE_DEVICE and kind.present:
+        raise MappingError(
+            f"{location}: cannot give the device address of {address:#x}: it is not mapped.\n"
+            "Map it before 'use_device_ptr', 'use_device_addr' or 'use_device' names it."
+        )
+    return translated

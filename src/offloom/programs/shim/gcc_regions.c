@@ -1,0 +1,150 @@
+/* Runs the host's version of a region as if on a device. libgomp makes its teams, threads and tasks. */
+#include "gcc.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+void GOMP_target_ext(int, void (*)(void *), size_t, void **, size_t *, unsigned short *, unsigned, void **, void **);
+int omp_get_thread_limit(void);
+
+enum { HOST_FALLBACK = -2, THREAD_LIMIT_ARGUMENT = 2 << 8, VALUE_SHIFT = 16 };
+
+/* What the runtime allows the OpenMP region that this thread is running on a device. */
+struct geometry {
+    unsigned teams, team_threads, most_threads;
+};
+static OFFLOOM_THREAD_LOCAL struct geometry geometry;
+
+static bool names_pointer(int kind)
+{
+    return kind == MAP_POINTER || kind == MAP_ALWAYS_POINTER || kind == MAP_POINTER_TO_EMPTY || kind == MAP_ATTACH ||
+           kind == MAP_ATTACH_TO_EMPTY;
+}
+
+/* From GCC 13 on, a firstprivate array's descriptor is named by its place in the array of addresses. */
+static bool names_descriptor(const struct construct *c, size_t k)
+{
+    return (c->kinds[k] & 0xff) == MAP_ATTACH && (uintptr_t)c->addresses[k] - (uintptr_t)c->addresses < 8 * c->count;
+}
+
+void offloom_gcc_copy_addresses(void **to, const struct construct *c)
+{
+    for (size_t k = 0; k < c->count; k++)
+        to[k] = names_descriptor(c, k) ? to + ((void **)c->addresses[k] - c->addresses) : c->addresses[k];
+}
+
+/* The signature holds all that the mapping depends on, and no value that the region merely receives. */
+void offloom_gcc_region(struct construct *c)
+{
+    if (offloom_running_on != OFFLOOM_ON_HOST)
+        offloom_fatal(OFFLOOM_REFUSED, "a region starts another region, as with device(ancestor: 1), and 'offloom run' "
+                                       "does not implement that. Move the inner one out.");
+    size_t nbytes = offsetof(struct construct, addresses) + 4 * sizeof(uint64_t) * c->count;
+    for (size_t k = 0; k < c->count; k++)
+        nbytes += (c->kinds[k] & 0xff) == MAP_DESCRIPTOR ? c->sizes[k] : 0;
+    char signature[nbytes], *end = mempcpy(signature, c, offsetof(struct construct, addresses));
+    for (size_t k = 0; k < c->count; k++) {
+        int kind = c->kinds[k] & 0xff;
+        void *address = c->addresses[k];
+        if (kind == MAP_FIRSTPRIVATE || kind == MAP_FIRSTPRIVATE_INT)
+            continue;
+        uint64_t entry[] = {c->kinds[k], (uintptr_t)address, address ? c->sizes[k] : 0}; /* else it is not set */
+        end = mempcpy(end, entry, sizeof entry);
+        if (address && names_pointer(kind) && !names_descriptor(c, k))
+            end = mempcpy(end, address, sizeof(void *));
+        else if (address && kind == MAP_DESCRIPTOR)
+            end = mempcpy(end, address, c->sizes[k]);
+    }
+    OFFLOOM_CALL_BYTES("gcc.constructs", "region", signature, end - signature, c);
+}
+
+/* What becomes of an address: a word replaces it, or it leads to a copy of its scalar, or to a copy of a word. */
+enum change { REPLACE, COPY, POINT_TO };
+
+/* What the runtime launches. `changes` triples follow: a position in the array, its change, and a word. */
+OFFLOOM_EXPORT void offloom_gcc_run(struct construct *c, void (*region)(void *), size_t teams, size_t team_threads,
+                                    size_t most_threads, size_t changes, ...)
+{
+    void *addresses[c->count + 1];
+    _Alignas(16) char scalars[c->count + 1][16];
+    offloom_gcc_copy_addresses(addresses, c);
+    va_list triples;
+    va_start(triples, changes);
+    while (changes--) {
+        size_t position = va_arg(triples, size_t), change = va_arg(triples, size_t);
+        void *word = va_arg(triples, void *);
+        if (change == COPY)
+            word = memcpy(scalars[position], addresses[position], c->sizes[position]);
+        else if (change == POINT_TO)
+            word = memcpy(scalars[position], &word, sizeof word);
+        addresses[position] = word;
+    }
+    va_end(triples);
+    if (c->is_openacc) {
+        region(addresses);
+        return;
+    }
+
+    /* libgomp's fallback copies what is firstprivate, and makes this an initial thread with no pool of its own. */
+    struct geometry outer = geometry;
+    geometry = (struct geometry){teams, team_threads, most_threads};
+    intptr_t limit = c->asked[1] ? c->asked[1] : LIBGOMP(omp_get_thread_limit)();
+    if (most_threads && (size_t)limit > most_threads)
+        limit = most_threads;
+    void *arguments[] = {most_threads || c->asked[1] ? (void *)(limit << VALUE_SHIFT | THREAD_LIMIT_ARGUMENT) : NULL, NULL};
+    LIBGOMP(GOMP_target_ext)(HOST_FALLBACK, region, c->count, addresses, c->sizes, c->kinds, 0, NULL, arguments);
+    geometry = outer;
+}
+
+static unsigned team_threads(unsigned asked)
+{
+    asked = asked ? asked : geometry.team_threads;
+    return geometry.most_threads && asked > geometry.most_threads ? geometry.most_threads : asked;
+}
+
+OFFLOOM_EXPORT bool GOMP_teams4(unsigned fewest, unsigned most, unsigned threads, bool is_first)
+{
+    if (!most)
+        fewest = most = geometry.teams;
+    return LIBGOMP(GOMP_teams4)(fewest, most, team_threads(threads), is_first);
+}
+
+OFFLOOM_EXPORT void GOMP_teams(unsigned teams, unsigned threads) { LIBGOMP(GOMP_teams)(teams, team_threads(threads)); }
+
+/* The threads of a region are all started within it, and end with it. So they are on its device for life. */
+struct heir {
+    void *(*start)(void *), *argument;
+    int device;
+    struct geometry geometry;
+};
+
+static void *start_heir(void *given)
+{
+    struct heir heir = *(struct heir *)given;
+    free(given);
+    offloom_running_on = heir.device;
+    geometry = heir.geometry;
+    return heir.start(heir.argument);
+}
+
+OFFLOOM_EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*start)(void *),
+                                  void *argument)
+{
+    static __typeof__(pthread_create) *create;
+    if (!create)
+        create = dlsym(RTLD_NEXT, "pthread_create");
+    if (!geometry.most_threads)
+        return create(thread, attributes, start, argument);
+    struct heir *heir = malloc(sizeof *heir);
+    if (!heir)
+        return EAGAIN;
+    *heir = (struct heir){start, argument, offloom_running_on, geometry};
+    int error = create(thread, attributes, start_heir, heir);
+    if (error)
+        free(heir);
+    return error;
+}
