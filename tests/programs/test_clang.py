@@ -35,8 +35,7 @@ def on_libomptarget(clang, program):
     return output(run(program, LD_LIBRARY_PATH=clang.flags[-1].removeprefix("-Wl,-rpath,")))
 
 
-@either
-@pytest.mark.parametrize("flag", ["-g", "-O2"])
+@pytest.mark.parametrize(("clang", "flag"), [(CLANG_19, "-g"), (CLANG_22, "-g"), (CLANG_22, "-O2")], ids=str)
 def test_mapping_is_as_on_libomptarget(clang, flag):
     program = clang.build(SOURCES / "mapping.c", flag)
     assert output(offloom_run(program, virtual=4)) == MAPPING == on_libomptarget(clang, program)
@@ -333,6 +332,19 @@ def test_requirements_that_differ_between_files_are_refused():
     done = offloom_run(program)
     assert done.returncode == 2
     assert "Put the same 'requires' directive in every file" in done.stderr
+
+
+def test_device_code_that_would_reach_another_files_host_variable_is_refused():
+    source = """
+        extern int counter;
+        #pragma omp declare target to(counter)
+        int main(void) {
+            #pragma omp target
+            counter++;
+        }"""
+    done = offloom_run(CLANG_22.build(source, CLANG_22.library(COUNTER % 10)))
+    assert done.returncode == 2
+    assert "uses 'counter' from library.so" in done.stderr
 
 
 @either

@@ -26,7 +26,7 @@ def run(program: str, arguments: list[str], virtual: int | None = None, tool: st
         environment["ASAN_OPTIONS"] = "verify_asan_link_order=0:" + environment.get("ASAN_OPTIONS", "")
     if virtual:
         environment["OFFLOOM_VIRTUAL_DEVICES"] = str(virtual)
-    elif not is_script and not environment.get("OFFLOOM_VIRTUAL_DEVICES", "").strip():
+    elif not is_script and environment.get("OFFLOOM_VIRTUAL_DEVICES", "").strip() in ("", "0"):
         environment["OFFLOOM_VIRTUAL_DEVICES"] = "1"
     if tool:
         environment["OFFLOOM_RUN_TOOL"] = tool

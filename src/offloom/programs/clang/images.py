@@ -24,11 +24,12 @@ _INDIRECT, _REQUIRES = 0x8, 0x10
 _REVERSE_OFFLOAD = 0x2
 _REQUIREMENTS = {0x4: "unified_address", 0x8: "unified_shared_memory"}
 _REFERENCE = "_decl_tgt_ref_ptr"  # ends the name of a pointer through which device code reaches a variable
-_RTLD_DI_LINKMAP = 2
+_RTLD_DI_LINKMAP, _AT_PHDR = 2, 3
 
 # Through a C call, which releases the GIL: a thread that holds the loader's lock may be waiting for it.
 _dlopen = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(("dlopen", native.program))
 _dlsym = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)(("dlsym", native.program))
+_getauxval = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("getauxval", native.program))
 _dlerror = ctypes.CFUNCTYPE(c_char_p)(("dlerror", native.program))
 
 
@@ -43,7 +44,8 @@ class Entry(NamedTuple):
 class Library:
     def __init__(self, descriptor: int) -> None:
         count, images, begin, end = native.words(descriptor, 4)
-        self.name = printable(os.path.basename((native.file_at(descriptor) or ("the program",))[0]))
+        self.file = native.file_at(descriptor)
+        self.name = printable(os.path.basename((self.file or ("the program",))[0]))
         self.entries = _entries(ctypes.string_at(begin, end - begin))
         self.variables = [entry for entry in self.entries if entry.nbytes and not entry.flags & _INDIRECT]
         spans = (native.words(images + 32 * k, 2) for k in range(count & 0xFFFFFFFF))
@@ -126,14 +128,29 @@ class Library:
             if not handle:
                 reason = (_dlerror() or b"").decode(errors="replace").rpartition(f"/{file.fileno()}: ")[2]
                 raise ImageError(f"cannot load the x86-64 image of {self.name}: {printable(reason)}.")
-        link_map = c_void_p()
+        image, link_map = elf.Elf(code), c_void_p()
+        self._check_imports(image, handle)
         native.program.dlinfo(c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(link_map))
         base = native.word(link_map.value or 0)
-        addresses = range(
-            base, base + max(each.address + each.memory_nbytes for each in elf.Elf(code).segments)
-        )
+        addresses = range(base, base + max(each.address + each.memory_nbytes for each in image.segments))
         native.note_code(addresses.start, addresses.stop, device.number)
         return handle, addresses
+
+    def _check_imports(self, image: elf.Elf, handle: int) -> None:
+        """What an image lacks, the loader takes from the host's code, which works on the host's variables."""
+        others = [each for each in list(_libraries.values()) if each is not self and each.variables]
+        if not others:
+            return
+        executable = native.file_at(_getauxval(_AT_PHDR))  # it also holds copies of the C library's variables
+        owners = {each.file: each for each in others if each.file != executable}
+        variables = {variable.address: each for each in others for variable in each.variables}
+        for name in {symbol.name for symbol in image.symbols() if symbol.name and not symbol.section}:
+            address = _dlsym(handle, name.encode()) or 0
+            if owner := variables.get(address) or owners.get(native.file_at(address)):
+                raise Refusal(
+                    f"the device code of {self.name} uses '{printable(name)}' from {owner.name}, and would reach the "
+                    "host's 'declare target' variables through it. Link the two into one file, as a GPU would need."
+                )
 
 
 _loads = itertools.count()
