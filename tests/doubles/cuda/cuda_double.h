@@ -36,7 +36,8 @@
  *   - It never fuses a mul and an add that lack a rounding mode, as the real compiler may.
  *   - It takes some PTX that ptxas refuses, such as an instruction too new for the target.
  *   - Cubins are checked against the device, but not run.
- *   - cuCtxCreate gives the primary context. The linker, and the rest that only GCC asks for, give error 801.
+ *   - cuCtxCreate gives the primary context. The linker checks headers, and empties every kernel. The rest that
+ *     only GCC asks for gives error 801.
  *   - Indirect calls, alloca, bar.arrive, match, 128-bit atomics, .v8 accesses, and packed setp and cvt are
  *     refused with error 218.
  */
