@@ -45,9 +45,9 @@ def diagnose(path: str, other: Machine | None = None) -> Diagnosis:
         machine = replace(other, environment=other.environment | given)
     else:
         machine = machines.examine(gpus_only=True)
-    libgomp = Libgomp(program, machine)
-    judgements = [*libgomp.judge(), *Libomptarget(program, machine).judge()]
-    if fatal := [*linking.fatal(program, machine), *libgomp.fatal()]:
+    runtimes = Libgomp(program, machine), Libomptarget(program, machine)
+    judgements = [judgement for each in runtimes for judgement in each.judge()]
+    if fatal := [*linking.fatal(program, machine), *(check for each in runtimes for check in each.fatal())]:
         judgements = [_aborted(each, fatal[0]) for each in judgements]
     outcomes = [each.outcome for each in judgements] or ["host"]
     outcome = "aborts" if fatal else verdicts.worst(outcomes)

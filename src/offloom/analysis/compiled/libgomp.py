@@ -124,6 +124,15 @@ class Libgomp:
             )
 
     def _obstacles(self, gpu: Gpu, model: Model) -> Iterator[tuple[Outcome, Check]]:
+        if self._program.is_static:
+            message = (
+                "it is static. libgomp's plugin loads a second libgomp and C library into it, and it crashes."
+            )
+            fix, command = (
+                "Link it without -static, or keep it on the host:",
+                "export OMP_TARGET_OFFLOAD=disabled",
+            )
+            yield "aborts", problem("runtime", printable(self._program.path), "static", message, fix, command)
         if gpu.verdict.cause == "prohibited":
             yield "aborts", verdicts.prohibited(gpu)
         for part in self._parts:

@@ -1,5 +1,6 @@
 """What LLVM's libomptarget does. It numbers only the devices that an image fits, and then insists on them."""
 
+import os
 import shlex
 from collections.abc import Iterator
 
@@ -41,6 +42,19 @@ class Libomptarget:
         else:
             outcome = "aborts" if self._machine.target_offload == "mandatory" else "host"
         yield Judgement("libomptarget", "OpenMP", devices, default, outcome, checks)
+
+    def fatal(self) -> Iterator[Check]:
+        """As it starts, it opens libomp by the name that is meant for linking."""
+        own, host = self._program.runtime("libomptarget"), self._program.runtime("libomp")
+        other = own and self._program.search.find("libomp.so", own.path)
+        if host and other and not os.path.samefile(other, host.path) and self._parts:
+            message = (
+                f"libomptarget opens it beside {printable(host.path)}, and aborts with 'OMP: Error #15'."
+            )
+            directory = shlex.quote(os.path.dirname(other))
+            command = f'export LD_LIBRARY_PATH={directory}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
+            fix = "Have both names lead to one file. If the program can use this one:"
+            yield problem("runtime", printable(other), "two-runtimes", message, fix, command)
 
     def _devices(self) -> list[Device]:
         """The numbered ones come first."""
