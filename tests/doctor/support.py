@@ -75,9 +75,10 @@ def clang_for(*isas):
 
 @functools.cache
 def _toolkit():
-    """ptxas, and in place of nvlink, which its wheel lacks, a script that passes the one cubin on."""
+    """ptxas, and in place of nvlink, which its wheel lacks, a script that calls the one cubin linked."""
     script = '#!/bin/sh\nfor last; do :; done\ncp "$last" "$2"\n'
-    folder = BUILDS / "toolkit" / "bin"
+    script += r'printf "\\002" | dd of="$2" bs=1 seek=16 conv=notrunc status=none'  # e_type
+    folder = BUILDS / "cuda-toolkit" / "bin"
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in ("nvlink", script), ("ptxas", f'#!/bin/sh\nexec "{need(build.ptxas)}" "$@"\n'):
         if not (folder / name).exists() or (folder / name).read_text() != text:

@@ -83,9 +83,8 @@ def test_clangs_gpu_images_are_told_apart():
         *(("Clang", "gfx906", "code object", 1), ("Clang", "gfx90a:xnack+", "code object", 1))
     ]
     assert summary(clang_for("sm_80").build(OPENMP)) == [("Clang", "sm_80", "cubin", 1)]
-    assert summary(clang_for("sm_80").build(OPENMP, "-fopenmp-target-jit")) == [
-        ("Clang", "sm_80", "bitcode", 1)
-    ]
+    jit = CLANG_22.with_flags("-O2", "-fopenmp", "-nogpulib", "--offload-arch=gfx906", "-fopenmp-target-jit")
+    assert summary(jit.build(OPENMP)) == [("Clang", "gfx906", "bitcode", 1)]
 
 
 def without_section_table(program, folder):

@@ -45,8 +45,7 @@ class Libomptarget:
 
     def fatal(self) -> Iterator[Check]:
         """As it starts, it opens libomp by the name that is meant for linking."""
-        own, host = self._program.runtime("libomptarget"), self._program.runtime("libomp")
-        other = own and self._program.search.find("libomp.so", own.path)
+        host, other = self._program.runtime("libomp"), self._opens("libomp.so")
         if host and other and not os.path.samefile(other, host.path) and self._parts:
             message = (
                 f"libomptarget opens it beside {printable(host.path)}, and aborts with 'OMP: Error #15'."
@@ -55,6 +54,12 @@ class Libomptarget:
             command = f'export LD_LIBRARY_PATH={directory}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
             fix = "Have both names lead to one file. If the program can use this one:"
             yield problem("runtime", printable(other), "two-runtimes", message, fix, command)
+
+    def _opens(self, name: str) -> str | None:
+        """It opens files through libLLVM, whose search path is the one that counts."""
+        search, own = self._program.search, self._program.runtime("libomptarget")
+        llvm = (each.path for each in search.libraries if each.name.startswith("libLLVM") and each.path)
+        return search.find(name, next(llvm, own.path)) if own else None
 
     def _devices(self) -> list[Device]:
         """The numbered ones come first."""
@@ -91,8 +96,8 @@ class Libomptarget:
             name = _DRIVERS[kind]
             is_wanted = any(image.kind == kind for part in self._parts for image in part.images)
             is_linked = any(each.name.startswith(name) for each in search.libraries)
-            if is_wanted and not is_linked and not search.find(name, runtime.path):
-                real = search.find(f"{name}.1", runtime.path) or f"{name}.1"
+            if is_wanted and not is_linked and not self._opens(name):
+                real = self._opens(f"{name}.1") or f"{name}.1"
                 message = (
                     f"it is not found. libomptarget opens {VENDORS[kind].name}'s driver by this name alone."
                 )
