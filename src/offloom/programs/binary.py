@@ -164,6 +164,13 @@ class Binary:
         names = self._sections[self._names]
         return {self._name(names.offset, names.nbytes, each.name_offset): each for each in self._sections}
 
+    def may_have_section(self, prefix: bytes) -> bool:
+        """Quicker than `sections`, where the answer is usually no."""
+        if self._names >= len(self._sections):
+            return False
+        names = self._sections[self._names]
+        return names.nbytes > _CHUNK_NBYTES or prefix in self.read(names.offset, names.nbytes, "a name")
+
     @cached_property
     def tags(self) -> dict[int, int]:
         """The last value of each tag in the dynamic section."""

@@ -122,6 +122,10 @@ class Held:
                 return False
         return not any(item.always or item.delete for item in self._items)
 
+    def snapshot(self) -> "Held":
+        """Return a copy to read from, which the construct's end does not empty."""
+        return Held(self.addresses, self.boxes, self._items, self._places, self._mappings, self._unit)
+
     def is_mapped(self, k: int) -> bool:
         """Tell whether item k has a device copy. A zero-length section or `no_create` may have none."""
         return not self._places or self._places[k] is not None

@@ -1,6 +1,5 @@
 """GCC's compute and data constructs, of both standards. The shim calls these with a `struct construct`."""
 
-import copy
 import ctypes
 import struct
 import sys
@@ -15,7 +14,9 @@ from offloom.programs.gcc.kinds import Entry, Role
 from offloom.programs.launches import Launch
 from offloom.runtime import acc_devices, geometry
 from offloom.runtime.devices import Device
+from offloom.runtime.events import recordings
 from offloom.runtime.settings import settings
+from offloom.runtime.tasks import pending, unreported
 
 _LAYOUT = struct.Struct("<QQqq3qQQQQQ")
 _POINTER = struct.Struct("<Q").pack
@@ -130,15 +131,28 @@ def _region(signature: bytes, address: int) -> None:
         )
     words = [code, *limits, len(changes), *(word % 2**64 for change in changes for word in change)]
     rest = struct.pack(f"<{len(words)}Q", *words)
-    held = copy.copy(mapped.held)  # which the construct's end will not empty
+    held = mapped.held.snapshot()
     launch = Launch(device, native.location_at(function + 1), location, held, teams, threads)
     if held.outlasts() and maps.are_only_counted(entries):
         if len(_replays) >= _MOST_REPLAYS:
             _replays.clear()
-        repeat = table.repeater(held, location, lambda first: launches.run(launch, _RUN, first + rest))
+        repeat = table.repeater(held, location, _launcher(launch, rest))
         _replays[signature] = _replay(repeat, construct, temporaries)
     launches.run(launch, _RUN, _POINTER(address) + rest)
     mapped.end(location)
+
+
+def _launcher(launch: Launch, rest: bytes) -> Callable[[bytes], None]:
+    """With nobody recording and nothing deferred, all that is left of `launches.run` is the call."""
+    number, count = launches.ON_HOST if launch.device.is_host else launch.device.number, 1 + len(rest) // 8
+
+    def run(first: bytes) -> None:
+        if recordings or pending or unreported:
+            launches.run(launch, _RUN, first + rest)
+        else:
+            launches.invoke(number, _RUN, first + rest, count)
+
+    return run
 
 
 def _replay(

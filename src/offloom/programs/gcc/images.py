@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from offloom.errors import ImageError
 from offloom.location import printable
@@ -9,12 +10,14 @@ from offloom.plugins.locks import fork_safe_lock
 from offloom.programs import native
 from offloom.programs.gcc import modules
 from offloom.programs.gcc.modules import Module, Variable
-from offloom.programs.gcc.twins import Twin
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices
 from offloom.runtime.devices import Device
 from offloom.runtime.mappings import Item
 from offloom.runtime.pointers import section
+
+if TYPE_CHECKING:
+    from offloom.programs.gcc.twins import Twin
 
 _REQUIREMENTS = {
     0x10: "unified_address",
@@ -46,6 +49,8 @@ class _Image:
             twin.release()
 
     def load(self, wanted: Sequence[Module], variables: dict[Variable, Module]) -> None:
+        from offloom.programs.gcc.twins import Twin  # which most programs start without
+
         fresh = {module: Twin(module) for module in wanted if module not in self._twins}
         self._twins |= fresh
         for twin, borrowed in [(twin, twin.link(self.translate)) for twin in fresh.values()]:

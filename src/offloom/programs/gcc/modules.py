@@ -107,7 +107,8 @@ class Module:
         """They are found in the file but read in memory, where they have been relocated."""
         try:
             with binary.opened(self.file) as file:
-                sections = file.sections if self.is_loaded_from(file) else {}
+                has_tables = file.may_have_section(b".gnu.offload_") and self.is_loaded_from(file)
+                sections = file.sections if has_tables else {}
         except ImageError:  # it has no file, like the kernel's own library
             sections = {}
         regions, variables = (
