@@ -144,6 +144,36 @@ def test_a_program_with_no_region_counts_the_devices():
     assert offloom_run(program, virtual=3, OMP_TARGET_OFFLOAD="disabled").returncode == 0
 
 
+def test_threads_share_regions_and_a_child_keeps_the_devices_variables():
+    program = GCC.build("""
+        #include <omp.h>
+        #include <stdio.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        int total;
+        #pragma omp declare target to(total)
+        int main(void) {
+            int wrong = 0;
+            #pragma omp parallel num_threads(4) reduction(+: wrong)
+            for (int round = 0; round < 20; round++) {
+                int own[1] = {0};
+                #pragma omp target data map(own)
+                for (int k = 0; k < 5; k++) {
+                    #pragma omp target
+                    #pragma omp critical
+                    own[0]++, total++;
+                }
+                wrong += own[0] != 5;
+            }
+            int paused = omp_pause_resource(omp_pause_soft, omp_get_initial_device());
+            if (fork()) return wait(NULL) < 0;
+            #pragma omp target update from(total)
+            printf("%d %d %d %d", wrong, total, paused, omp_pause_resource(omp_pause_soft, 9));
+        }
+    """)
+    assert output(offloom_run(program)) == "0 400 0 -1"
+
+
 LIBRARY = """
     #pragma omp declare target
     int level = 7;

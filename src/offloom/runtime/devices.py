@@ -11,8 +11,9 @@ from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime import controls, discovery, stamps
 from offloom.runtime.pool import Pool, format_nbytes
-from offloom.runtime.present import PresentTable, SharedTable
+from offloom.runtime.present import PresentTable
 from offloom.runtime.settings import settings
+from offloom.runtime.shared_table import SharedTable
 
 INITIAL_DEVICE, INVALID_DEVICE = discovery.INITIAL_DEVICE, discovery.INVALID_DEVICE
 

@@ -94,6 +94,23 @@ OFFLOOM_EXPORT int omp_target_disassociate_ptr(const void *host, int device)
     return offloom_python_has_ended() ? 0 : ROUTINE("target_disassociate_ptr", OFFLOOM_CALLER, host, device);
 }
 
+/* The host runtimes number devices in their own way, and know of none of ours. Those keep what they have. */
+OFFLOOM_EXPORT int omp_pause_resource(int kind, int device)
+{
+    int host = omp_get_num_devices(), failed = 0;
+    if (device != host && device != OFFLOOM_ON_HOST)
+        return device < 0 || device > host ? -1 : 0;
+    for (int runtime = 0; runtime < OFFLOOM_HOST_RUNTIMES; runtime++) {
+        int (*pause_all)(int) = offloom_host_function(runtime, "omp_pause_resource_all");
+        failed |= pause_all ? pause_all(kind) : 0;
+    }
+    return failed;
+}
+OFFLOOM_EXPORT int omp_pause_resource_(const int32_t *kind, const int32_t *device)
+{
+    return omp_pause_resource(*kind, *device);
+}
+
 /* The asynchronous forms finish before they return. Waiting for all earlier tasks meets any dependence. */
 static void await_dependences(int count)
 {
