@@ -62,6 +62,7 @@ def test_openacc():
         "declared 6 20 1",
         "queues 2 5 1",
         "members 10 20 30 1",
+        "whole 2 3 0",
         "memory 3 1 0 1",
         "switching 5 3",
     ]

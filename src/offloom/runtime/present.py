@@ -219,6 +219,20 @@ class PresentTable:
             mapping.attached[slot] = Attachment(value, (old.references if old else 0) + counted)
             return True
 
+    def members(self, view: View) -> list[Footprint]:
+        """Return the parts of a run of bytes, in order, if it consists of members that share a block."""
+        with self._lock:
+            if view in self._memo or not (footprint := view.footprint()):
+                return []
+            touched = self._index.overlapping(footprint)
+            if len(touched) < 2 or any(
+                not each.whole or each.whole is not touched[0].whole for each in touched
+            ):
+                return []
+            starts = sorted(max(each.start, footprint.start) for each in touched)
+            is_whole = covers([piece for each in touched for piece in each.pieces], footprint)
+            return list(map(run_of, starts, [*starts[1:], footprint.stop])) if is_whole else []
+
     def attachment(self, slot: int) -> int | None:
         """Return what the pointer at `slot` is attached to, if it is."""
         with self._lock:

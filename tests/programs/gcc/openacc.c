@@ -64,6 +64,18 @@ static void members(void)
     printf("members %d %d %d %d\n", s.x, s.y, data[0], t.p == data);
 }
 
+static void whole_after_members(void)
+{
+    struct { int x, y; } s = {1, 2};
+#pragma acc enter data copyin(s.x, s.y)
+#pragma acc enter data copyin(s)
+#pragma acc serial present(s)
+    s.y += s.x++;
+#pragma acc exit data delete(s.x, s.y)
+#pragma acc exit data copyout(s)
+    printf("whole %d %d %d\n", s.x, s.y, acc_is_present(&s.y, sizeof s.y));
+}
+
 static void memory(void)
 {
     int a[2] = {1, 2}, *copy = acc_malloc(sizeof a), *seen;
@@ -95,4 +107,4 @@ static void switching(void)
     printf("switching %d %d\n", totals[0], totals[1]);
 }
 
-int main(void) { devices(), declared(), queues(), members(), memory(), switching(); }
+int main(void) { devices(), declared(), queues(), members(), whole_after_members(), memory(), switching(); }

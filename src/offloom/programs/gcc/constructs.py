@@ -104,6 +104,8 @@ def _read(address: int) -> _Construct:
         device = launches.select(number, location)
     images.refresh(loads)
     entries = kinds.read(count, addresses, sizes, codes, location)
+    if is_openacc:
+        entries = maps.by_members(device.table, entries)
     return _Construct(location, device, entries, bool(is_openacc), function, asked, addresses, number)
 
 

@@ -86,6 +86,18 @@ def attach(table: PresentTable, slot: int, bias: int, location: str) -> bool:
     return table.attach(slot, pointer_value(table, slot, bias), location)
 
 
+def by_members(table: PresentTable, entries: Sequence[Entry]) -> list[Entry]:
+    """In OpenACC, a struct whose every member is present stands for those, which have their own counts."""
+    result = []
+    for entry in entries:
+        parts = table.members(section(entry.address, entry.size)) if entry.kind.role is Role.DATA else []
+        result += [
+            entry._replace(position=None if k else entry.position, address=start, size=stop - start)
+            for k, (start, stop, _) in enumerate(parts)
+        ] or [entry]
+    return result
+
+
 def temporaries(table: PresentTable, entries: Sequence[Entry], *, openacc: bool) -> list[int]:
     """Return the indices of the entries that a region can take as arguments, with no mapping.
 
