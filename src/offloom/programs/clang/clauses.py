@@ -11,14 +11,13 @@ from offloom.programs.clang import images
 from offloom.programs.refusal import Refusal
 from offloom.runtime.mappings import Item
 from offloom.runtime.pointers import section
-from offloom.runtime.views import View
 
 TO, FROM, ALWAYS, DELETE = 0x1, 0x2, 0x4, 0x8
 POINTER_AND_OBJECT = 0x10  # the base is the address of a pointer, to attach to the object
 PARAMETER, RETURNED, PRIVATE, LITERAL, IMPLICIT = 0x20, 0x40, 0x80, 0x100, 0x200
 CLOSE, PRESENT, HOLD = 0x400, 0x1000, 0x2000
 ATTACH = 0x4000  # the same, but it maps nothing. From Clang 22 on
-STRIDED = 1 << 44  # the start is the address of dimensions, and the size their number
+STRIDED = 1 << 44  # the start is the address of its dimensions
 MEMBER_SHIFT = 48  # above it, the position of the clause for the enclosing struct, from 1
 _UNKNOWN = (1 << MEMBER_SHIFT) - 1 & ~(0x57FF | STRIDED)
 _ALIGNMENT = 64  # the compiler does not say what a type needs. This is enough for any vector
@@ -135,7 +134,7 @@ def _is_within(clause: Clause, start: int, stop: int) -> bool:
 def item(clause: Clause) -> Item:
     kind = clause.type
     return Item(
-        _strided(clause) if kind & STRIDED else section(clause.start, clause.nbytes),
+        section(clause.start, clause.nbytes),
         clause.label,
         kind & TO != 0,
         kind & FROM != 0,
@@ -146,23 +145,3 @@ def item(clause: Clause) -> Item:
         alignment=_ALIGNMENT,
         partial=kind & IMPLICIT != 0,
     )
-
-
-def _strided(clause: Clause) -> View:
-    """Each dimension has a lower bound, a count, and its step in bytes. The last is the element itself."""
-    words = native.words(clause.start, 3 * clause.nbytes)
-    lows, counts, strides, itemsize = words[0:-3:3], words[1:-3:3], words[2:-3:3], words[-1]
-    # A bound counts rows, but only the step times the row's size is given. The clause's text may tell them apart.
-    steps = [bounds.split(":")[2:] for bounds in clause.name.replace(" ", "").rstrip("]").split("][")]
-    rows = strides[:]
-    for k, step in enumerate(steps if len(steps) == len(rows) else ()):
-        if step and step[0].isdecimal() and int(step[0]):
-            rows[k] //= int(step[0])
-        elif step and lows[k] and k < len(rows) - 1:
-            raise Refusal(
-                f"Clang does not pass on where '{clause.name}' starts, since an outer dimension has both a lower "
-                "bound and a step that is not a number. Update from a pointer to its first row."
-            )
-    rows[-1:] = [itemsize]
-    offset = sum(low * row for low, row in zip(lows, rows, strict=True))
-    return View(clause.origin + offset, tuple(counts), tuple(strides), itemsize)

@@ -9,7 +9,7 @@ from typing import Any
 from offloom.errors import ImageError, LaunchError
 from offloom.plugins.locks import fork_safe_lock
 from offloom.programs import launches, native
-from offloom.programs.clang import clauses, images
+from offloom.programs.clang import clauses, images, strides
 from offloom.programs.clang.clauses import (
     ALWAYS,
     ATTACH,
@@ -18,7 +18,6 @@ from offloom.programs.clang.clauses import (
     MEMBER_SHIFT,
     PARAMETER,
     POINTER_AND_OBJECT,
-    PRESENT,
     PRIVATE,
     RETURNED,
     TO,
@@ -124,10 +123,14 @@ def exit_data(caller: int, record: int, number: int, count: int, *arrays: int) -
 
 def update(caller: int, record: int, number: int, count: int, *arrays: int) -> None:
     device, where = _device(caller, record, number)
-    if not device.is_host:
-        parts = [part for clause in clauses.read(where, count, *arrays) for part in clauses.expand(clause)]
-        moving = [part for part in parts if part.type & (TO | FROM | PRESENT) and not part.type & ATTACH]
-        device.table.update(list(map(clauses.item, moving)), where)
+    if device.is_host:
+        return
+    given, items = clauses.read(where, count, *arrays), []
+    for part in (part for clause in given for part in clauses.expand(clause)):
+        if part.type & (TO | FROM) and not part.type & ATTACH:
+            item, view = clauses.item(part), strides.view(part, given, where)
+            items.append(item._replace(view=view) if view else item)
+    device.table.update(items, where)
 
 
 def target(signature: bytes, record: int, arguments: int) -> bool:
