@@ -129,6 +129,23 @@ def test_a_strided_section_starts_at_its_lower_bounds():
     assert output(offloom_run(build(source, "-g"))) == "5 7 13 15 "
 
 
+def test_a_strided_section_of_a_member_or_of_varying_length_is_placed_or_refused():
+    source = r"""
+        struct { long first; int a[5]; } s = {0, {1, 2, 3, 4, 5}};
+        int b[5] = {1, 2, 3, 4, 5}, c[2][2][4];
+        int main(int one, char **words) {
+            #pragma omp target enter data map(to: s, b, c)
+            for (int k = 0; k < 5; k++) s.a[k] = b[k] = 0;
+            #pragma omp target update from(s.a[1:2:3])
+            #pragma omp target update from(b[0:one + 1:2])
+            for (int k = 0; k < 10; k++) printf("%d", k < 5 ? s.a[k] : b[k - 5]);
+            #pragma omp target update from(c[1][0:2][0:2:2])
+        }"""
+    done = offloom_run(build(source, "-g"))
+    assert (done.returncode, done.stdout) == (2, "0200510300")
+    assert "Write each leading subscript" in done.stderr
+
+
 def test_a_mapper_takes_a_long_array():
     program = build(r"""
         typedef struct { int n, unmapped; int *values; } row;

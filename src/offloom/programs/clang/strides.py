@@ -29,6 +29,9 @@ def view(clause: Clause, given: Sequence[Clause], where: str) -> View | None:
             raise _unplaced(clause, where, "Update each member in a directive of its own.")
         return View(given[parent - 1].start, counts, strides, itemsize)
 
+    if len(steps) > len(dimensions):  # subscripts before the first section are left out
+        raise _unplaced(clause, where, "Write each leading subscript [i] as the section [i:1].")
+
     # A bound counts rows, but only the step times the row's size is given. The text may tell them apart.
     rows = [*strides[:-1], itemsize]
     for k, step in enumerate(steps[:-1] if len(steps) == len(rows) else ()):
@@ -43,7 +46,8 @@ def view(clause: Clause, given: Sequence[Clause], where: str) -> View | None:
 def _steps(text: str) -> list[str]:
     """Return the step in each of the brackets that end a clause's text."""
     steps: list[str] = []
-    depth, colons, end = 0, [], 0
+    colons: list[int] = []
+    depth = end = 0
     for at, character in reversed(list(enumerate(text))):
         if not depth and character != "]":
             break
