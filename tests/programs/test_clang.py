@@ -127,6 +127,7 @@ def test_a_strided_section_starts_at_its_lower_bounds():
             for (int k = 0; k < 16; k++) if (m[k / 4][k % 4]) printf("%d ", k);
         }"""
     assert output(offloom_run(build(source, "-g"))) == "5 7 13 15 "
+    assert "warning: without -g" in offloom_run(build(source)).stderr
 
 
 def test_a_strided_section_of_a_member_or_of_varying_length_is_placed_or_refused():

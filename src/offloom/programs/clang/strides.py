@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from offloom.programs import native
 from offloom.programs.clang.clauses import MEMBER_SHIFT, POINTER_AND_OBJECT, STRIDED, Clause
-from offloom.programs.refusal import Refusal
+from offloom.programs.refusal import Refusal, warn_once
 from offloom.runtime.views import View
 
 _MOST_DIMENSIONS = 16
@@ -21,6 +21,8 @@ def view(clause: Clause, given: Sequence[Clause], where: str) -> View | None:
             raise Refusal(f"{where}: Clang has dropped the step of '{clause.name}'. Build it with Clang 22.")
         return None
     dimensions, itemsize = _dimensions(clause, where)
+    if not clause.name:
+        warn_once(where, "without -g, Clang may not say where a strided section lies. Build with -g.")
     lows, counts, strides = zip(*dimensions, strict=True)
     parent = clause.type >> MEMBER_SHIFT
     if parent and not clause.type & POINTER_AND_OBJECT:

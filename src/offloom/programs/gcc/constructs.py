@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import sys
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from offloom.programs import launches, native
 from offloom.programs.gcc import images, kinds, maps
 from offloom.programs.gcc.kinds import Entry, Role
 from offloom.programs.launches import Launch
+from offloom.programs.refusal import warn_once
 from offloom.runtime import acc_devices, geometry
 from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings
@@ -184,10 +184,10 @@ def _check_pointers(construct: _Construct, scalars: list[Entry]) -> None:
     """A virtual device can follow a host's pointer, and the copy back would then undo what it wrote."""
     if pointer := maps.untranslated_pointer(construct.device.table, scalars):
         _warned.add(construct.location)
-        print(
-            f"offloom: {construct.location}: warning: the region gets the host's pointer {pointer:#x}, and not "
-            "its device copy, so it would fault on a GPU. Name the pointer in a clause, as in 'present(p[0:n])'.",
-            file=sys.stderr,
+        warn_once(
+            construct.location,
+            f"the region gets the host's pointer {pointer:#x}, and not its device copy, so it would fault on a GPU. "
+            "Name the pointer in a clause, as in 'present(p[0:n])'.",
         )
 
 
