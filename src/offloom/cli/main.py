@@ -119,6 +119,24 @@ def run(
     entry.run(program, arguments or [], virtual)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def check(
+    program: Annotated[str, typer.Argument(help="A Python script, or a program built by GCC or Clang.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write the findings as JSON.")
+    ] = None,
+) -> None:
+    """Run a program on a virtual device, and report its mapping bugs, races and missing waits."""
+    from offloom.cli import check
+
+    try:
+        is_well = check.run(program, arguments or [], report)
+    except OffloadError as error:
+        _refuse(str(error))
+    raise typer.Exit(Exit.ALL_WELL if is_well else Exit.PROBLEM)
+
+
 def _refuse(message: str) -> NoReturn:
     typer.echo(f"offloom: {message}", err=True)
     raise typer.Exit(Exit.USAGE)

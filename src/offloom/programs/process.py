@@ -1,6 +1,6 @@
 """The start and the end of the runtime in a program under `offloom run`.
 
-A tool is a Python file, named by OFFLOOM_RUN_TOOL, whose `start()` returns the function that reports.
+A tool is a module or a ".py" file, named by OFFLOOM_RUN_TOOL, whose `start()` returns the function that reports.
 The one is called before `main` or the script, and the other at exit or after a fatal error.
 """
 
@@ -28,10 +28,17 @@ def start() -> None:
     if sys.flags.isolated and sys.flags.no_site:  # the shim's own interpreter, whose imports leave no garbage
         gc.set_threshold(20_000)
     if tool := os.environ.get("OFFLOOM_RUN_TOOL"):
+        _reports[os.getpid()] = _load(tool)["start"]()
+        atexit.register(finish)  # for a script: the shim's own interpreter never exits
+
+
+def _load(tool: str) -> dict[str, Callable[[], Callable[[], None]]]:
+    if tool.endswith(".py"):
         import runpy
 
-        _reports[os.getpid()] = runpy.run_path(tool)["start"]()
-        atexit.register(finish)  # for a script: the shim's own interpreter never exits
+        return runpy.run_path(tool)
+    __import__(tool)
+    return vars(sys.modules[tool])
 
 
 def finish() -> None:

@@ -1,0 +1,22 @@
+"""The tool of `offloom check`, which starts in each process of the program. See `programs.process`."""
+
+import sys
+from collections.abc import Callable
+
+from offloom.analysis import journal
+from offloom.analysis.findings import Findings
+
+
+def start() -> Callable[[], None]:
+    findings = Findings(journal.inherited().append)
+    is_python = not (sys.flags.isolated and sys.flags.no_site)  # as the shim's own interpreter is
+    # Each checker's `start(findings)` returns what to call at exit. A script may load compiled code too.
+    endings: list[Callable[[], None]] = []
+    if is_python:
+        findings.examine(())
+
+    def finish() -> None:
+        for ending in endings:
+            ending()
+
+    return finish
