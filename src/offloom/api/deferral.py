@@ -20,6 +20,7 @@ from offloom.runtime import acc_devices, ordering, tasks
 from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
 from offloom.runtime.ordering import Order
+from offloom.runtime.watching import Use
 
 Timing = AbstractContextManager[None]
 NOW: Timing = nullcontext()
@@ -110,16 +111,21 @@ def queue_number(value: Any, location: Location) -> int:
 
 
 def launch(
-    program: Program, what: Launch, scalars: tuple[Any, ...], mappings: Iterable[Hashable], alive: object
+    program: Program,
+    what: Launch,
+    scalars: tuple[Any, ...],
+    mappings: Iterable[Hashable],
+    alive: object,
+    uses: Sequence[Use] = (),
 ) -> Sequence[object]:
     """Runs a kernel once its data has arrived. A deferred one is compiled now, and keeps `alive` so."""
     accesses = ordering.uses(mappings)
     if not ordering.is_deferring():
         tasks.wait(accesses)
-        return program.run(what, scalars)
+        return program.run(what, scalars, uses)
     if what.device and what.device.shares_memory:
         accesses += ordering.in_place(what.backend, (what.views[k] for k in program.accessed), writes=False)
-    ordering.perform(functools.partial(_keeping, alive, program.prepare(what, scalars)), accesses)
+    ordering.perform(functools.partial(_keeping, alive, program.prepare(what, scalars, uses)), accesses)
     return [UNASSIGNED] * len(program.region.outputs)
 
 

@@ -14,7 +14,7 @@ from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
 from offloom.location import Location, callers_line, printable
 from offloom.plugins.signatures import Parameter, Signature
-from offloom.runtime import devices, images, ordering, tasks
+from offloom.runtime import devices, images, ordering, tasks, watching
 from offloom.runtime.devices import Device
 from offloom.runtime.events import emit, recordings
 from offloom.runtime.present import Item
@@ -71,14 +71,18 @@ class Image:
         chosen = devices.select(device, where)
         block, offsets, items = _pack(name, module.signature(name, chosen, where), args, chosen, where)
         function, shape = module.prepare(name, chosen, teams, threads, where)
+
+        def run() -> None:
+            chosen.backend.launch(function, bytes(block), *shape)
+            chosen.backend.wait()  # so that a fault is laid at the door of this launch
+
         held = chosen.table.enter(items, where)
         try:
             tasks.wait(ordering.uses(held.mappings))
             for offset, address in zip(offsets, held.addresses, strict=True):
                 block[offset : offset + 8] = arguments.address(address)
             began = perf_counter()
-            chosen.backend.launch(function, bytes(block), *shape)
-            chosen.backend.wait()  # so that a fault is laid at the door of this launch
+            watching.launch(watching.Run(chosen.number, name, where, *shape, watching.uses(held)), run)
             if recordings:
                 emit("launch", chosen.number, 0, name, where, perf_counter() - began, *shape)
         except BaseException:

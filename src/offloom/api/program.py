@@ -19,8 +19,10 @@ from offloom.frontend.kernel import Translation
 from offloom.frontend.outline import UNASSIGNED
 from offloom.frontend.region import Region
 from offloom.ir import nodes as ir
+from offloom.runtime import devices, watching
 from offloom.runtime.events import recordings
 from offloom.runtime.views import View
+from offloom.runtime.watching import Run, Use, watchers
 
 _REMEMBERED_PLANS = 128
 _RESULTS = int(Report.RESULTS)
@@ -49,7 +51,7 @@ class Result(NamedTuple):
 class Program:
     def __init__(self, region: Region, translation: Translation) -> None:
         self.region, self.kernel, self.fetcher = region, translation.kernel, translation.fetch
-        self.fetch = self.fetcher.fetch
+        self.fetch, self._where = self.fetcher.fetch, str(region.location)
         self._planner = planner = Planner(region, translation)
         self.accessed, self.written = (
             mapped(translation, used) for used in (planner.accessed, planner.written)
@@ -72,21 +74,32 @@ class Program:
             self.cells or reduced.intersection(region.outputs)
         )  # an array's reduction does not
 
-    def run(self, launch: Launch, scalars: tuple[Any, ...], is_transcribed: bool = False) -> Sequence[object]:
-        """Gives the values of the region's outputs, but for those that `with_cells` adds."""
+    def run(
+        self, launch: Launch, scalars: tuple[Any, ...], uses: Sequence[Use] = (), is_transcribed: bool = False
+    ) -> Sequence[object]:
+        """Gives the values of the region's outputs, but for those that `with_cells` adds. `uses` is for watchers."""
         if self._transcript and not is_transcribed:
-            return self._transcript.around(launch, lambda given: self.run(given, scalars, True))
+            return self._transcript.around(launch, lambda given: self.run(given, scalars, uses, True))
         plan = self.plan(launch, scalars)
+        if watchers:
+            number, region = (launch.device or devices.host()).number, self.region
+            run = Run(number, region.source.name, self._where, plan.teams, plan.threads, uses, self, launch)
+            return watching.launch(run, functools.partial(self._run, launch, plan, scalars))
+        return self._run(launch, plan, scalars) if plan.copies else self._launch(launch, plan, scalars)
+
+    def _run(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
         if plan.copies:
             return self.with_copies(
                 launch, plan, lambda copies: self._launch(launch, plan, (*scalars, *copies))
             )
         return self._launch(launch, plan, scalars)
 
-    def prepare(self, launch: Launch, scalars: tuple[Any, ...]) -> Callable[[], object]:
+    def prepare(
+        self, launch: Launch, scalars: tuple[Any, ...], uses: Sequence[Use] = ()
+    ) -> Callable[[], object]:
         """Compiles and plans now, and gives the `run` to be called later."""
         self.plan(self._transcript.rehearsal(launch) if self._transcript else launch, scalars)
-        return functools.partial(self.run, launch, scalars)
+        return functools.partial(self.run, launch, scalars, uses)
 
     def plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
         key = launch, self._deciding(scalars)

@@ -22,6 +22,7 @@ from offloom.runtime.geometry import Request
 from offloom.runtime.present import Held, Item
 from offloom.runtime.tasks import pending, unreported
 from offloom.runtime.views import View
+from offloom.runtime.watching import Use, watchers
 
 if TYPE_CHECKING:
     from offloom.api.shortcuts import Shortcuts
@@ -113,10 +114,11 @@ class Runner:
         try:
             views, sections = _on_device(views, items, places, held)
             launch = _new(Launch, (device.backend, device, views, sections, request, lanes))
+            uses = _uses(program, places, held) if watchers else ()
             if self._is_ordered or pending or unreported:
-                outputs = deferral.launch(program, launch, scalars, held.mappings, arrays)
+                outputs = deferral.launch(program, launch, scalars, held.mappings, arrays, uses)
             else:
-                outputs = program.run(launch, scalars)
+                outputs = program.run(launch, scalars, uses)
                 if held.outlasts():
                     self._learn(program, call, launch, held)
         except BaseException:
@@ -235,6 +237,14 @@ def _items(
             modifiers = True, False, present, False, optional, construct.is_openacc  # from `implicit` on
             items.append(Item(views[k], names[k], *moves, array, readonly, *modifiers))
     return items, places
+
+
+def _uses(program: Program, places: _Places, held: Held) -> list[Use]:
+    uses = [_new(Use, (item, place, False, False, ())) for item, place in held.members()]
+    for k, j, _ in places:
+        item, place, _, is_written, arrays = uses[j]
+        uses[j] = _new(Use, (item, place, True, is_written or k in program.written, (*arrays, k)))
+    return uses
 
 
 def _on_device(

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from offloom.programs import native
 from offloom.programs.refusal import Refusal
-from offloom.runtime import devices, ordering
+from offloom.runtime import devices, ordering, watching
 from offloom.runtime.devices import Device
 from offloom.runtime.events import emit, recordings
 from offloom.runtime.mappings import Held
+from offloom.runtime.watching import Run, watchers
 
 # Takes the device's number, the function, its arguments packed as 64-bit words, and their count.
 invoke: Callable[[int, int, bytes, int], None] = native.program.offloom_invoke
@@ -55,15 +56,30 @@ def run(launch: Launch, function: int, arguments: bytes) -> None:
 def _run(launch: Launch, function: int, arguments: bytes) -> None:
     device, held = launch.device, launch.held
     began = perf_counter() if recordings else 0.0
-    invoke(ON_HOST if device.is_host else device.number, function, arguments, len(arguments) // 8)
+    number = ON_HOST if device.is_host else device.number
+    if watchers:
+        watching.launch(_described(launch), partial(invoke, number, function, arguments, len(arguments) // 8))
+    else:
+        invoke(number, function, arguments, len(arguments) // 8)
     for mapping in held.mappings if held else ():
         mapping.filled = True  # nothing says which of them it wrote
     if began:
-        note(launch, perf_counter() - began)
+        _emit(launch, perf_counter() - began)
 
 
-def note(launch: Launch, seconds: float = 0.0) -> None:
-    """Record a launch. A region that the program runs on the host by itself cannot be timed."""
+def note(launch: Launch) -> None:
+    """Record a region that the program runs on the host by itself, which cannot be timed."""
+    if watchers:
+        watching.launch(_described(launch), lambda: None)
+    _emit(launch, 0.0)
+
+
+def _described(launch: Launch) -> Run:
+    device, name, location, held, teams, threads = launch
+    return Run(device.number, name, location, teams, threads, watching.uses(held), None, launch)
+
+
+def _emit(launch: Launch, seconds: float) -> None:
     device, name, location, _, teams, threads = launch
     if recordings:
         emit("launch", device.number, 0, name, location, seconds, teams, threads)

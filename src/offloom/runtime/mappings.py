@@ -115,6 +115,10 @@ class Held:
     def mappings(self) -> Collection[Mapping]:
         return self._mappings
 
+    def members(self) -> Iterable[tuple[Item, Place | None]]:
+        """Return each item with its place."""
+        return zip(self._items, self._places or [None] * len(self._items), strict=True)
+
     def outlasts(self) -> bool:
         """Tell whether the construct only counts: all is present without it, and it moves nothing."""
         for place in self._places:

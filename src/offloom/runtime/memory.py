@@ -9,12 +9,13 @@ from time import perf_counter
 from typing import NamedTuple
 
 from offloom.errors import MappingError
-from offloom.runtime import devices, ordering, tasks
+from offloom.runtime import devices, ordering, tasks, watching
 from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
 from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item
 from offloom.runtime.views import View
+from offloom.runtime.watching import Copy, watchers
 
 _STAGING_NBYTES = 16 << 20
 
@@ -37,6 +38,8 @@ def allocate(device: Device, nbytes: int, location: str, name: str = "") -> int:
     began = perf_counter()
     address = device.allocate(nbytes)
     _emit("alloc", device, nbytes, name or address, location, began)
+    for watcher in watchers:
+        watcher.allocated(device.number, address, nbytes, name, location)
     return address
 
 
@@ -50,6 +53,8 @@ def free(device: Device, address: int, location: str, name: str = "") -> None:
                 f"{location}: cannot free {address:#x} on device {device.number}: it is the copy of '{user.name}' "
                 f"since {user.location}. Call {undo} first."
             )
+        for watcher in watchers if nbytes else ():
+            watcher.freeing(device.number, address, nbytes, location)
         device.free(address)
         _emit("free", device, nbytes, name or address, location, began)
 
@@ -220,13 +225,21 @@ def _owner(device: Device, address: int) -> Device | None:
 
 def _to_device(device: Device, target: int, source: int, nbytes: int, location: str, name: str = "") -> None:
     began = perf_counter()
-    device.backend.copy_to_device(target, source, nbytes)
+    if watchers:
+        what = Copy(device.number, True, "routine", name, location, nbytes, source, target)
+        watching.copy(what, partial(device.backend.copy_to_device, target, source, nbytes))
+    else:
+        device.backend.copy_to_device(target, source, nbytes)
     _emit("to_device", device, nbytes, name or target, location, began)
 
 
 def _from_device(device: Device, target: int, source: int, nbytes: int, location: str) -> None:
     began = perf_counter()
-    device.backend.copy_to_host(target, source, nbytes)
+    if watchers:
+        what = Copy(device.number, False, "routine", "", location, nbytes, target, source)
+        watching.copy(what, partial(device.backend.copy_to_host, target, source, nbytes))
+    else:
+        device.backend.copy_to_host(target, source, nbytes)
     _emit("from_device", device, nbytes, source, location, began)
 
 

@@ -27,6 +27,7 @@ from offloom.runtime.pointers import POINTER_NBYTES, Attachment, run_of, section
 from offloom.runtime.pool import Pool
 from offloom.runtime.transfers import Transfers
 from offloom.runtime.views import Box, Footprint, View, box_of, covers
+from offloom.runtime.watching import watchers
 
 __all__ = ["Held", "Item", "PresentTable"]
 
@@ -83,6 +84,8 @@ class PresentTable:
             try:
                 for mapping in counts:
                     mapping.count += unit
+                if watchers:
+                    self._transfers.tell_skipped(held.members(), location, to_device=True)
             except BaseException:
                 self._set_counts(counts, location)
                 raise
@@ -107,6 +110,10 @@ class PresentTable:
                 else:
                     for mapping in mappings:
                         mapping.count -= unit
+                    if watchers and copy_back:
+                        self._transfers.tell_skipped(
+                            zip(items, places, strict=True), location, to_device=False
+                        )
                     return
 
             places = [self._follow(place) for place in places]
@@ -138,6 +145,8 @@ class PresentTable:
                     mapping.count += unit
             succeeded = False
             try:
+                if watchers:
+                    self._transfers.tell_skipped(zip(items, places, strict=True), location, to_device=True)
                 result = body(argument)
                 succeeded = True
                 return result
@@ -152,6 +161,10 @@ class PresentTable:
                     else:
                         for mapping in mappings:
                             mapping.count -= unit
+                        if watchers and succeeded:
+                            self._transfers.tell_skipped(
+                                zip(items, places, strict=True), location, to_device=False
+                            )
 
         return repeat
 
@@ -175,9 +188,9 @@ class PresentTable:
             places = [self._resolve(item, "update", location) for item in items]
             for item, place in zip(items, places, strict=True):
                 if place and item.to_device:
-                    self._transfers.copy("to_device", item, place, location)
+                    self._transfers.copy("to_device", "update", item, place, location)
                 if place and item.from_device and not item.readonly:
-                    self._transfers.copy("from_device", item, place, location)
+                    self._transfers.copy("from_device", "update", item, place, location)
 
     def lookup(self, view: View) -> int | None:
         """Return the device address of a view that is wholly present. An empty one keeps its own."""
@@ -268,6 +281,7 @@ class PresentTable:
             mapping = Mapping([(item, footprint)], location)
             mapping.offset, mapping.count, mapping.filled = address - mapping.start, ASSOCIATED, True
             self._insert(mapping)
+            self._transfers.tell_mapped(mapping, [(item, Place(mapping, footprint))], location)
 
     def undeclare(self, view: View, location: str) -> None:
         """Forget a variable whose image is being unloaded."""
@@ -313,6 +327,7 @@ class PresentTable:
                 )
             self._associations[mapping.start] = mapping
             self._insert(mapping)
+            self._transfers.tell_mapped(mapping, [(item, Place(mapping, footprint))], location)
 
     def disassociate(self, address: int, location: str) -> None:
         """End the association that starts at a host address. Nothing is copied or freed."""
@@ -360,9 +375,13 @@ class PresentTable:
         try:
             for mapping in fresh:
                 self._allocate(mapping, location)
+                if watchers:
+                    self._transfers.tell_mapped(mapping, zip(items, places, strict=True), location)
             for item, place in zip(items, places, strict=True):
                 if place and item.to_device and (item.always or not place.mapping.count):
-                    self._transfers.copy("to_device", item, place, location)
+                    self._transfers.copy("to_device", "enter", item, place, location)
+                elif watchers:
+                    self._transfers.tell_skipped([(item, place)], location, to_device=True)
             for mapping in fresh:
                 self._insert(mapping)
             addresses = []
@@ -491,6 +510,8 @@ class PresentTable:
         if self._associations.get(mapping.start) is mapping:
             del self._associations[mapping.start]
         try:
+            if watchers and mapping.offset:
+                self._transfers.tell_unmapping(mapping, location)
             if mapping.block:
                 self._transfers.free(mapping, location)
             elif whole := mapping.whole:
@@ -514,7 +535,9 @@ class PresentTable:
                 and not item.readonly
                 and (item.always or not counts[place.mapping])
             ):
-                self._transfers.copy("from_device", item, place, location, is_last=not counts[place.mapping])
+                self._transfers.copy("from_device", "exit", item, place, location, not counts[place.mapping])
+            elif watchers:
+                self._transfers.tell_skipped([(item, place)], location, to_device=False)
 
 
 def _box(item: Item, place: Place | None) -> Box | None:

@@ -71,6 +71,13 @@ unreported: dict[Failure, None] = {}
 unsettled: set[Backend] = set()
 
 
+class _Running(threading.local):
+    task: Task | None = None
+
+
+running = _Running()  # what this thread is doing, if it is a worker
+
+
 class _Crew:
     """The workers of one device."""
 
@@ -206,6 +213,7 @@ class _Scheduler:
 def _run(task: Task) -> BaseException | None:
     """The action, and the arrays that it keeps alive, are let go here: outside the scheduler's lock."""
     action, task.action = task.action, None
+    running.task = task
     try:
         if action and not (task.spoiled_by and task.on_failure is AfterFailure.SKIP):
             if task.backend in unsettled:
@@ -213,6 +221,8 @@ def _run(task: Task) -> BaseException | None:
             action()
     except BaseException as error:
         return error.with_traceback(None)  # whose frames are ours, and hold the arrays
+    finally:
+        running.task = None
     return None
 
 

@@ -1,16 +1,17 @@
 """The copies and frees that the present table decides on. They may run later, on a worker, without its lock."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from time import perf_counter
 
 from offloom.plugins.base import Backend
-from offloom.runtime import ordering
+from offloom.runtime import ordering, watching
 from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item, Mapping, Place
-from offloom.runtime.pointers import POINTER_NBYTES, rows_around
+from offloom.runtime.pointers import POINTER_NBYTES, rows_around, run_of
 from offloom.runtime.pool import Pool
+from offloom.runtime.watching import Cause, Copy, watchers
 
 # A GPU's copy engine is slow on short rows. It is quicker to send them with the gaps between them.
 _MAX_SPARSENESS = 8
@@ -22,7 +23,13 @@ class Transfers:
         self._number, self._backend, self._pool = number, backend, pool
 
     def copy(
-        self, direction: EventKind, item: Item, place: Place, location: str, is_last: bool = False
+        self,
+        direction: EventKind,
+        cause: Cause,
+        item: Item,
+        place: Place,
+        location: str,
+        is_last: bool = False,
     ) -> None:
         """`is_last` says that the mapping ends with this. Attached pointers keep their values on both sides."""
         if not item.view.itemsize:  # a zero-length section
@@ -30,16 +37,56 @@ class Transfers:
         mapping, to_device = place.mapping, direction == "to_device"
         mapping.filled |= to_device
         slots = _attached_within(place) if mapping.attached else ()
-        if ordering.is_quiet():
+        if ordering.is_quiet() and not watchers:
             self._copy(direction, item, place, slots, location)
             return
         action = partial(self._copy, direction, item, place, slots, location)  # keeps the owner alive
+        if watchers:
+            action = partial(watching.copy, self._described(to_device, cause, item, place, location), action)
+            if ordering.is_quiet():
+                action()
+                return
         is_final = is_last or not mapping.count
         ordering.copy(action, mapping, place.footprint, to_device=to_device, is_final=is_final)
 
     def set_pointer(self, mapping: Mapping, slot: int, value: int, location: str) -> None:
         """Store to the device's copy of the pointer whose host address is `slot`."""
-        ordering.perform(partial(self._set_pointer, mapping, slot, value, location), ordering.uses([mapping]))
+        action = partial(self._set_pointer, mapping, slot, value, location)
+        if watchers:
+            name, place = f"pointer in {mapping.name}", Place(mapping, run_of(slot, slot + POINTER_NBYTES))
+            where = POINTER_NBYTES, slot, slot + mapping.offset, None, place
+            action = partial(
+                watching.copy, Copy(self._number, True, "pointer", name, location, *where), action
+            )
+        ordering.perform(action, ordering.uses([mapping]))
+
+    def tell_mapped(
+        self, mapping: Mapping, members: Iterable[tuple[Item, Place | None]], location: str
+    ) -> None:
+        own = [(item, place) for item, place in members if place and place.mapping is mapping]
+        for watcher in watchers:
+            watcher.mapped(self._number, mapping, own, location)
+
+    def tell_skipped(
+        self, members: Iterable[tuple[Item, Place | None]], location: str, *, to_device: bool
+    ) -> None:
+        """Tell the watchers of those items that would have been copied this way."""
+        for item, place in members:
+            if (
+                place
+                and item.view.itemsize
+                and (item.to_device if to_device else item.from_device and not item.readonly)
+            ):
+                copy = self._described(to_device, "enter" if to_device else "exit", item, place, location)
+                for watcher in watchers:
+                    watcher.skipped(copy)
+
+    def tell_unmapping(self, mapping: Mapping, location: str) -> None:
+        def tell(alive: object) -> None:
+            for watcher in watchers:
+                watcher.unmapping(self._number, mapping, location)
+
+        ordering.release(partial(tell, mapping.owners.copy()), mapping, self._backend, 0, location)
 
     def free(self, mapping: Mapping, location: str) -> None:
         if ordering.is_quiet():
@@ -51,6 +98,11 @@ class Transfers:
 
     def emit(self, kind: EventKind, nbytes: int, name: str, location: str, began: float) -> None:
         emit(kind, self._number, nbytes, name, location, perf_counter() - began)
+
+    def _described(self, to_device: bool, cause: Cause, item: Item, place: Place, location: str) -> Copy:
+        footprint = place.footprint
+        where = footprint.nbytes, footprint.start, footprint.start + place.mapping.offset
+        return Copy(self._number, to_device, cause, item.name, location, *where, item, place)
 
     def _set_pointer(self, mapping: Mapping, slot: int, value: int, location: str) -> None:
         began = perf_counter() if recordings else 0.0

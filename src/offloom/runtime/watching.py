@@ -1,0 +1,158 @@
+"""How a tool follows the runtime, in more detail than the public events give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+
+from offloom.runtime import tasks
+from offloom.runtime.events import recordings
+from offloom.runtime.mappings import Held, Item, Mapping, Place
+
+if TYPE_CHECKING:
+    from offloom.runtime.event import Event
+
+NOWAIT = -1  # the queue of OpenMP's deferred work
+
+# The start or the end of a construct, `update`, a routine such as `omp_target_memcpy`, or an attachment.
+Cause = Literal["enter", "exit", "update", "routine", "pointer"]
+_T = TypeVar("_T")
+
+
+class Copy(NamedTuple):
+    """A copy between the host and the device with that number. Both addresses are of its lowest byte."""
+
+    device: int
+    to_device: bool
+    cause: Cause
+    name: str
+    location: str
+    nbytes: int
+    host_address: int  # a pointer's value comes from elsewhere, and a routine may use a buffer of its own
+    device_address: int
+    item: Item | None = None  # None for a routine or a pointer
+    place: Place | None = None  # None for a routine. Its footprint has the bytes, which may be strided
+
+
+class Use(NamedTuple):
+    """An item that a launch holds. Nothing says what a compiled region does, so there the flags are None."""
+
+    item: Item
+    place: Place | None  # None if it has no device copy
+    is_accessed: bool | None = None
+    is_written: bool | None = None
+    arrays: tuple[int, ...] = ()  # the positions of the Python kernel's arrays that it stands for
+
+
+class Run(NamedTuple):
+    """One launch, on the device with that number."""
+
+    device: int
+    name: str
+    location: str
+    teams: int | None
+    threads: int | None
+    uses: Sequence[Use]
+    program: object = None  # the `Program` of a Python region
+    launch: object = None  # the door's own `Launch`
+
+
+class Watcher:
+    """Override what you need, and call `watch`.
+
+    A method is called when its step really happens: for deferred work that is on a worker, where `queue()`
+    says whose it is. Only `mapped` and `skipped` are always called at the directive. A present table's lock
+    may be held, or be waited for, so a method must not use a table. Times are in seconds.
+    """
+
+    def mapped(
+        self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
+    ) -> None:
+        """A mapping has memory, and no copy yet. If it is declared or associated, its count is ASSOCIATED."""
+
+    def unmapping(self, device: int, mapping: Mapping, location: str) -> None:
+        """A mapping has had its last copy back, and is about to lose its memory."""
+
+    def allocated(self, device: int, address: int, nbytes: int, name: str, location: str) -> None:
+        """A routine such as `omp_target_alloc` has made a block."""
+
+    def freeing(self, device: int, address: int, nbytes: int, location: str) -> None:
+        """Such a block is about to be freed."""
+
+    def copying(self, copy: Copy) -> None:
+        """A copy is about to be done."""
+
+    def copied(self, copy: Copy, seconds: float) -> None:
+        """It has been done."""
+
+    def skipped(self, copy: Copy) -> None:
+        """A clause, perhaps an implicit one, copied nothing: the data was present, or is still referenced."""
+
+    def launching(self, run: Run) -> None:
+        """A region is about to run."""
+
+    def launched(self, run: Run, seconds: float, error: BaseException | None) -> None:
+        """It has run, or failed."""
+
+    def event(self, event: Event) -> None:
+        """What `offloom.record` would list."""
+
+
+# Hot paths test this before they do anything for a watcher.
+watchers: list[Watcher] = []
+
+
+def watch(watcher: Watcher) -> None:
+    """Start telling a watcher. It counts as an open recording, so the launcher stands aside."""
+    watchers.append(watcher)
+    recordings.append(watcher.event)
+
+
+def unwatch(watcher: Watcher) -> None:
+    recordings.remove(watcher.event)
+    watchers.remove(watcher)
+
+
+def queue() -> int | None:
+    """Return the OpenACC queue of the step that this thread is doing, NOWAIT, or None if it is not deferred."""
+    task = tasks.running.task
+    if task is None:
+        return None
+    is_queued = isinstance(task.owner, tuple) and task.owner[0] is task.backend
+    return task.owner[1].start if is_queued else NOWAIT  # type: ignore[index]
+
+
+def uses(held: Held | None) -> list[Use]:
+    """Return the items of a launch of which nothing more is known."""
+    return [Use(item, place) for item, place in held.members()] if held else []
+
+
+def copy(what: Copy, action: Callable[[], object]) -> None:
+    """Do a copy before the watchers' eyes."""
+    for watcher in watchers:
+        watcher.copying(what)
+    began = perf_counter()
+    action()
+    seconds = perf_counter() - began
+    for watcher in watchers:
+        watcher.copied(what, seconds)
+
+
+def launch(run: Run, action: Callable[[], _T]) -> _T:
+    """Do a launch before the watchers' eyes."""
+    for watcher in watchers:
+        watcher.launching(run)
+    began = perf_counter()
+    try:
+        result = action()
+    except BaseException as error:
+        launched(run, perf_counter() - began, error)
+        raise
+    launched(run, perf_counter() - began, None)
+    return result
+
+
+def launched(run: Run, seconds: float, error: BaseException | None) -> None:
+    for watcher in watchers:
+        watcher.launched(run, seconds, error)
