@@ -38,7 +38,11 @@ def on_libomptarget(clang, program):
 @pytest.mark.parametrize(("clang", "flag"), [(CLANG_19, "-g"), (CLANG_22, "-g"), (CLANG_22, "-O2")], ids=str)
 def test_mapping_is_as_on_libomptarget(clang, flag):
     program = clang.build(SOURCES / "mapping.c", flag)
-    assert output(offloom_run(program, virtual=4)) == MAPPING == on_libomptarget(clang, program)
+    done = offloom_run(program, virtual=4)
+    assert (done.returncode, done.stdout) == (0, MAPPING)
+    assert on_libomptarget(clang, program) == MAPPING
+    warnings = ["without -g" in line for line in done.stderr.splitlines()]  # of its strided update
+    assert warnings == [True] * (flag != "-g")
 
 
 @pytest.mark.parametrize("clang", [CLANGXX_19, CLANGXX_22], ids=str)
