@@ -8,6 +8,9 @@ from ctypes import c_char_p, c_int, c_uint64, c_void_p
 from offloom.location import printable
 
 program = ctypes.CDLL(None)  # with the shim, and the C library
+# For `sources`: the file, as a path or its contents, of each device's copy of code; and what `location_at` stood for.
+copies: dict[range, str | bytes] = {}
+stand_ins: dict[str, int] = {}
 
 
 class _Whereabouts(ctypes.Structure):
@@ -50,7 +53,9 @@ def symbol_at(address: int) -> str | None:
 def location_at(address: int) -> str:
     """Stand in for "file:line" where only a return address is known, in the terms that addr2line takes."""
     path, base = file_at(address) or ("", 0)
-    return f"{printable(os.path.basename(path))}+{address - 1 - base:#x}"
+    location = f"{printable(os.path.basename(path))}+{address - 1 - base:#x}"
+    stand_ins[location] = address - 1
+    return location
 
 
 def note_code(start: int, stop: int, device: int) -> None:

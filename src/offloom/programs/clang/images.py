@@ -134,6 +134,7 @@ class Library:
         base = native.word(link_map.value or 0)
         addresses = range(base, base + max(each.address + each.memory_nbytes for each in image.segments))
         native.note_code(addresses.start, addresses.stop, device.number)
+        native.copies[addresses] = code
         return handle, addresses
 
     def _check_imports(self, image: elf.Elf, handle: int) -> None:
