@@ -16,17 +16,17 @@ COMMAND = [sys.executable, "-c", "from offloom.cli.entry import main; main()", "
 MOST_ADDED_SECONDS, MOST_REGION_SECONDS = 0.08, 10e-6
 
 
-def contestants(folder: str) -> dict[str, list[str]]:
+def contestants(folder: str, source: Path = SOURCE) -> dict[str, list[str]]:
     """The command for each, of those whose compiler is installed."""
     found = {}
     if clang := shutil.which("clang-22") or shutil.which("clang"):
         libraries, program = Path(clang).resolve().parents[1] / "lib", f"{folder}/clang"
         flags = ["-fopenmp-targets=x86_64-pc-linux-gnu", f"-Wl,-rpath,{libraries}"]
-        subprocess.run([clang, "-O2", "-fopenmp", *flags, SOURCE, "-o", program], check=True)
+        subprocess.run([clang, "-O2", "-fopenmp", *flags, source, "-o", program], check=True)
         found |= {"libomptarget": [program], "offloom, Clang": [*COMMAND, program]}
     if shutil.which("gcc"):
         program = f"{folder}/gcc"
-        subprocess.run(["gcc", "-O2", "-fopenmp", "-foffload=disable", SOURCE, "-o", program], check=True)
+        subprocess.run(["gcc", "-O2", "-fopenmp", "-foffload=disable", source, "-o", program], check=True)
         found["offloom, GCC"] = [*COMMAND, program]
     return found
 
@@ -74,13 +74,13 @@ def main() -> None:
             # Clang's program would have loaded libomptarget. GCC's starts in no time on its own.
             added = whole - (best["libomptarget"][0] if "Clang" in who else 0)
             print(
-                f"{who}: adds {1e3 * added:.0f} ms at start ({_verdict(added, MOST_ADDED_SECONDS)} 80 ms), ",
+                f"{who}: adds {1e3 * added:.0f} ms at start ({verdict(added, MOST_ADDED_SECONDS)} 80 ms), ",
                 end="",
             )
-            print(f"{1e6 * present:.1f} µs a region ({_verdict(present, MOST_REGION_SECONDS)} 10 µs)")
+            print(f"{1e6 * present:.1f} µs a region ({verdict(present, MOST_REGION_SECONDS)} 10 µs)")
 
 
-def _verdict(figure: float, most: float) -> str:
+def verdict(figure: float, most: float) -> str:
     return "within" if figure <= most else "MISSES"
 
 

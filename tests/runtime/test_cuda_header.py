@@ -22,6 +22,9 @@ def same_type(c_type, ours):
     """Yield facts that hold if a C type is passed as the ctypes one is."""
     yield f"sizeof({c_type}) == {ctypes.sizeof(ours)}"
     pointee = None if isinstance(ours._type_, str) else ours._type_
+    if ours is ctypes.c_float:
+        yield f"__builtin_types_compatible_p({c_type}, float)"
+        return
     is_pointer = pointee or ours in (ctypes.c_void_p, ctypes.c_char_p)
     yield f"{'IS_POINTER' if is_pointer else 'IS_INTEGER'}({c_type})"
     if "CUuuid" in c_type:

@@ -154,6 +154,17 @@ def test_more_launches_than_the_queue_holds_keep_their_arguments(rocr):
     assert double.calls("hsa_signal_create") == 2  # the queue's, and one buffer's
 
 
+def test_a_timed_launch_gives_the_gpus_own_measure(rocr):
+    double = rocr()
+    gpu = double.gpu
+    play_store(double)
+    store, address = gpu.load(code_object(), "store"), gpu.allocate(4)
+    gpu.launch(store, struct.pack("Qi", address, 1), 9, 9)
+    seconds = [gpu.launch_timed(store, struct.pack("Qi", address, teams), teams, 64) for teams in (1000, 3)]
+    assert seconds == [0.064, 0.000192]  # the double's rule is a microsecond for each thread
+    assert read_words(gpu, address, 1) == [3]
+
+
 def test_large_arguments_wait_for_room(rocr):
     double = rocr()
     gpu, arguments = double.gpu, bytes(range(250)) * 12

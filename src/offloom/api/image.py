@@ -73,7 +73,7 @@ class Image:
         function, shape = module.prepare(name, chosen, teams, threads, where)
 
         def run() -> None:
-            chosen.backend.launch(function, bytes(block), *shape)
+            watching.start_kernel(chosen.backend, function, bytes(block), *shape)
             chosen.backend.wait()  # so that a fault is laid at the door of this launch
 
         held = chosen.table.enter(items, where)

@@ -25,6 +25,7 @@ from offloom.runtime.devices import Device
 from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.geometry import Geometry, Request, Work
 from offloom.runtime.views import View
+from offloom.runtime.watching import watchers
 
 _MAX_VARIANTS = 16  # past this, new launches get fully checked code and not a variant of their own
 
@@ -213,6 +214,9 @@ class Planner:
         self._variants[launch.backend, facts] = variant
         if image.built and recordings:
             record("compile", self.region, launch, began)
+        for watcher in watchers if image.built else ():
+            number, region = (launch.device or devices.host()).number, self.region
+            watcher.compiled(number, region.source.name, str(region.location), perf_counter() - began)
         return variant
 
 

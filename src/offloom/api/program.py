@@ -82,10 +82,12 @@ class Program:
             return self._transcript.around(launch, lambda given: self.run(given, scalars, uses, True))
         plan = self.plan(launch, scalars)
         if watchers:
-            number, region = (launch.device or devices.host()).number, self.region
-            run = Run(number, region.source.name, self._where, plan.teams, plan.threads, uses, self, launch)
-            return watching.launch(run, functools.partial(self._run, launch, plan, scalars))
+            return watching.launch(self.described(launch, plan, uses), self._run, launch, plan, scalars)
         return self._run(launch, plan, scalars) if plan.copies else self._launch(launch, plan, scalars)
+
+    def described(self, launch: Launch, plan: Plan, uses: Sequence[Use]) -> Run:
+        number, name = (launch.device or devices.host()).number, self.region.source.name
+        return Run(number, name, self._where, plan.teams, plan.threads, uses, self, launch)
 
     def _run(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
         if plan.copies:
@@ -138,7 +140,11 @@ class Program:
         box, teams, threads = plan.shelf.take(), plan.teams, plan.threads
         began = perf_counter() if recordings else 0.0
         try:
-            launch.backend.launch(plan.function, plan.pack(box.address, plan.fixed, *scalars), teams, threads)
+            arguments = plan.pack(box.address, plan.fixed, *scalars)
+            if watchers:
+                watching.start_kernel(launch.backend, plan.function, arguments, teams, threads)
+            else:
+                launch.backend.launch(plan.function, arguments, teams, threads)
             box.collect(plan.words_to_read)
         except BaseException:
             box.close()

@@ -120,7 +120,7 @@ class Runner:
             else:
                 outputs = program.run(launch, scalars, uses)
                 if held.outlasts():
-                    self._learn(program, call, launch, held)
+                    self._learn(program, call, launch, held, uses)
         except BaseException:
             device.table.exit(held, self._where, copy_back=False)
             raise
@@ -130,7 +130,9 @@ class Runner:
         device.table.exit(held, self._where)
         return outputs
 
-    def _learn(self, program: Program, call: Call, launch: Launch, held: Held | None) -> None:
+    def _learn(
+        self, program: Program, call: Call, launch: Launch, held: Held | None, uses: Sequence[Use] = ()
+    ) -> None:
         """Offers the launcher a launch that has succeeded."""
         self._launches += 1
         if self._launches <= WARM_UP or recordings:
@@ -143,7 +145,7 @@ class Runner:
             if found := [each for each in list(self._shortcuts.values()) if each]:
                 self.launch = shortcuts.before(self._launch, found[::-1])
         if own := self._shortcuts[kind]:
-            own.learn(call, launch, held)
+            own.learn(call, launch, held, uses)
 
     def _specialise(
         self, inputs: tuple[Any, ...]

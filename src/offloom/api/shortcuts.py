@@ -17,11 +17,12 @@ from offloom.codegen import launcher, objects
 from offloom.codegen.abi import Report
 from offloom.codegen.launcher import Kernel, Launcher, Replay, Shortcut, pack
 from offloom.frontend.outline import UNASSIGNED
-from offloom.runtime import stamps
+from offloom.runtime import stamps, watching
 from offloom.runtime.events import recordings
 from offloom.runtime.mailbox import Mailbox
 from offloom.runtime.present import Held
 from offloom.runtime.tasks import pending, unreported
+from offloom.runtime.watching import Use, watchers
 
 _REMEMBERED = 2048  # signatures, for each region and set of types
 _STACK_NBYTES = 16 << 10  # private copies of arrays, up to this much, need no allocation on the host
@@ -56,7 +57,7 @@ class Shortcuts:
         self._seen: dict[tuple[bool, bytes], object] = {}
         self._points = 0  # new values in a row for which no range was found, as for a loop's length
 
-    def learn(self, call: Call, launch: Launch, held: Held | None) -> None:
+    def learn(self, call: Call, launch: Launch, held: Held | None, uses: Sequence[Use]) -> None:
         """Takes note of a launch that has succeeded. It is worth a replay once its like has come before."""
         values, mappings = call.given, tuple(held.mappings) if held else ()
         if self._is_gathered:
@@ -64,7 +65,7 @@ class Shortcuts:
         if (key := self._sign_exact(*values)) is None:
             return
         if self._has_come((True, key), mappings):
-            if replay := self._replay(call, values, launch, held):
+            if replay := self._replay(call, values, launch, held, uses):
                 self._exact.replays[key] = replay
         elif self._deciding and (key := self._sign_ranged(*values)):
             if not self._has_come((False, key), mappings):
@@ -73,7 +74,7 @@ class Shortcuts:
             self._points += 1
             is_worth_a_look = self._points < _PATIENCE or not self._points % _PATIENCE
             bounds = is_worth_a_look and self._bounds(launch, call.scalars)
-            if bounds and (replay := self._replay(call, values, launch, held)):
+            if bounds and (replay := self._replay(call, values, launch, held, uses)):
                 earlier, self._points = _first(self._ranged.replays.get(key), _RANGES - 1), 0
                 self._ranged.replays[key] = replay._replace(bounds=bounds, otherwise=earlier)
 
@@ -102,7 +103,7 @@ class Shortcuts:
         return None if is_point else pack(*(word for triple in triples for word in triple))
 
     def _replay(
-        self, call: Call, values: tuple[Any, ...], launch: Launch, held: Held | None
+        self, call: Call, values: tuple[Any, ...], launch: Launch, held: Held | None, uses: Sequence[Use]
     ) -> Replay | None:
         positions = [*self._arrays, *self._scalars, *range(self._size, len(values))]
         parts = [(part, self._exact.recipe[k]) for k in positions for part in _parts(values[k])]
@@ -113,7 +114,9 @@ class Shortcuts:
         plan = self._program.plan(launch, call.scalars)
         arguments = plan.pack(0, plan.fixed, *call.scalars, *(0 for _ in plan.copies))
         alive = [(type(part), part.dtype) for part, _ in parts if isinstance(part, np.ndarray)]
-        return Replay(arguments, self._patches(plan), *self._way(launch, plan, len(arguments), held), alive)
+        return Replay(
+            arguments, self._patches(plan), *self._way(launch, plan, len(arguments), held, uses), alive
+        )
 
     def _patches(self, plan: Plan) -> bytes:
         arrays, first = self._program.kernel.arrays, 1 + len(plan.fixed) // 8
@@ -124,19 +127,21 @@ class Shortcuts:
         return pack(*(word for patch in patches for word in patch))
 
     def _way(
-        self, launch: Launch, plan: Plan, nbytes: int, held: Held | None
+        self, launch: Launch, plan: Plan, nbytes: int, held: Held | None, uses: Sequence[Use]
     ) -> tuple[Kernel | None, Callable[[bytes, Any], Any] | None]:
         program, kind = self._program, launch.backend.info.kind
         on_stack = plan.copies if kind == "host" and sum(plan.copies) <= _STACK_NBYTES else ()
         if kind in ("host", "virtual"):
             kernel = _kernel(program, plan, enumerate(on_stack, nbytes // 8 - len(on_stack)))
-            if not (held or plan.copies != on_stack or program.cells):
+            if not (held or plan.copies != on_stack or program.cells or watchers):
                 return kernel, None
             run = self.native.run(kernel)
         else:
             run = _on_gpu(self.native, program, launch, plan)
         if plan.copies != on_stack:
             run = functools.partial(_with_copies, run, launch, plan)
+        if watchers:
+            run = watching.replay(program.described(launch, plan, uses), run)
         if held and launch.device:
             return None, launch.device.table.repeater(held, str(program.region.location), run)
         return None, lambda arguments, values: program.with_cells(run(arguments), values)
@@ -209,13 +214,15 @@ def _on_gpu(native: Launcher, program: Program, launch: Launch, plan: Plan) -> R
 
     def starter(box: Mailbox, size: int) -> Callable[[bytes], None]:
         def start(arguments: bytes) -> None:
-            backend.launch(plan.function, pack(box.address) + arguments[8:], plan.teams, plan.threads)
+            watching.start_kernel(
+                backend, plan.function, pack(box.address) + arguments[8:], plan.teams, plan.threads
+            )
             box.collect(count)
 
         calls = backend.calls(
             plan.function, size, plan.teams, plan.threads, box.host_address, box.address, 8 * count
         )
-        return starters.setdefault(box, native.drive(calls, box.address) if calls else start)
+        return starters.setdefault(box, native.drive(calls, box.address) if calls and not watchers else start)
 
     def run(arguments: bytes) -> Sequence[object]:
         box = shelf.take()

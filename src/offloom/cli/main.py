@@ -137,6 +137,26 @@ def check(
     raise typer.Exit(Exit.ALL_WELL if is_well else Exit.PROBLEM)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def trace(
+    program: Annotated[str, typer.Argument(help="A Python script, or a program built by GCC or Clang.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="FILE", help="Write a timeline for Perfetto.")
+    ] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write the table and the findings as JSON.")
+    ] = None,
+) -> None:
+    """Run a program, and report where its time and bytes went, and which transfers were wasted."""
+    from offloom.cli import trace
+
+    try:
+        trace.run(program, arguments or [], output, report)
+    except OffloadError as error:
+        _refuse(str(error))
+
+
 def _refuse(message: str) -> NoReturn:
     typer.echo(f"offloom: {message}", err=True)
     raise typer.Exit(Exit.USAGE)

@@ -68,11 +68,17 @@ def _become(
 
 def rank() -> int | None:
     """Return this process's rank, if a launcher started several."""
+    number, size = place_in_job()
+    return number if size > 1 else None
+
+
+def place_in_job() -> tuple[int, int]:
+    """Return this process's rank, and how many there are."""
     for rank_name, size_name in _RANKS:
         number, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
         if number.isdecimal() and size.isdecimal():
-            return int(number) if int(size) > 1 else None
-    return None
+            return int(number), int(size)
+    return 0, 1
 
 
 def own_path(path: str) -> str:

@@ -118,6 +118,11 @@ class Backend(ABC):
     def launch(self, function: Function, arguments: bytes, teams: int, threads: int) -> None:
         """Start a kernel on its packed arguments. It may still be running on return."""
 
+    def launch_timed(self, function: Function, arguments: bytes, teams: int, threads: int) -> float | None:
+        """Do `launch`. A device with a clock of its own also waits, and returns the kernel's seconds."""
+        self.launch(function, arguments, teams, threads)
+        return None
+
     def wait(self) -> None:  # noqa: B027
         """Return when every kernel launched so far on this stream has ended."""
 

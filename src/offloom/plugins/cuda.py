@@ -275,6 +275,7 @@ class CudaBackend(Backend):
         self._max_pitch = max_pitch
         self._staging = cuda_staging.Staging(context)
         self._modules: dict[bytes, int] = {}
+        self._idle_events: list[tuple[int, int]] = []
 
     def allocate(self, nbytes: int) -> int:
         if nbytes <= self.info.memory_nbytes:  # which also keeps it within a size_t
@@ -337,15 +338,38 @@ class CudaBackend(Backend):
         return each * self.info.compute_units
 
     def launch(self, function: Function, arguments: bytes, teams: int, threads: int) -> None:
+        *parameters, extra = self._parameters(function, arguments, teams, threads)
+        with self._context as driver:
+            driver.call("cuLaunchKernel", *parameters, self._context.stream, None, extra)
+
+    def launch_timed(self, function: Function, arguments: bytes, teams: int, threads: int) -> float:
+        *parameters, extra = self._parameters(function, arguments, teams, threads)
+        milliseconds = ctypes.c_float()
+        with self._context as driver:
+            try:
+                start, end = self._idle_events.pop()
+            except IndexError:
+                start, end = driver.get("cuEventCreate", 0), driver.get("cuEventCreate", 0)
+            try:
+                stream = self._context.stream
+                driver.call("cuEventRecord", start, stream)
+                driver.call("cuLaunchKernel", *parameters, stream, None, extra)
+                driver.call("cuEventRecord", end, stream)
+                driver.call("cuEventSynchronize", end)
+                driver.call("cuEventElapsedTime", milliseconds, start, end)
+            finally:
+                self._idle_events.append((start, end))
+        return milliseconds.value / 1000
+
+    def _parameters(self, function: Function, arguments: bytes, teams: int, threads: int) -> tuple[Any, ...]:
+        """Return those of cuLaunchKernel that precede the stream, and its last."""
         if not (0 < teams < 2**31 and 0 < threads <= function.max_threads):
             raise LaunchError(
                 f"Cannot launch {teams} teams of {threads} threads on {self._context.label}: "
                 f"this kernel can have 1 to {2**31 - 1} teams of 1 to {function.max_threads}."
             )
         extra = ctypes.byref(_launch_extra(arguments, len(arguments))) if arguments else None
-        with self._context as driver:
-            stream = self._context.stream
-            driver.call("cuLaunchKernel", function.handle, teams, 1, 1, threads, 1, 1, 0, stream, None, extra)
+        return function.handle, teams, 1, 1, threads, 1, 1, 0, extra
 
     def calls(
         self, function: Function, size: int, teams: int, threads: int, target: int, source: int, nbytes: int

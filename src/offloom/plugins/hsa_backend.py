@@ -107,6 +107,17 @@ class HsaBackend(Backend):
         return max(1, each) * self.info.compute_units
 
     def launch(self, function: Function, arguments: bytes, teams: int, threads: int) -> None:
+        with self._gpu:
+            self._queue_for(function, arguments, teams, threads).launch(
+                function.handle, arguments, teams, threads
+            )
+
+    def launch_timed(self, function: Function, arguments: bytes, teams: int, threads: int) -> float:
+        with self._gpu:
+            queue = self._queue_for(function, arguments, teams, threads)
+            return queue.launch_timed(function.handle, arguments, teams, threads)
+
+    def _queue_for(self, function: Function, arguments: bytes, teams: int, threads: int) -> Queue:
         kernel: LoadedKernel = function.handle
         # ROCr checks none of this. The GPU would stop the queue, or compute nonsense.
         if problem := _misfit(function, len(arguments), teams, threads):
@@ -114,14 +125,13 @@ class HsaBackend(Backend):
                 f"Cannot launch '{kernel.declared.name}' with {teams} teams of {threads} threads "
                 f"on {self._gpu.label}: {problem}."
             )
-        with self._gpu:
-            if not self._gpu.runtime.reports_faults:
-                raise DeviceError(
-                    f"Cannot launch '{kernel.declared.name}' on {self._gpu.label}: another AMD GPU has had a "
-                    "memory fault, and ROCr would not report a second, but hang.\n"
-                    "Copy your data back, and restart the process."
-                )
-            self._stream()[0].launch(kernel, arguments, teams, threads)
+        if not self._gpu.runtime.reports_faults:
+            raise DeviceError(
+                f"Cannot launch '{kernel.declared.name}' on {self._gpu.label}: another AMD GPU has had a "
+                "memory fault, and ROCr would not report a second, but hang.\n"
+                "Copy your data back, and restart the process."
+            )
+        return self._stream()[0]
 
     def wait(self) -> None:
         with self._gpu:

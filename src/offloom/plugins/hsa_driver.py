@@ -171,6 +171,12 @@ class DispatchPacket(ctypes.Structure):
     )
 
 
+class DispatchTime(ctypes.Structure):
+    """hsa_amd_profiling_dispatch_time_t"""
+
+    _fields_ = (("start", c_uint64), ("end", c_uint64))
+
+
 class PitchedPointer(ctypes.Structure):
     """hsa_pitched_ptr_t"""
 
@@ -228,6 +234,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hsa_queue_inactivate": (POINTER(Queue),),
     "hsa_queue_load_read_index_scacquire": (POINTER(Queue),),
     "hsa_queue_store_write_index_screlease": (POINTER(Queue), c_uint64),
+    "hsa_amd_profiling_set_profiler_enabled": (POINTER(Queue), c_int),
+    "hsa_amd_profiling_get_dispatch_time": (Handle, Handle, POINTER(DispatchTime)),
     "hsa_code_object_reader_create_from_memory": (c_void_p, c_size_t, POINTER(Handle)),
     "hsa_code_object_reader_destroy": (Handle,),
     "hsa_executable_create_alt": (c_int, c_int, c_char_p, POINTER(Handle)),

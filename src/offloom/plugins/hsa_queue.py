@@ -45,7 +45,7 @@ class Queue:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._queue: Any = None
         self._signal = 0
         self._kernargs = 0
@@ -55,6 +55,7 @@ class Queue:
         self._announced = 0
         self._ended = 0
         self._released = 0  # by the GPU, which may lag or lead `_ended`
+        self._ticks_per_second = 0  # once the queue is profiled
         self.abandoned = False  # Ctrl-C ended the last wait, so a kernel may never end
 
     def launch(self, kernel: LoadedKernel, arguments: bytes, teams: int, threads: int) -> None:
@@ -75,6 +76,17 @@ class Queue:
             ctypes.c_uint32.from_address(address).value = _HEADER_AND_SETUP
             self._written += 1
             self._announce()
+
+    def launch_timed(self, kernel: LoadedKernel, arguments: bytes, teams: int, threads: int) -> float:
+        driver, ticks = self._gpu.driver, hsa.DispatchTime()
+        with self._lock:  # the signal has the times of its latest packet
+            if not self._ticks_per_second:
+                driver.call("hsa_amd_profiling_set_profiler_enabled", self._queue or self._open(), 1)
+                self._ticks_per_second = driver.number(hsa.HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY)
+            self.launch(kernel, arguments, teams, threads)
+            self.wait()
+            driver.call("hsa_amd_profiling_get_dispatch_time", self._gpu.agent, self._signal, ticks)
+        return int(ticks.end - ticks.start) / self._ticks_per_second
 
     def wait(self) -> None:
         count = self._written

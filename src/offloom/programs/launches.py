@@ -58,7 +58,7 @@ def _run(launch: Launch, function: int, arguments: bytes) -> None:
     began = perf_counter() if recordings else 0.0
     number = ON_HOST if device.is_host else device.number
     if watchers:
-        watching.launch(_described(launch), partial(invoke, number, function, arguments, len(arguments) // 8))
+        watching.launch(_described(launch), invoke, number, function, arguments, len(arguments) // 8)
     else:
         invoke(number, function, arguments, len(arguments) // 8)
     for mapping in held.mappings if held else ():
@@ -72,6 +72,11 @@ def note(launch: Launch) -> None:
     if watchers:
         watching.launch(_described(launch), lambda: None)
     _emit(launch, 0.0)
+
+
+def watched(launch: Launch, body: Callable[[bytes], None]) -> Callable[[bytes], None]:
+    """Return what a replay of the launch should call."""
+    return watching.replay(_described(launch), body) if watchers else body
 
 
 def _described(launch: Launch) -> Run:

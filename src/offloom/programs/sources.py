@@ -128,7 +128,7 @@ def frames() -> list[Frame]:
         return len(found) >= _MOST_FRAMES
 
     unwinder._Unwind_Backtrace(_Visitor(visit), None)
-    kept = []
+    kept: list[Frame] = []
     for (code, bottom, registers), (_, top, _) in itertools.pairwise(found):
         if registers and top > bottom and len(kept) < _MOST_KEPT_FRAMES:
             nbytes = min(top - bottom, _FRAME_END_NBYTES)

@@ -27,7 +27,7 @@ from offloom.runtime.pointers import POINTER_NBYTES, Attachment, run_of, section
 from offloom.runtime.pool import Pool
 from offloom.runtime.transfers import Transfers
 from offloom.runtime.views import Box, Footprint, View, box_of, covers
-from offloom.runtime.watching import watchers
+from offloom.runtime.watching import skip_watchers, watchers
 
 __all__ = ["Held", "Item", "PresentTable"]
 
@@ -84,7 +84,7 @@ class PresentTable:
             try:
                 for mapping in counts:
                     mapping.count += unit
-                if watchers:
+                if skip_watchers:
                     self._transfers.tell_skipped(held.members(), location, to_device=True)
             except BaseException:
                 self._set_counts(counts, location)
@@ -110,7 +110,7 @@ class PresentTable:
                 else:
                     for mapping in mappings:
                         mapping.count -= unit
-                    if watchers and copy_back:
+                    if skip_watchers and copy_back:
                         self._transfers.tell_skipped(
                             zip(items, places, strict=True), location, to_device=False
                         )
@@ -145,7 +145,7 @@ class PresentTable:
                     mapping.count += unit
             succeeded = False
             try:
-                if watchers:
+                if skip_watchers:
                     self._transfers.tell_skipped(zip(items, places, strict=True), location, to_device=True)
                 result = body(argument)
                 succeeded = True
@@ -161,7 +161,7 @@ class PresentTable:
                     else:
                         for mapping in mappings:
                             mapping.count -= unit
-                        if watchers and succeeded:
+                        if skip_watchers and succeeded:
                             self._transfers.tell_skipped(
                                 zip(items, places, strict=True), location, to_device=False
                             )
@@ -201,20 +201,22 @@ class PresentTable:
                 if footprint is None:
                     return view.address
                 place = self._covering(footprint)
-            return view.address + place.mapping.offset if place else None
+            return self._expose(view.address, place) if place else None
 
     def translate(self, item: Item, location: str) -> int | None:
         """Return the device address of element 0, as a construct would find it, or None if it is absent."""
         with self._lock:
             if place := self._resolve(item, "use", location):
-                return item.view.address + place.mapping.offset
+                return self._expose(item.view.address, place)
             return None if item.view.footprint() else item.view.address
 
-    def pointee(self, address: int) -> int | None:
-        """Translate a pointer into a mapping, or just past the end of one."""
+    def pointee(self, address: int, *, to_attach: bool = False) -> int | None:
+        """Translate a pointer into a mapping, or just past the end of one. Watchers hear of `attach` itself."""
         with self._lock:
             place = self._memo.get(section(address, 0)) or self._pointed_into(address)
-            return address + place.mapping.offset if place else None
+            if place and to_attach:
+                return address + place.mapping.offset
+            return self._expose(address, place) if place else None
 
     def attach(self, slot: int, value: int, location: str, *, counted: bool = True) -> bool:
         """Make the device's copy of the pointer at `slot` hold `value`. Tell whether it has such a copy.
@@ -228,6 +230,8 @@ class PresentTable:
             old = mapping.attached.get(slot)
             if old is None or old.value != value:
                 self.changes += 1
+                for watcher in watchers:
+                    watcher.attached(self._number, mapping, slot, value)
                 self._transfers.set_pointer(mapping, slot, value, location)
             mapping.attached[slot] = Attachment(value, (old.references if old else 0) + counted)
             return True
@@ -361,6 +365,11 @@ class PresentTable:
                 )
         self._set_counts(dict.fromkeys(mappings, 0), location)
 
+    def _expose(self, address: int, place: Place) -> int:
+        for watcher in watchers:
+            watcher.exposed(self._number, place.mapping)
+        return address + place.mapping.offset
+
     def _insert(self, mapping: Mapping) -> None:
         self.changes += 1
         self._mappings.add(mapping)
@@ -380,7 +389,7 @@ class PresentTable:
             for item, place in zip(items, places, strict=True):
                 if place and item.to_device and (item.always or not place.mapping.count):
                     self._transfers.copy("to_device", "enter", item, place, location)
-                elif watchers:
+                elif skip_watchers:
                     self._transfers.tell_skipped([(item, place)], location, to_device=True)
             for mapping in fresh:
                 self._insert(mapping)
@@ -536,7 +545,7 @@ class PresentTable:
                 and (item.always or not counts[place.mapping])
             ):
                 self._transfers.copy("from_device", "exit", item, place, location, not counts[place.mapping])
-            elif watchers:
+            elif skip_watchers:
                 self._transfers.tell_skipped([(item, place)], location, to_device=False)
 
 

@@ -33,7 +33,7 @@ class SharedTable(PresentTable):
     def translate(self, item: Item, location: str) -> int | None:
         return item.view.address
 
-    def pointee(self, address: int) -> int | None:
+    def pointee(self, address: int, *, to_attach: bool = False) -> int | None:
         return address
 
     def attach(self, slot: int, value: int, location: str, *, counted: bool = True) -> bool:

@@ -17,6 +17,8 @@ from offloom.runtime.watching import Cause, Copy, watchers
 _MAX_SPARSENESS = 8
 _MAX_FILLED_PITCH = 256  # well within a page, so the host's gaps can be read
 
+_new = tuple.__new__  # a NamedTuple's own constructor is a Python call
+
 
 class Transfers:
     def __init__(self, number: int, backend: Backend, pool: Pool) -> None:
@@ -37,15 +39,16 @@ class Transfers:
         mapping, to_device = place.mapping, direction == "to_device"
         mapping.filled |= to_device
         slots = _attached_within(place) if mapping.attached else ()
-        if ordering.is_quiet() and not watchers:
-            self._copy(direction, item, place, slots, location)
+        what = self._described(to_device, cause, item, place, location) if watchers else None
+        if ordering.is_quiet():
+            if what:
+                watching.copy(what, self._copy, direction, item, place, slots, location)
+            else:
+                self._copy(direction, item, place, slots, location)
             return
         action = partial(self._copy, direction, item, place, slots, location)  # keeps the owner alive
-        if watchers:
-            action = partial(watching.copy, self._described(to_device, cause, item, place, location), action)
-            if ordering.is_quiet():
-                action()
-                return
+        if what:
+            action = partial(watching.copy, what, action)
         is_final = is_last or not mapping.count
         ordering.copy(action, mapping, place.footprint, to_device=to_device, is_final=is_final)
 
@@ -82,11 +85,11 @@ class Transfers:
                     watcher.skipped(copy)
 
     def tell_unmapping(self, mapping: Mapping, location: str) -> None:
-        def tell(alive: object) -> None:
-            for watcher in watchers:
-                watcher.unmapping(self._number, mapping, location)
-
-        ordering.release(partial(tell, mapping.owners.copy()), mapping, self._backend, 0, location)
+        if ordering.is_quiet():
+            self._tell_unmapping(mapping, location, None)
+        else:
+            action = partial(self._tell_unmapping, mapping, location, mapping.owners.copy())
+            ordering.release(action, mapping, self._backend, 0, location)
 
     def free(self, mapping: Mapping, location: str) -> None:
         if ordering.is_quiet():
@@ -99,10 +102,16 @@ class Transfers:
     def emit(self, kind: EventKind, nbytes: int, name: str, location: str, began: float) -> None:
         emit(kind, self._number, nbytes, name, location, perf_counter() - began)
 
+    def _tell_unmapping(self, mapping: Mapping, location: str, alive: object) -> None:
+        for watcher in watchers:
+            watcher.unmapping(self._number, mapping, location)
+
     def _described(self, to_device: bool, cause: Cause, item: Item, place: Place, location: str) -> Copy:
-        footprint = place.footprint
-        where = footprint.nbytes, footprint.start, footprint.start + place.mapping.offset
-        return Copy(self._number, to_device, cause, item.name, location, *where, item, place)
+        start, stop, axes = footprint = place.footprint
+        nbytes, copy = stop - start if len(axes) == 1 else footprint.nbytes, start + place.mapping.offset
+        return _new(
+            Copy, (self._number, to_device, cause, item.name, location, nbytes, start, copy, item, place)
+        )
 
     def _set_pointer(self, mapping: Mapping, slot: int, value: int, location: str) -> None:
         began = perf_counter() if recordings else 0.0

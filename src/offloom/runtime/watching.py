@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
-from offloom.runtime import tasks
+from offloom.plugins.base import Backend, Function
+from offloom.runtime import stamps, tasks
 from offloom.runtime.events import recordings
 from offloom.runtime.mappings import Held, Item, Mapping, Place
 
@@ -62,14 +64,25 @@ class Watcher:
     """Override what you need, and call `watch`.
 
     A method is called when its step really happens: for deferred work that is on a worker, where `queue()`
-    says whose it is. Only `mapped` and `skipped` are always called at the directive. A present table's lock
-    may be held, or be waited for, so a method must not use a table. Times are in seconds.
+    says whose it is. Only `mapped`, `exposed`, `attached` and `skipped` are always called at the directive.
+    A present table's lock may be held, or be waited for, so a method must not use a table.
     """
+
+    allows_replays = (
+        False  # if so, a repeated launch is told with the `Run` of its first, and `event` is not called
+    )
+    times_kernels = False  # whether `launched` should have a GPU's own measure of a Python kernel
 
     def mapped(
         self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
     ) -> None:
         """A mapping has memory, and no copy yet. If it is declared or associated, its count is ASSOCIATED."""
+
+    def exposed(self, device: int, mapping: Mapping) -> None:
+        """A device address in a mapping has been asked for, so code that does not hold it may use it."""
+
+    def attached(self, device: int, mapping: Mapping, slot: int, value: int) -> None:
+        """The device's copy of the pointer at `slot`, in this mapping, is to hold `value`."""
 
     def unmapping(self, device: int, mapping: Mapping, location: str) -> None:
         """A mapping has had its last copy back, and is about to lose its memory."""
@@ -95,23 +108,42 @@ class Watcher:
     def launched(self, run: Run, seconds: float, error: BaseException | None) -> None:
         """It has run, or failed."""
 
+    def compiled(self, device: int, name: str, location: str, seconds: float) -> None:
+        """A Python region has been compiled."""
+
     def event(self, event: Event) -> None:
         """What `offloom.record` would list."""
 
 
 # Hot paths test this before they do anything for a watcher.
 watchers: list[Watcher] = []
+skip_watchers: list[Watcher] = []  # those that override `skipped`
+
+
+class _Measured(threading.local):
+    seconds: float | None = None  # of this thread's kernel, by its GPU
+
+
+_measured = _Measured()
 
 
 def watch(watcher: Watcher) -> None:
-    """Start telling a watcher. It counts as an open recording, so the launcher stands aside."""
+    """Start telling a watcher. Unless it allows replays, it counts as an open recording, which stops them."""
     watchers.append(watcher)
-    recordings.append(watcher.event)
+    if type(watcher).skipped is not Watcher.skipped:
+        skip_watchers.append(watcher)
+    if not watcher.allows_replays:
+        recordings.append(watcher.event)
+    stamps.advance()  # what the launcher has learnt so far tells nobody
 
 
 def unwatch(watcher: Watcher) -> None:
-    recordings.remove(watcher.event)
+    if not watcher.allows_replays:
+        recordings.remove(watcher.event)
+    if watcher in skip_watchers:
+        skip_watchers.remove(watcher)
     watchers.remove(watcher)
+    stamps.advance()
 
 
 def queue() -> int | None:
@@ -128,31 +160,44 @@ def uses(held: Held | None) -> list[Use]:
     return [Use(item, place) for item, place in held.members()] if held else []
 
 
-def copy(what: Copy, action: Callable[[], object]) -> None:
+def copy(what: Copy, action: Callable[..., object], *arguments: object) -> None:
     """Do a copy before the watchers' eyes."""
     for watcher in watchers:
         watcher.copying(what)
     began = perf_counter()
-    action()
+    action(*arguments)
     seconds = perf_counter() - began
     for watcher in watchers:
         watcher.copied(what, seconds)
 
 
-def launch(run: Run, action: Callable[[], _T]) -> _T:
+def launch(run: Run, action: Callable[..., _T], *arguments: object) -> _T:
     """Do a launch before the watchers' eyes."""
     for watcher in watchers:
         watcher.launching(run)
-    began = perf_counter()
+    _measured.seconds, began = None, perf_counter()
     try:
-        result = action()
+        result = action(*arguments)
     except BaseException as error:
-        launched(run, perf_counter() - began, error)
+        for watcher in watchers:
+            watcher.launched(run, perf_counter() - began, error)
         raise
-    launched(run, perf_counter() - began, None)
+    seconds = _measured.seconds or perf_counter() - began
+    for watcher in watchers:
+        watcher.launched(run, seconds, None)
     return result
 
 
-def launched(run: Run, seconds: float, error: BaseException | None) -> None:
+def replay(run: Run, body: Callable[[bytes], _T]) -> Callable[[bytes], _T]:
+    """Return a function that does `launch` of `body`, and keeps no array alive."""
+    run = run._replace(uses=[use._replace(item=use.item._replace(owner=None)) for use in run.uses])
+    return lambda arguments: launch(run, body, arguments)
+
+
+def start_kernel(backend: Backend, function: Function, arguments: bytes, teams: int, threads: int) -> None:
+    """Do `backend.launch`, inside `launch`."""
     for watcher in watchers:
-        watcher.launched(run, seconds, error)
+        if watcher.times_kernels:
+            _measured.seconds = backend.launch_timed(function, arguments, teams, threads)
+            return
+    backend.launch(function, arguments, teams, threads)

@@ -10,6 +10,7 @@ typedef hsa_kernel_dispatch_packet_t Packet;
 struct Queue {
     hsa_queue_t shown;
     Agent *gpu;
+    bool profiled;
     void (*callback)(hsa_status_t, hsa_queue_t *, void *);
     void *data;
     uint64_t written, rung, ended, read; /* counts of packets, each at least the next */
@@ -112,7 +113,13 @@ static bool step(Queue *queue) {
     }
     hsa_signal_t completion = queue->running.packet.completion_signal;
     Signal *signal = completion.handle ? signal_of(completion) : NULL;
-    if (signal) signal->value--;
+    if (signal) {
+        signal->value--;
+        signal->timed_by = queue->profiled ? queue->gpu : NULL;
+        /* A kernel takes a microsecond for each of its threads, which no clock of the host's would say. */
+        signal->time.start = signal->time.end + 1;
+        signal->time.end = signal->time.start + (uint64_t)queue->running.packet.grid_size_x * (TICKS_PER_SECOND / 1000000);
+    }
     queue->running.kernel = NULL;
     queue->ended++;
     return true;
@@ -165,6 +172,26 @@ hsa_status_t hsa_queue_inactivate(hsa_queue_t *shown) {
     Queue *queue = queue_of(shown);
     if (!queue) return HSA_STATUS_ERROR_INVALID_QUEUE;
     queue->stopped = true;
+    return HSA_STATUS_SUCCESS;
+}
+
+hsa_status_t hsa_amd_profiling_set_profiler_enabled(hsa_queue_t *shown, int enable) {
+    ENTER();
+    Queue *queue = queue_of(shown);
+    if (!queue) return HSA_STATUS_ERROR_INVALID_QUEUE;
+    queue->profiled = enable;
+    return HSA_STATUS_SUCCESS;
+}
+
+hsa_status_t hsa_amd_profiling_get_dispatch_time(hsa_agent_t agent, hsa_signal_t handle,
+                                                 hsa_amd_profiling_dispatch_time_t *time) {
+    ENTER();
+    const Signal *signal = signal_of(handle);
+    if (!signal) return HSA_STATUS_ERROR_INVALID_SIGNAL;
+    if (!time) return HSA_STATUS_ERROR_INVALID_ARGUMENT;
+    if (!signal->timed_by || signal->timed_by != agent_of(agent))
+        return complain(HSA_STATUS_ERROR, "no packet of a profiled queue of this GPU has ended on the signal");
+    *time = signal->time;
     return HSA_STATUS_SUCCESS;
 }
 

@@ -78,6 +78,8 @@ typedef struct {
     hsa_signal_value_t value;
     Queue *doorbell_of;
     bool destroyed, woke_early;
+    Agent *timed_by; /* if its latest packet was in a profiled queue */
+    hsa_amd_profiling_dispatch_time_t time;
 } Signal;
 hsa_signal_t new_signal(Signal signal);
 Signal *signal_of(hsa_signal_t signal); /* complains if there is none */

@@ -111,7 +111,8 @@ def enter_data(caller: int, record: int, number: int, count: int, bases: int, *a
     held = maps.enter(device, where, device.table.enter_data)
     for k, clause in enumerate(given):
         if clause.type & RETURNED:  # `use_device_ptr` and `use_device_addr`
-            offset = maps.offset(held, maps.first[k]) if k in maps.first else _offset_at(device, clause.start)
+            offset = _offset_at(device, clause.start)  # which also tells watchers that the address is out
+            offset = maps.offset(held, maps.first[k]) if k in maps.first else offset
             native.set_word(bases + 8 * k, clause.origin + offset)
 
 
@@ -192,7 +193,10 @@ def _offload(signature: bytes, launch: Launch, function: int, given: list[Clause
     if held.outlasts() and all(map(_is_repeatable, given)):
         if len(_replays) >= _REMEMBERED:
             _replays.clear()
-        _replays[signature] = device.table.repeater(held, where, _run), plan
+        _replays[signature] = (
+            device.table.repeater(held, where, launches.watched(launch._replace(held=held), _run)),
+            plan,
+        )
     device.table.exit(held, where)
 
 

@@ -148,11 +148,16 @@ def _launcher(launch: Launch, rest: bytes) -> Callable[[bytes], None]:
     """With nobody recording and nothing deferred, all that is left of `launches.run` is the call."""
     number, count = launches.ON_HOST if launch.device.is_host else launch.device.number, 1 + len(rest) // 8
 
+    def call(first: bytes) -> None:
+        launches.invoke(number, _RUN, first + rest, count)
+
+    watched = launches.watched(launch, call)
+
     def run(first: bytes) -> None:
         if recordings or pending or unreported:
             launches.run(launch, _RUN, first + rest)
         else:
-            launches.invoke(number, _RUN, first + rest, count)
+            watched(first)
 
     return run
 

@@ -83,7 +83,7 @@ def update(table: PresentTable, entries: Sequence[Entry], location: str, *, open
 
 
 def attach(table: PresentTable, slot: int, bias: int, location: str) -> bool:
-    return table.attach(slot, pointer_value(table, slot, bias), location)
+    return table.attach(slot, _target(table, slot, bias, True) or word(slot), location)
 
 
 def by_members(table: PresentTable, entries: Sequence[Entry]) -> list[Entry]:
@@ -182,10 +182,10 @@ def _descriptor_of(entries: Sequence[Entry], k: int) -> int | None:
     return None
 
 
-def _target(table: PresentTable, slot: int, bias: int) -> int | None:
+def _target(table: PresentTable, slot: int, bias: int, to_attach: bool = False) -> int | None:
     """Return what the pointer at `slot` should hold on the device, or None if its target is not there."""
     host = word(slot)
-    start = table.pointee((host + bias) & _WORD) if host else None
+    start = table.pointee((host + bias) & _WORD, to_attach=to_attach) if host else None
     return None if start is None else (start - bias) & _WORD
 
 
@@ -197,7 +197,7 @@ def _set_pointers(
     for k, (_, kind, slot, bias, *_) in enumerate(entries):
         if kind.role not in _SET_POINTERS:
             continue
-        old, target = table.attachment(slot), _target(table, slot, bias)
+        old, target = table.attachment(slot), _target(table, slot, bias, True)
         descriptor = _descriptor_of(entries, k)
         if descriptor is not None:
             # The array may have been allocated anew, or associated with other bounds.

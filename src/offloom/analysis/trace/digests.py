@@ -1,0 +1,41 @@
+"""Tells whether bytes are the same as before, at a bounded cost."""
+
+import ctypes
+from collections.abc import Callable
+from time import perf_counter
+
+_FIRST_SECONDS = 0.004  # of hashing, which any program may spend
+_SHARE = 0.005  # of the time that then passes
+_BURST = 16  # copies in a row, as only neighbours can be compared
+_LEAST_BURST_NBYTES = 16 << 20
+
+
+def _hasher() -> tuple[Callable[[int, int], int], float]:
+    """Return a hash of an address and a size, and about how many bytes it reads in a second."""
+    try:
+        xxh3 = ctypes.CDLL("libxxhash.so.0").XXH3_64bits
+    except (OSError, AttributeError):
+        import zlib
+
+        return lambda address, nbytes: zlib.crc32((ctypes.c_char * nbytes).from_address(address)), 2e9
+    xxh3.argtypes, xxh3.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_uint64
+    return xxh3, 1e10
+
+
+class Digests:
+    """The allowance is counted in bytes, so that a short program gets the same report on a busy machine."""
+
+    def __init__(self) -> None:
+        self._hash, speed = _hasher()
+        self._allowed_nbytes, self._rate = _FIRST_SECONDS * speed, _SHARE * speed
+        self._began = perf_counter()
+        self._is_resting = False
+
+    def can_afford(self, nbytes: int) -> bool:
+        left = self._allowed_nbytes + self._rate * (perf_counter() - self._began)
+        self._is_resting = left < (max(_BURST * nbytes, _LEAST_BURST_NBYTES) if self._is_resting else 0)
+        return not self._is_resting
+
+    def take(self, address: int, nbytes: int) -> int:
+        self._allowed_nbytes -= nbytes
+        return self._hash(address, nbytes)

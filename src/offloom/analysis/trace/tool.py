@@ -1,0 +1,135 @@
+"""The tool of `offloom trace`, which starts in each process of the program. See `programs.process`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, cast
+
+from offloom.analysis import journal
+from offloom.analysis.trace.ledger import FAILED, Ledger, Step, Suspicion
+from offloom.analysis.trace.waste import LARGEST_SCALAR, Judge
+from offloom.runtime import devices, tasks, watching
+from offloom.runtime.mappings import Item, Mapping, Place
+from offloom.runtime.watching import Copy, Run, Watcher
+
+if TYPE_CHECKING:
+    from offloom.analysis.trace.naming import Naming
+
+
+class Tracer(Watcher):
+    allows_replays = times_kernels = True
+
+    def __init__(self) -> None:
+        self._announce = journal.inherited().append
+        self.begin()
+
+    def begin(self) -> None:
+        """Start from nothing, as a forked child must too."""
+        self._lock = threading.RLock()
+        self._ledger = Ledger(self._announce)
+        self._judge = Judge(self._ledger, lambda number: devices.exactly(number).kind == "virtual")
+        self._devices: set[int] = set()
+        self._naming: Naming | None = None
+
+    def finish(self) -> None:
+        with self._lock:
+            if not tasks.pending:  # which may yet use what is mapped
+                self._judge.finish()
+            if "offloom.programs.native" in sys.modules:
+                try:
+                    self._tell_sources()
+                except Exception as error:  # the program's exit status must stay its own
+                    self._announce(
+                        ["note", f"The program's debugging information cannot be read: {error!r}."]
+                    )
+
+    def mapped(
+        self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
+    ) -> None:
+        with self._lock:
+            name = mapping.name
+            if name.startswith("0x") and mapping.nbytes > LARGEST_SCALAR:
+                if not self._naming:
+                    from offloom.analysis.trace.naming import Naming
+
+                    self._naming = Naming()
+                name = self._naming.stand_in(mapping.start, location)
+            self._judge.mapped(device, mapping, [item for item, _ in members], name)
+
+    def attached(self, device: int, mapping: Mapping, slot: int, value: int) -> None:
+        with self._lock:
+            self._judge.attached(device, mapping, slot, value)
+
+    def exposed(self, device: int, mapping: Mapping) -> None:
+        self._judge.exposed(mapping)
+
+    def unmapping(self, device: int, mapping: Mapping, location: str) -> None:
+        with self._lock:
+            self._judge.unmapping(device, mapping)
+
+    def allocated(self, device: int, address: int, nbytes: int, name: str, location: str) -> None:
+        with self._lock:
+            self._judge.allocated(device, address, nbytes, name, location)
+
+    def freeing(self, device: int, address: int, nbytes: int, location: str) -> None:
+        with self._lock:
+            self._judge.freeing(device, address)
+
+    def copying(self, copy: Copy) -> None:
+        with self._lock:
+            self._judge.copying(copy)
+
+    def copied(self, copy: Copy, seconds: float) -> None:
+        ended, kind = perf_counter(), "to_device" if copy.to_device else "from_device"
+        with self._lock:
+            key = kind, copy.device, copy.location, copy.name, watching.queue(), None, None
+            self._ledger.add(self._ledger.rows.get(key) or self._row(Step(*key)), copy.nbytes, seconds, ended)
+            if not copy.to_device:
+                self._judge.copied_back(copy)
+
+    def launched(self, run: Run, seconds: float, error: BaseException | None) -> None:
+        ended = perf_counter()
+        with self._lock:
+            key = "launch", run.device, run.location, run.name, watching.queue(), run.teams, run.threads
+            row = self._ledger.rows.get(key) or self._row(Step(*key))
+            self._ledger.add(row, 0, seconds, ended)
+            if error:
+                self._ledger.cells[row + FAILED] += 1
+            self._judge.launched(run.uses)
+
+    def compiled(self, device: int, name: str, location: str, seconds: float) -> None:
+        with self._lock:
+            self._ledger.add(self._row(Step("compile", device, location, name)), 0, seconds, perf_counter())
+
+    def _tell_sources(self) -> None:
+        from offloom.programs import sources
+
+        rows = cast(dict[Step | Suspicion, int], self._ledger.rows)
+        for location in {key.location for key in rows} | {k.other for k in rows if isinstance(k, Suspicion)}:
+            if (line := sources.locate(location)) != location:
+                self._announce(["Name", location, line])
+        if self._naming:
+            wasted = (
+                key.name
+                for key, row in rows.items()
+                if isinstance(key, Suspicion) and self._ledger.cells[row]
+            )
+            self._naming.tell(None if self._ledger.has_timeline else wasted, self._announce)
+
+    def _row(self, step: Step) -> int:
+        if step.device not in self._devices:
+            self._devices.add(step.device)
+            device = devices.exactly(step.device)
+            self._announce(["Device", device.number, device.kind, device.name])
+        return self._ledger.row(Step(*step[:3]) if self._ledger.is_crowded else step)
+
+
+def start() -> Callable[[], None]:
+    tracer = Tracer()
+    os.register_at_fork(after_in_child=tracer.begin)
+    watching.watch(tracer)
+    return tracer.finish

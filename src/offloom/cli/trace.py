@@ -1,0 +1,90 @@
+"""`offloom trace`"""
+
+import json
+import os
+import resource
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from offloom.analysis.trace import ledger, timeline
+from offloom.analysis.trace.report import Report
+from offloom.cli import supervisor
+from offloom.programs.refusal import Refusal
+
+
+def run(program: str, arguments: list[str], output: str | None, report: str | None) -> NoReturn:
+    """Run the program, report, and end as it did."""
+    report = report and supervisor.own_path(report)
+    _check_files(program, {"-o": output, "--report": report})
+    rank = supervisor.rank()
+    with tempfile.TemporaryDirectory(prefix="offloom-trace-", ignore_cleanup_errors=True) as folder:
+        os.environ.update({ledger.FOLDER: folder, ledger.TIMELINE: "1" if output else ""})
+        has_devices = os.environ.get("OFFLOOM_VIRTUAL_DEVICES", "").strip() not in ("", "0") or _has_gpu()
+        began = time.time()
+        outcome = supervisor.supervise(
+            program, arguments, "offloom.analysis.trace.tool", None if has_devices else 1
+        )
+
+        processes = ledger.read(outcome.records)
+        devices = {fields[0]: (fields[1], fields[2]) for tag, *fields in outcome.records if tag == "Device"}
+        notes = [fields[0] for tag, *fields in outcome.records if tag == "note"]
+        found = Report(processes, devices, filter(None, [*notes, outcome.failure]))
+        sys.stderr.write(found.text("offloom trace" if rank is None else f"offloom trace, rank {rank}"))
+        if report:
+            with _writing(report), open(report, "w") as file:
+                print(json.dumps({**found.to_json(), "status": outcome.status}, indent=2), file=file)
+        if output:
+            with _writing(output):
+                timeline.write(output, processes, devices, program, began, *supervisor.place_in_job())
+    _end(outcome.status)
+
+
+def _check_files(program: str, files: dict[str, str | None]) -> None:
+    """A long run should not end in finding that its results cannot be written."""
+    taken = {os.path.realpath(program): repr(program)}
+    for option, path in files.items():
+        if path is not None:
+            if other := taken.get(os.path.realpath(path)):
+                raise Refusal(f"{option} would overwrite {other}. Give it another file.")
+            taken[os.path.realpath(path)] = f"the file of {option}"
+            with _writing(path), open(path, "a"):  # another rank may have written already
+                pass
+
+
+@contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"cannot write to {path!r}: {error.strerror}.") from None
+
+
+def _has_gpu() -> bool:
+    """Ask in a child, so that this process holds no driver while the program runs."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] != 0
+    status = 1  # if a driver or a setting is at fault, the program should meet that error
+    try:
+        from offloom.runtime import devices
+
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        status = int(bool(devices.devices()))
+    finally:
+        os._exit(status)
+
+
+def _end(status: int) -> NoReturn:
+    if status < 0:
+        sys.stderr.flush()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's own is the one to keep
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        signal.raise_signal(-status)
+    sys.exit(status if status >= 0 else 128 - status)
