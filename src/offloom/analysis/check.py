@@ -13,7 +13,9 @@ def start() -> Callable[[], None]:
     # Each checker's `start(findings)` returns what to call at exit. A script may load compiled code too.
     endings: list[Callable[[], None]] = []
     if is_python:
-        findings.examine(())
+        from offloom.analysis.python import checker
+
+        endings.append(checker.start(findings))
 
     def finish() -> None:
         for ending in endings:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offloom.api import checking
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend.captures import AnyArray
@@ -159,6 +160,8 @@ def _section(clause: DataItem, shape: tuple[int, ...], key: Any, location: Locat
         raise refuse("it has too many indices")
     section = []
     for part, length in zip([*keys[:at], *[slice(None)] * missing, *keys[at + 1 :]], shape, strict=True):
+        if checking.checker:
+            checking.checker.section(clause, part, length, location)
         try:
             chosen = range(length)[part if isinstance(part, slice) else operator.index(part)]
         except IndexError:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
+from offloom.api import checking
 from offloom.api.runner import Runner
 from offloom.frontend import outline, source
 from offloom.frontend.kernel import Options
@@ -44,7 +45,8 @@ class JitFunction(Compiled, Generic[P, R]):
             runners.append(Runner(region, self._options))
             return runners[-1]
 
-        outlined = outline.outline(self._function, self._source(), self._nearby, runner)
+        rewrite = checking.checker.rewrite if checking.checker else None
+        outlined = outline.outline(self._function, self._source(), self._nearby, runner, rewrite)
         self._runners = runners
         return outlined
 

@@ -54,6 +54,15 @@ class Plan(NamedTuple):
     is_empty: bool
     copies: tuple[int, ...]  # the size of each array's private copies together
     addresses: tuple[int, ...]  # the position of each array's address among the arguments
+    facts: Facts
+    request: Request
+    work: float  # on the CPU: simple instructions, roughly
+
+
+def alone(plan: Plan) -> Plan:
+    """The same launch on one system thread, in order."""
+    at = 8 * (abi.Header.WORKERS - 1)
+    return plan._replace(fixed=plan.fixed[:at] + struct.pack("=2Q", 1, 1) + plan.fixed[at + 16 :], workers=1)
 
 
 def record(kind: EventKind, region: Region, launch: Launch, began: float, **more: int) -> None:
@@ -166,8 +175,23 @@ class Planner:
         counts = {ir.Space.TEAM_COPIES: shape.teams, ir.Space.THREAD_COPIES: shape.teams * threads}
         copies = tuple(max(1, nbytes * counts[spaces[array]]) for array, nbytes in each.items())
         is_empty = trips == 0 and not work.is_nested
+        total = math.inf if pieces[0] is None else pieces[0] * pieces[1]
         return Plan(
-            function, sites, pack, fixed, *shape, workers, shelf, to_read, is_empty, copies, addresses
+            function,
+            sites,
+            pack,
+            fixed,
+            shape.teams,
+            threads,
+            workers,
+            shelf,
+            to_read,
+            is_empty,
+            copies,
+            addresses,
+            facts,
+            request,
+            total,
         )
 
     def _request(

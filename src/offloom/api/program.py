@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offloom.api import checking
 from offloom.api.fields import mapped
 from offloom.api.planner import Launch, Plan, Planner, record
 from offloom.api.transcript import Failure, Transcript, error_at
@@ -60,6 +61,7 @@ class Program:
             Transcript(translation.wording, region.location) if translation.wording.buffers else None
         )
         self.hidden = {k for k, array in enumerate(self.kernel.arrays) if array in translation.hidden}
+        self.buffers = set(translation.wording.buffers)  # for what it prints
         self.in_place: list[int] = []  # the arrays that are on a device already
         self.deciding, self.is_transcribed = planner.deciding, bool(self._transcript)
         self.prover, self.variants = planner.prover, planner.variants
@@ -83,18 +85,17 @@ class Program:
         plan = self.plan(launch, scalars)
         if watchers:
             return watching.launch(self.described(launch, plan, uses), self._run, launch, plan, scalars)
-        return self._run(launch, plan, scalars) if plan.copies else self._launch(launch, plan, scalars)
+        return self._run(launch, plan, scalars) if plan.copies else self.execute(launch, plan, scalars)
 
     def described(self, launch: Launch, plan: Plan, uses: Sequence[Use]) -> Run:
         number, name = (launch.device or devices.host()).number, self.region.source.name
         return Run(number, name, self._where, plan.teams, plan.threads, uses, self, launch)
 
     def _run(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
+        execute = functools.partial(checking.checker.launch, self) if checking.checker else self.execute
         if plan.copies:
-            return self.with_copies(
-                launch, plan, lambda copies: self._launch(launch, plan, (*scalars, *copies))
-            )
-        return self._launch(launch, plan, scalars)
+            return self.with_copies(launch, plan, lambda copies: execute(launch, plan, (*scalars, *copies)))
+        return execute(launch, plan, scalars)
 
     def prepare(
         self, launch: Launch, scalars: tuple[Any, ...], uses: Sequence[Use] = ()
@@ -134,7 +135,18 @@ class Program:
             for address in addresses:
                 memory.free(address)
 
-    def _launch(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
+    @staticmethod
+    def rehearse(launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> None:
+        """Runs code on the CPU that is not the region's own, so that it has no event, outputs or error."""
+        if plan.workers > pool.size:
+            pool.grow(plan.workers)
+        box = plan.shelf.take()
+        launch.backend.launch(
+            plan.function, plan.pack(box.address, plan.fixed, *scalars), plan.teams, plan.threads
+        )
+        plan.shelf.put_back(box)
+
+    def execute(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
         if plan.workers > pool.size:
             pool.grow(plan.workers)
         box, teams, threads = plan.shelf.take(), plan.teams, plan.threads

@@ -1,5 +1,7 @@
 """A kernel for the CPU: a task that runs one chunk of the launch, and an entry that runs them all."""
 
+from collections.abc import Callable
+
 from offloom.codegen import abi, coroutines, operations, threads
 from offloom.codegen.abi import Facts, Header, Report
 from offloom.codegen.chunks import CpuEmitter
@@ -14,8 +16,21 @@ ENTRY = "offloom_entry"
 
 
 def lower(kernel: ir.Kernel, facts: Facts, processor: Processor) -> tuple[Module, list[ir.Site], Plan]:
-    module, plan = Module(), choose(kernel, facts, processor)
-    kernel, types = plan.kernel, parameter_types(kernel, facts, PTR)
+    plan = choose(kernel, facts, processor)
+
+    def emitter(body: Function, yields: bool) -> CpuEmitter:
+        if yields:
+            return coroutines.ThreadEmitter(body, processor, plan)
+        return CpuEmitter(body, processor, plan, *body.parameters[-2:])
+
+    return assemble(plan, processor, parameter_types(kernel, facts, PTR), emitter)
+
+
+def assemble(
+    plan: Plan, processor: Processor, types: list[str], make_emitter: Callable[[Function, bool], CpuEmitter]
+) -> tuple[Module, list[ir.Site], Plan]:
+    """`make_emitter` is given the body's function, and whether that is a coroutine."""
+    module, kernel, facts = Module(), plan.kernel, plan.facts
     yields = abi.meets(kernel) and not facts.lone_threads
     # Without the widths, LLVM splits the vectors of AVX-512, and passes them to libmvec in halves.
     bits = processor.vector_bits
@@ -24,10 +39,7 @@ def lower(kernel: ir.Kernel, facts: Facts, processor: Processor) -> tuple[Module
     body = Function(
         module, "body", types + extra, prefix="internal void", suffix=traits + " presplitcoroutine" * yields
     )
-    if yields:
-        emitter: CpuEmitter = coroutines.ThreadEmitter(body, processor, plan)
-    else:
-        emitter = CpuEmitter(body, processor, plan, *body.parameters[-2:])
+    emitter = make_emitter(body, yields)
     emitter.emit()
 
     task = Function(module, "task", [PTR, I64], prefix="internal void")

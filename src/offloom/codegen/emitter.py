@@ -165,17 +165,17 @@ class Emitter(ABC):
                 case ir.Index():
                     self.values[statement] = self.index(statement)
                 case ir.Load():
-                    self._check_section(statement)
+                    self.approach(statement)
                     loaded = self.load(statement)
                     self.values[statement] = (
                         self.f.compare("ne", loaded, 0) if statement.type.is_bool else loaded
                     )
                 case ir.Store():
-                    self._check_section(statement)
+                    self.approach(statement)
                     value = self[statement.value]
                     self.store(statement, self.f.convert("zext", value, I8) if value.element == I1 else value)
                 case ir.Atomic():
-                    self._check_section(statement)
+                    self.approach(statement)
                     self.values[statement] = self.atomic(statement)
                 case ir.Barrier():
                     self.barrier()
@@ -232,10 +232,14 @@ class Emitter(ABC):
             else raw
         )
 
-    def _check_section(self, access: ir.Access) -> None:
-        """Also finds which section it is, as each may be somewhere else on the device."""
+    def approach(self, access: ir.Access) -> None:
+        """What comes before every access."""
+        self.check_section(access)
+
+    def check_section(self, access: ir.Access) -> list[Reg]:
+        """Also finds which section it is, as each may be somewhere else on the device. Gives which it misses."""
         f, name, memory = self.f, template(access.array.name), self.arrays[access.array]
-        self._displacement, nowhere = i64(0), constant(I1, 1)
+        self._displacement, nowhere, missed = i64(0), constant(I1, 1), []
         for displacement, box in memory.sections:
             outside = constant(I1, 0)
             for axis, (low, high, step) in enumerate(box):
@@ -251,6 +255,7 @@ class Emitter(ABC):
                     self.fail_if(misses, site, index, low, high)
             self._displacement = f.select(outside, self._displacement, displacement)
             nowhere = f.binary("and", nowhere, outside)
+            missed.append(outside)
         if len(memory.sections) > 1 and self.kernel.boundscheck:
             shown = ", ".join(["{0}", "{1}", "{2}", "..."][: len(access.indices)])
             text = (
@@ -259,6 +264,7 @@ class Emitter(ABC):
             self.fail_if(
                 nowhere, ir.Site(IndexError, text, access.location), *(self[i] for i in access.indices[:3])
             )
+        return missed
 
     def address(self, array: ir.Array, indices: Sequence[Reg]) -> Reg:
         f, memory = self.f, self.arrays[array]

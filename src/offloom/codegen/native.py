@@ -104,10 +104,14 @@ def assembly(kernel: ir.Kernel, facts: Facts) -> str:
         return str(backend.machine(target).emit_assembly(optimised))
 
 
-def compile_kernel(kernel: ir.Kernel, facts: Facts) -> Image:
+def compile_kernel(
+    kernel: ir.Kernel,
+    facts: Facts,
+    lower: Callable[[ir.Kernel, Facts, Processor], tuple[Module, list[ir.Site], Plan]] | None = None,
+) -> Image:
     with backend.lock:
         engine = _engine()
-        module, sites, plan = cpu.lower(kernel, facts, host_processor())
+        module, sites, plan = (lower or cpu.lower)(kernel, facts, host_processor())
         text, built, vectorize = str(module), False, _leaves_vectors_to_llvm(plan)
         key = backend.key(text, engine.target, vectorize)
         entry = f"{cpu.ENTRY}_{key}"

@@ -17,6 +17,8 @@ from offloom.frontend.survey import Survey
 UNASSIGNED = object()  # the value of an output that no iteration assigned
 _RESULT = "__offloom_result__"
 _UNASSIGNED = "__offloom_unassigned__"
+# Changes the function further, and gives the names that it then needs.
+Rewrite = Callable[[ast.FunctionDef | ast.AsyncFunctionDef], dict[str, object]]
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -25,10 +27,11 @@ class _Rewriter(ast.NodeTransformer):
             raise TypeError("@jit needs a function written with 'def'.")
         self.scope, self.source, self.definition = scope, scope.source, scope.source.definition
 
-    def build(self, extra: dict[str, object]) -> FunctionType:
+    def build(self, extra: dict[str, object], rewrite: Rewrite | None = None) -> FunctionType:
         """Compiles the definition, on the original's globals and closure cells, and on `extra`."""
         original, definition = self.scope.function, self.definition
         definition.body = [s for statement in definition.body for s in _as_list(self.visit(statement))]
+        extra = extra | rewrite(definition) if rewrite else extra
         cells = self.scope.cells | {name: CellType(value) for name, value in extra.items()}
         definition.decorator_list = []
         definition.args.defaults = []
@@ -144,7 +147,11 @@ KEY = _Key()
 
 
 def outline(
-    function: FunctionType, source: Source, nearby: dict[str, object], make_runner: Callable[[Region], object]
+    function: FunctionType,
+    source: Source,
+    nearby: dict[str, object],
+    make_runner: Callable[[Region], object],
+    rewrite: Rewrite | None = None,
 ) -> FunctionType:
     """The function, with `runner.launch(...)` called in place of each compute region.
 
@@ -153,4 +160,4 @@ def outline(
     """
     outliner = _Outliner(FunctionScope(function, source, nearby))
     runners = {outliner.runner_name(node): make_runner(found) for node, found in outliner.regions.items()}
-    return outliner.build({_UNASSIGNED: UNASSIGNED, KEY_NAME: KEY, **runners})
+    return outliner.build({_UNASSIGNED: UNASSIGNED, KEY_NAME: KEY, **runners}, rewrite)

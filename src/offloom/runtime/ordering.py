@@ -14,7 +14,7 @@ from types import TracebackType
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.runtime import tasks
 from offloom.runtime.dependences import EVERYTHING, Access, span
-from offloom.runtime.mappings import Item
+from offloom.runtime.mappings import Item, Mapping
 from offloom.runtime.pool import Pool
 from offloom.runtime.tasks import AfterFailure, Freed, Task, pending, unreported
 from offloom.runtime.views import Footprint, View
@@ -168,6 +168,16 @@ def finish_in_place(backend: Backend, items: Iterable[Item]) -> None:
         views = (item.view for item in items if item.from_device)
         if accesses := in_place(backend, views, writes=True):
             perform(lambda: None, accesses)
+
+
+def promised(accesses: Iterable[Access]) -> list[Access]:
+    """Those that come from the program's clauses, and not from the rules above."""
+    spaces = ((each, each.space[-1] if isinstance(each.space, tuple) else each.space) for each in accesses)
+    return [
+        each
+        for each, space in spaces
+        if not isinstance(space, Mapping) and each.space != "host" and space != "in place"
+    ]
 
 
 def uses(mappings: Iterable[Hashable]) -> list[Access]:

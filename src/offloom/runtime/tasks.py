@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from offloom.plugins import locks, streams
 from offloom.plugins.base import Backend
@@ -76,6 +76,19 @@ class _Running(threading.local):
 
 
 running = _Running()  # what this thread is doing, if it is a worker
+
+
+class Auditor(Protocol):
+    """Follows what the program has waited for. While there is one, a task ends before `submit` returns."""
+
+    def submitted(self, task: Task, previous: Task | None) -> None: ...
+
+    def waited(self, accesses: Sequence[Access]) -> None: ...
+
+    def drained(self, backend: Backend) -> None: ...
+
+
+auditor: Auditor | None = None
 
 
 class _Crew:
@@ -240,11 +253,17 @@ _scheduler = _Scheduler()
 
 def submit(task: Task, previous: Task | None = None) -> None:
     """Have the task run, after the `previous` step of its directive too."""
+    if auditor:
+        auditor.submitted(task, previous)
     _scheduler.submit(task, previous)
+    if auditor:
+        _scheduler.wait_for([task])
 
 
 def wait(accesses: Sequence[Access], *, report: bool = True) -> None:
     """Return when the work that conflicts with these has ended, or raise its error."""
+    if auditor:
+        auditor.waited(accesses)
     with _scheduler.lock:
         _scheduler.wait_for(list(_scheduler.ledger.conflicts(accesses)))
         if report and (error := _scheduler.failures.report(_scheduler.failures.conflicts(accesses))):
@@ -273,6 +292,8 @@ def await_memory(backend: Backend, most_nbytes: int) -> None:
 
 def await_device(backend: Backend) -> None:
     """Wait for a device's pending tasks, and leave their errors to the waits that cover them."""
+    if auditor:
+        auditor.drained(backend)
     with _scheduler.lock:
         _scheduler.wait_for([task for task in pending if task.backend is backend])
 

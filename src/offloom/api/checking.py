@@ -1,0 +1,37 @@
+"""Where `offloom check` steps into the Python door. What it does there is in `analysis.python`."""
+
+import ast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from offloom.directives.model import DataItem
+from offloom.location import Location
+
+if TYPE_CHECKING:
+    from offloom.api.planner import Launch, Plan
+    from offloom.api.program import Program
+
+
+class Checker(Protocol):
+    def launch(
+        self, program: "Program", launch: "Launch", plan: "Plan", scalars: tuple[Any, ...]
+    ) -> Sequence[object]:
+        """Stands in for `Program.execute`."""
+
+    def rewrite(self, definition: ast.FunctionDef | ast.AsyncFunctionDef) -> dict[str, object]:
+        """Changes the ordinary lines of a `@jit` function, and gives the names that they then need."""
+
+    def section(self, clause: DataItem, part: object, length: int, location: Location) -> None:
+        """Sees one axis of a section, before Python's rules cut it to fit."""
+
+    def exposed(self, address: int) -> None:
+        """The program has been told a device address, which code that is not checked may use."""
+
+
+checker: Checker | None = None
+
+
+def exposed(address: int) -> int:
+    if checker:
+        checker.exposed(address)
+    return address

@@ -1,0 +1,70 @@
+"""`pytest --offloom-check`. Without that option this adds no hook, and imports nothing more."""
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("offloom").addoption(
+        "--offloom-check",
+        action="store_true",
+        help="Run regions on a virtual device, and fail a test that has a mapping bug, a race or a missing wait.",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "offloom_allow(*kinds): --offloom-check lets these kinds, or all, pass."
+    )
+    if config.getoption("offloom_check"):
+        config.pluginmanager.register(_Checking(config), "offloom-checking")
+
+
+class _Checking:
+    def __init__(self, config: pytest.Config) -> None:
+        from offloom.analysis.findings import Findings
+        from offloom.analysis.python.checker import Checker
+
+        if os.environ.get("OFFLOOM_VIRTUAL_DEVICES", "").strip() in ("", "0"):
+            os.environ["OFFLOOM_VIRTUAL_DEVICES"] = "1"
+        self._findings = Findings()
+        self._checker = Checker(self._findings)
+        self._checker.install()
+        config.add_cleanup(self._checker.uninstall)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        try:
+            yield
+        except BaseException as error:  # a finding may well be its cause
+            if text := self._report(item):
+                error.add_note(f"\noffloom check:\n{text}")
+            raise
+        if text := self._report(item):
+            pytest.fail(text, pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        """A leak is what the test itself mapped, and no fixture's end has unmapped."""
+        yield
+        self._checker.find_leaks()
+        if text := self._report(item):
+            pytest.fail(text, pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self) -> Generator[None, None, None]:
+        try:
+            yield
+        finally:
+            self._checker.begin()
+
+    def _report(self, item: pytest.Item) -> str:
+        from offloom.analysis.findings import describe
+
+        marks = [mark.args for mark in item.iter_markers("offloom_allow")]
+        found = (
+            each for each in self._findings.take() if all(kinds and each.kind not in kinds for kinds in marks)
+        )
+        return "\n\n".join(map(describe, found))

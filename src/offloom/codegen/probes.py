@@ -1,0 +1,137 @@
+"""What a kernel that is instrumented for `offloom check` looks for, and the control block that it is given.
+
+The block's address is the last argument. It holds `Control`, then each outermost range's start, step and
+trips, then a `Row` for each section of each array, then the first `Hit` of each sort at each access.
+"""
+
+from enum import IntEnum, IntFlag
+from typing import NamedTuple
+
+from offloom.codegen.abi import Facts
+from offloom.ir import nodes as ir
+
+# Each byte of device memory has a byte of state. With no bit set, it is as the last copy left it.
+UNREAD = 0x80  # a kernel wrote it, and nothing has read it since
+UNFILLED = 0x40
+WRITER = 0x3F  # which region wrote it
+
+# A stamp tells of an access to an element: the clock, the access's number, and its mode.
+MODE_BITS, SITE_BITS = 2, 14
+CLOCK_SHIFT = MODE_BITS + SITE_BITS
+# The log of a nested kernel has the clock, team, thread and loop indices of its latest ticks.
+LOG_ENTRIES, ENTRY_WORDS = 1 << 16, 8
+
+
+class Mode(IntEnum):
+    """Of two accesses, the stamp keeps the greater. An atomic one may also be inside `critical`."""
+
+    ATOMIC_READ = 0
+    READ = 1
+    ATOMIC_WRITE = 2
+    WRITE = 3
+
+    def conflicts(self, other: "Mode") -> bool:
+        return max(self, other) >= Mode.ATOMIC_WRITE and bool((self | other) & 1)
+
+
+class Probe(IntFlag):
+    READS = 1  # test and mark the state
+    WRITES = 2  # set the state
+    COMPARES = 4  # the host's array with its snapshot
+    TOUCHES = 8  # set the mode's bit in a map of the bytes
+    RACES = 16
+
+
+class Probes(NamedTuple):
+    """Each different set gets code of its own."""
+
+    arrays: tuple[int, ...]  # the `Probe` of each of `Layout.arrays`
+    shifts: tuple[int, ...]  # and the logarithm of the bytes that one stamp stands for
+    splits_teams: bool = False  # whether the program must expect several teams
+    splits_threads: bool = False
+
+
+class Control(IntEnum):
+    FOUND = 0
+    CLOCK = 1  # it ticks for each iteration, and whenever a thread starts or passes a barrier
+    LAUNCH = 2  # when these began
+    TEAM = 3
+    PHASE = 4
+    LOG = 5
+    NOWHERE = 6  # takes the accesses that are out of bounds
+
+
+class Row(IntEnum):
+    """The first four are added to an element's address."""
+
+    STATE = 0
+    HOST = 1
+    SNAPSHOT = 2
+    TOUCHED = 3
+    STAMPS = 4
+    WRITER = 5  # the state of a written byte, in all eight
+    LOWEST = 6  # address that was touched
+    HIGHEST = 7
+
+
+class Sort(IntEnum):
+    UNFILLED = 0
+    STALE = 1
+    OUTSIDE = 2
+    RACE = 3
+
+
+class Hit(IntEnum):
+    TAKEN = 0
+    ADDRESS = 1
+    FIRST = 2  # the bits that were read, or the earlier stamp
+    SECOND = 3  # the later stamp
+    ENTRIES = 4  # of the log, for both stamps
+    INDICES = 4 + 2 * ENTRY_WORDS
+
+
+class Site(NamedTuple):
+    access: ir.Access
+    mode: Mode
+    loops: tuple[ir.Parallel, ...]  # the shared loops around it, outermost first
+
+
+def sites(block: ir.Block, loops: tuple[ir.Parallel, ...] = (), is_guarded: bool = False) -> list[Site]:
+    found = []
+    for s in block:
+        if isinstance(s, ir.Access):
+            is_plain = not (is_guarded or isinstance(s, ir.Atomic))
+            found.append(Site(s, Mode(2 * ir.writes(s) + is_plain), loops))
+        around = (*loops, s) if isinstance(s, ir.Parallel) and is_shared(s) else loops
+        for inner in ir.blocks(s):
+            found += sites(inner, around, is_guarded or (isinstance(s, ir.Guarded) and bool(s.lock)))
+    return found
+
+
+def is_shared(parallel: ir.Parallel) -> bool:
+    return bool(parallel.ranges) and (parallel.teams or parallel.threads)
+
+
+def reads(access: ir.Access) -> bool:
+    return isinstance(access, ir.Load) or (isinstance(access, ir.Atomic) and access.operator != "xchg")
+
+
+class Layout:
+    """Where things are in the control block, in words."""
+
+    def __init__(self, kernel: ir.Kernel, facts: Facts) -> None:
+        self.sites = sites(kernel.body)
+        self.arrays = [*kernel.arrays, *kernel.scratch(ir.Space.TEAM)]
+        self.stamp_words = 1 if kernel.parallel.ranges else 2  # with phases, reads have one of their own
+        self.ranges = len(Control)
+        position = self.ranges + 3 * len(kernel.parallel.ranges)
+        self.rows: dict[ir.Array, range] = {}
+        for k, array in enumerate(self.arrays):
+            count = max(1, facts.layouts[k].sections if k < len(facts.layouts) else 0)
+            self.rows[array] = range(position, position := position + count * len(Row), len(Row))
+        self.hits = position
+        self.hit_words = Hit.INDICES + max((len(site.access.indices) for site in self.sites), default=0)
+        self.words = self.hit(len(self.sites), Sort(0))
+
+    def hit(self, site: int, sort: Sort) -> int:
+        return self.hits + (site * len(Sort) + sort) * self.hit_words
