@@ -1,6 +1,7 @@
 """OpenMP and OpenACC offloading for Python loops."""
 
 import importlib
+import os
 
 from offloom.errors import (
     CompileError,
@@ -62,5 +63,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'offloom' has no attribute '{name}'")
+        if "OFFLOOM_RUN_JOURNAL" in os.environ:  # a Python that a program under `check` or `trace` started
+            importlib.import_module("offloom.programs.process").start()
         value = globals()[name] = getattr(importlib.import_module(f"offloom.{_HOMES[name]}"), name)
         return value

@@ -1,6 +1,7 @@
 """A line of the user's source, and how errors show it."""
 
 import sys
+from types import FrameType
 from typing import NamedTuple
 
 _LONGEST_EXCERPT = 160
@@ -13,11 +14,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def callers_line() -> str:
-    """The "file:line" of the nearest caller outside offloom."""
+def callers_frame() -> FrameType:
+    """That of the nearest caller outside offloom."""
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "offloom":
         frame = frame.f_back
+    return frame
+
+
+def callers_line() -> str:
+    """Its "file:line"."""
+    frame = callers_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

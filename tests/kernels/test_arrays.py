@@ -142,6 +142,7 @@ def test_indices_are_64_bit(anywhere):
     ],
 )
 @pytest.mark.parametrize("form", ["out[i] = {}", "{} = 1.0"])
+@pytest.mark.offloom_allow("out-of-bounds", "race")
 def test_a_bad_index_names_line_array_and_index(anywhere, tmp_path, access, index, form):
     kernel = loop_over(tmp_path, "out, a, k", form.format(access))
     k = np.where(np.arange(37) == 29, 1000, np.arange(37))
@@ -152,16 +153,19 @@ def test_a_bad_index_names_line_array_and_index(anywhere, tmp_path, access, inde
     agrees(kernel, np.zeros(1), random(37), k)
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_an_index_past_its_row_raises_though_memory_is_there(anywhere, tmp_path):
     with pytest.raises(IndexError, match="axis 1 of 'a' with size 4"):
         loop_over(tmp_path, "a", "a[0, i] = 1")(np.zeros((5, 4)))
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_a_huge_unsigned_index_does_not_wrap(anywhere, tmp_path):
     with pytest.raises(IndexError):
         loop_over(tmp_path, "k, a", "a[k[i]] = 1")(np.array([2**64 - 1], "u8"), np.zeros(4))
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_a_proof_holds_only_for_its_own_launch(anywhere, tmp_path):
     kernel = loop_over(tmp_path, "out, a, shift", "out[i] = a[i + shift]")
     for shift in 0, 3, -3:
@@ -170,6 +174,7 @@ def test_a_proof_holds_only_for_its_own_launch(anywhere, tmp_path):
         kernel(np.zeros(20), random(23), 4)
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_rows_whose_bounds_come_from_an_array(anywhere, tmp_path):
     body = "total = 0.0\nfor p in range(ends[i, 0], ends[i, 1]):\n    total += a[p] * b[p]\nout[i] = total"
     kernel = loop_over(tmp_path, "out, ends, a, b", body)

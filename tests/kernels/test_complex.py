@@ -156,6 +156,7 @@ def test_atomics_scratch_and_copies(anywhere):
     close(kernel, numbers(50), numbers(3), numbers(4), numbers(2), numbers(50))
 
 
+@pytest.mark.offloom_allow("lost-write", "out-of-bounds")
 def test_clauses_apply_to_the_whole_array(discrete):
     @jit
     def kernel(z, w, n):

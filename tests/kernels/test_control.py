@@ -201,6 +201,7 @@ def test_methods_read_their_object_afresh(anywhere):
     assert heater.step(np.zeros(20), scale=3) == "done"
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_lines_outside_regions_stay_python(anywhere):
     @jit
     def stages(a, *names, **options):

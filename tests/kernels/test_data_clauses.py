@@ -169,6 +169,7 @@ def test_kernels_with_no_clause_maps_what_it_uses(on_virtual):
 @pytest.mark.parametrize(
     "directives", [("parallel loop no_create(a)",), ("parallel loop", "data no_create(a)")]
 )
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_no_create_uses_only_what_is_present(discrete, adder, directives):
     a, add = np.zeros(3), adder(*directives)
     with offloom.record() as events:

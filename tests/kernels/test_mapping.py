@@ -23,6 +23,7 @@ def add(a, amount, start=0, stop=None):
             a[i] += amount
 
 
+@pytest.mark.offloom_allow("lost-write")
 def test_map_types_move_what_they_say(discrete, tmp_path):
     body = "c[i] = a[i]; b[i] = c[i] + d[i]; a[i] = 9"
     kernel = loop_over(tmp_path, "a, b, c, d", body, "map(to: a) map(from: b) map(alloc: c)")
@@ -39,6 +40,7 @@ def test_map_types_move_what_they_say(discrete, tmp_path):
     assert traffic(events) == moved
 
 
+@pytest.mark.offloom_allow("uninitialized-read")
 def test_a_wrong_map_goes_wrong_on_a_virtual_device(on_virtual, tmp_path):
     loop_over(tmp_path, "a", "a[i] += 1", "map(from: a)")(a := np.zeros(4))
     assert np.isnan(a).all()
@@ -73,6 +75,7 @@ def test_a_mapped_array_lives_until_it_is_unmapped(discrete):
 
 
 @pytest.mark.parametrize(("section", "rows"), [("2:5", (2, 5)), ("-3:", (6, 9)), ("1:8:3, 1:", (1, 8, 3))])
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_a_section_moves_only_its_elements(discrete, tmp_path, section, rows):
     kernel = loop_over(tmp_path, "k, a", "a[k[i], -1] += 1", f"map(to: k) map(a[{section}])")
     a = random((9, 3))
@@ -83,6 +86,7 @@ def test_a_section_moves_only_its_elements(discrete, tmp_path, section, rows):
         kernel(np.array([5]), a)
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_a_region_uses_the_section_that_is_present(discrete):
     a = np.zeros(10)
     with omp("target data map(a[2:6])"):
@@ -92,6 +96,7 @@ def test_a_region_uses_the_section_that_is_present(discrete):
     assert a.tolist() == [0, 0, 1, 1, 1, 1, 0, 0, 0, 0]
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_two_sections_of_one_array(discrete):
     @jit
     def mirror(a):
@@ -140,6 +145,7 @@ def test_an_allocation_that_does_not_fit(discrete, tmp_path):
     add(np.zeros(3), 1)
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_a_failed_region_unwinds_only_its_own_mappings(discrete):
     a, b = np.zeros(4), np.zeros(4)
     with pytest.raises(IndexError), omp("target data map(a)"):
@@ -181,6 +187,7 @@ def test_a_range_reads_the_devices_data(discrete):
         ("map(present, to: a)", MappingError, "must be present"),
     ],
 )
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_bad_data_clauses(discrete, text, error, message):
     with pytest.raises(error, match=message):
         omp(f"target enter data {text}", a=np.zeros(3), numbers=[1, 2])

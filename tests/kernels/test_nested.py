@@ -291,6 +291,7 @@ def test_a_helper_may_hold_directives(anywhere):
 
 
 @pytest.mark.parametrize("where", ["threads", "single", "critical", "team"])
+@pytest.mark.offloom_allow("out-of-bounds", "race")
 def test_a_thread_that_fails_leaves_nobody_waiting(anywhere, where):
     @jit
     def kernel(a, bad):

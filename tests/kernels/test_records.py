@@ -50,6 +50,7 @@ def test_recarrays_and_whole_records(anywhere):
     agrees(kernel, p, np.zeros(9, dtype))
 
 
+@pytest.mark.offloom_allow("out-of-bounds")
 def test_a_fields_own_axes_are_checked(anywhere, tmp_path):
     kernel = loop_over(tmp_path, "p", "p['v'][i, i] = 1")
     agrees(kernel, particles(3))

@@ -98,6 +98,7 @@ def test_clauses_outrank_gomp_openacc_dim(configure):
         acc_loop(np.zeros(9))
 
 
+@pytest.mark.offloom_allow("stale-read")
 def test_data_routines(discrete):
     a = np.arange(4.0)
     address = acc.copyin(a)

@@ -64,6 +64,7 @@ def test_the_write_after_the_barrier_wins(anywhere, directive):
     assert [kernel(0, 2), kernel(2, 0), kernel(1, 7), kernel(7, 7)] == [(2, 2), (2, 2), (1, 1), (0, 0)]
 
 
+@pytest.mark.offloom_allow("race")
 def test_shared_holds_though_every_thread_assigns_first(anywhere):
     @jit
     def kernel(tickets):

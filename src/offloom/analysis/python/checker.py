@@ -77,7 +77,7 @@ class Checker(Watcher):
     def mapped(
         self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
     ) -> None:
-        items = [item for item, _ in members]
+        items = [stories.named(item) for item, _ in members]
         if _is_virtual(device) and any(isinstance(item.owner, np.ndarray) for item in items):
             shadow = Shadow(device, mapping.start, mapping.nbytes, location, mapping, items)
             if mapping.count >= ASSOCIATED:  # the memory has a life of its own
@@ -130,12 +130,13 @@ class Checker(Watcher):
         if placed := self._place_of(copy):
             earlier = placed[0].skipped.get(copy.to_device)
             if not (earlier and earlier.item and copy.item and copy.item.implicit > earlier.item.implicit):
-                placed[0].skipped[copy.to_device] = copy
+                placed[0].skipped[copy.to_device] = copy._replace(item=copy.item and stories.named(copy.item))
 
     def copying(self, copy: Copy) -> None:
         if not (placed := self._place_of(copy)):
             return
         shadow, footprint = placed
+        copy = copy._replace(item=copy.item and stories.named(copy.item, shadow.items))
         is_early = bool(self._waits.open) and self._waits.touch(_touches(copy, shadow, footprint))
         if is_early or not copy.item:
             return
@@ -154,7 +155,7 @@ class Checker(Watcher):
             self._findings.add(stories.stale_copy(shadow, found, copy), shadow.key(side))
         elif not copy.to_device and not shadow.is_exposed and shadow.find(footprint, itemsize, _is_unfilled):
             self._findings.note(
-                f"{shortened(copy.location)} copies back elements of `{copy.name}` that nothing has filled."
+                f"{shortened(copy.location)} copies back elements of `{copy.item.name}` that nothing has filled."
             )
 
     def copied(self, copy: Copy, seconds: float) -> None:
@@ -235,7 +236,8 @@ class Checker(Watcher):
 
 
 _BAD_INDEX = re.compile(
-    r"(?P<at>.+?:\d+): (?P<problem>(?:index -?\d+ is out|\S+\[.*\] is outside every).*? '(?P<name>[^']+)'.*)"
+    r"(?P<at>.+?:\d+): (?P<problem>(?:index -?\d+ is out|\S+\[.*\] is outside every)"
+    r".*? of '(?P<name>.+?)'(?: with|\.| that).*)"
 )
 
 

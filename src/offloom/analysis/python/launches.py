@@ -109,7 +109,8 @@ class Launches:
         wanted, shifts = [0] * len(layout.arrays), [0] * len(layout.arrays)
         self._ask_state(parts, plan, control, wanted)
         maps = self._ask_touches(parts, control, wanted) if self._waits.open else []
-        racing = [part for part in parts if part.use.array in kernel.suspects and not request.is_serial]
+        splits = races.splits(request)
+        racing = [part for part in parts if part.use.array in kernel.suspects and any(splits)]
         if kernel.synchronises_itself and racing:
             racing, where = [], shortened(str(program.region.location))
             self._findings.note(f"{where} was not examined for races: it orders its threads by itself.")
@@ -118,10 +119,6 @@ class Launches:
 
         def instrumented() -> Sequence[object] | None:
             """Gives the outputs, unless it was a scout."""
-            splits = (
-                request.has_teams and request.num_teams != 1,
-                not request._replace(has_teams=False).is_serial,
-            )
             chosen = Probes(tuple(wanted), tuple(shifts), *(splits if racing else ()))
             variant = kernel.variants.get(chosen) or self._compile(program, kernel, launch, plan, chosen)
             address = struct.pack("Q", view_of(control).address)

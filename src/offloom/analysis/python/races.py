@@ -12,6 +12,14 @@ from offloom.codegen.dependence import Dependence
 from offloom.codegen.probes import CLOCK_SHIFT, ENTRY_WORDS, Control, Hit, Layout, Mode, Site
 from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
+from offloom.runtime.geometry import Request
+
+
+def splits(request: Request) -> tuple[bool, bool]:
+    """Whether the program must expect several teams, and several threads in one."""
+    is_one_lane = request.vector_length == 1 and request.num_workers in (None, 1)
+    is_one_thread = is_one_lane or request._replace(has_teams=False).is_serial
+    return not request._replace(has_threads=False).is_serial, not is_one_thread
 
 
 def synchronises_itself(program: Program) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from offloom.analysis.findings import Finding, shortened
 from offloom.analysis.python.shadows import Found, Shadow
 from offloom.api.arrays import view_of
+from offloom.location import callers_frame
 from offloom.runtime.mappings import Item
 from offloom.runtime.pointers import run_of
 from offloom.runtime.views import View
@@ -31,6 +32,21 @@ def line(location: str, seen_from: str) -> str:
 
 def element(name: str, indices: Sequence[int]) -> str:
     return f"`{name}[{', '.join(map(str, indices))}]`" if indices else f"`{name}`"
+
+
+def named(item: Item, known: Sequence[Item] = ()) -> Item:
+    """A routine names an array by its type and shape. The caller's variable says more."""
+    array = item.owner
+    if not (
+        item.name.endswith("]") and isinstance(array, np.ndarray) and item.name.startswith(f"{array.dtype}[")
+    ):
+        return item
+    names = [each.name for each in known if each.view == item.view]
+    frame = callers_frame()
+    names += [
+        name for scope in (frame.f_locals, frame.f_globals) for name, value in scope.items() if value is array
+    ]
+    return item._replace(name=names[0]) if names else item
 
 
 def variable_of(item: Item) -> str:
