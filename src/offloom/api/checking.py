@@ -24,14 +24,5 @@ class Checker(Protocol):
     def section(self, clause: DataItem, part: object, length: int, location: Location) -> None:
         """Sees one axis of a section, before Python's rules cut it to fit."""
 
-    def exposed(self, address: int) -> None:
-        """The program has been told a device address, which code that is not checked may use."""
-
 
 checker: Checker | None = None
-
-
-def exposed(address: int) -> int:
-    if checker:
-        checker.exposed(address)
-    return address
