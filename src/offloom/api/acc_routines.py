@@ -6,7 +6,7 @@ from typing import Final, SupportsIndex
 
 import numpy as np
 
-from offloom.api import addresses
+from offloom.api import addresses, checking
 from offloom.api.addresses import Address
 from offloom.api.standard import in_regions_too
 from offloom.errors import MappingError
@@ -156,7 +156,7 @@ class DataRoutines:
     @staticmethod
     def deviceptr(data_arg: Address) -> int:
         """The address of the device's copy, or 0 if there is none."""
-        return _current().table.lookup(addresses.host_view(data_arg)) or 0
+        return checking.given_out(_current().table.lookup(addresses.host_view(data_arg)) or 0)
 
     @staticmethod
     def hostptr(data_dev: SupportsIndex) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
+from offloom.api import checking
 from offloom.api.arrays import named_arrays, view_of
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
@@ -207,7 +208,7 @@ def on_device(
         if if_present and device.table.translate(mapped, str(location)) is None:
             return array
         copy = _Copy(view_of(array), array.dtype, device, mapped, str(location))
-        int(copy)  # raises if it is absent
+        checking.given_out(int(copy))  # raises if it is absent
         return copy
     if key is None and isinstance(value, DeviceArray) and value._device is device:
         return value

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Final
 
-from offloom.api import addresses
+from offloom.api import addresses, checking
 from offloom.api.addresses import Address
 from offloom.api.standard import Standard, in_regions_too
 from offloom.directives import openmp
@@ -194,7 +194,7 @@ class OpenMP(Standard):
     @staticmethod
     def get_mapped_ptr(ptr: Address, device_num: int) -> int:
         """The address of the device's copy, or 0 if there is none."""
-        return _device(device_num).table.lookup(addresses.host_view(ptr)) or 0
+        return checking.given_out(_device(device_num).table.lookup(addresses.host_view(ptr)) or 0)
 
     @staticmethod
     def target_alloc(size: int, device_num: int) -> int:

@@ -111,9 +111,9 @@ class Checker(Watcher):
             if (shadow := self._shadows.at(address)) and not shadow.mapping:
                 self._shadows.remove(shadow)
 
-    def exposed(self, device: int, mapping: Mapping) -> None:
+    def given_out(self, address: int) -> None:
         with self._lock:
-            if shadow := self._shadows.at(mapping.start + mapping.offset):
+            if shadow := self._shadows.at(address):
                 shadow.is_exposed = True
 
     # Copies
@@ -188,7 +188,7 @@ class Checker(Watcher):
         if error or not isinstance(run.program, Program):  # nothing says what it read or wrote
             for _, place, *_ in run.uses:
                 if place:
-                    self.exposed(run.device, place.mapping)
+                    self.given_out(place.mapping.start + place.mapping.offset)
         if isinstance(error, IndexError) and (told := _BAD_INDEX.match(str(error))):
             at, problem, name = told["at"], told["problem"], told["name"]
             fix = "" if "Map a larger" in problem else ".\nCorrect the index, or the range of the loop"
