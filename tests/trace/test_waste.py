@@ -192,10 +192,11 @@ def test_the_routines(traced):
 
 def test_past_its_allowance_the_count_is_an_estimate(traced, monkeypatch):
     monkeypatch.setattr(digests, "_FIRST_SECONDS", -1)
-    report = traced(lambda a, b, _: [add(a, b) for _ in range(30)])
+    report = traced(lambda a, b, _: [add(a, b) for _ in range(80)])
+    assert set(waste(report).values()) == {79}
     copies = [each for each in report["findings"] if each["kind"] != "repeated-alloc"]
     assert [(each["calls"], each["estimated"], each["message"][:5]) for each in copies] == [
-        (29, True, "About")
+        (79, True, "About")
     ] * 2
 
 

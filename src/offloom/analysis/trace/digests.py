@@ -13,7 +13,8 @@ _LEAST_BURST_NBYTES = 16 << 20
 def _hasher() -> tuple[Callable[[int, int], int], float]:
     """Return a hash of an address and a size, and about how many bytes it reads in a second."""
     try:
-        xxh3 = ctypes.CDLL("libxxhash.so.0").XXH3_64bits
+        library = ctypes.CDLL("libxxhash.so.0")
+        xxh3 = getattr(library, "XXH3_64bits_dispatch", None) or library.XXH3_64bits  # with AVX, or without
     except (OSError, AttributeError):
         import zlib
 
@@ -28,13 +29,16 @@ class Digests:
     def __init__(self) -> None:
         self._hash, speed = _hasher()
         self._allowed_nbytes, self._rate = _FIRST_SECONDS * speed, _SHARE * speed
-        self._began = perf_counter()
+        self._speed, self._began = speed, perf_counter()
         self._is_resting = False
 
     def can_afford(self, nbytes: int) -> bool:
         left = self._allowed_nbytes + self._rate * (perf_counter() - self._began)
         self._is_resting = left < (max(_BURST * nbytes, _LEAST_BURST_NBYTES) if self._is_resting else 0)
         return not self._is_resting
+
+    def charge(self, seconds: float) -> None:
+        self._allowed_nbytes -= seconds * self._speed
 
     def take(self, address: int, nbytes: int) -> int:
         self._allowed_nbytes -= nbytes

@@ -51,6 +51,8 @@ class Tracer(Watcher):
         self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
     ) -> None:
         with self._lock:
+            if self._judge.passes_over(device, mapping):
+                return
             name = mapping.name
             if name.startswith("0x") and mapping.nbytes > LARGEST_SCALAR:
                 if not self._naming:
@@ -68,8 +70,9 @@ class Tracer(Watcher):
         self._judge.exposed(mapping)
 
     def unmapping(self, device: int, mapping: Mapping, location: str) -> None:
-        with self._lock:
-            self._judge.unmapping(device, mapping)
+        if mapping in self._judge.lives:
+            with self._lock:
+                self._judge.unmapping(device, mapping)
 
     def allocated(self, device: int, address: int, nbytes: int, name: str, location: str) -> None:
         with self._lock:
@@ -80,15 +83,16 @@ class Tracer(Watcher):
             self._judge.freeing(device, address)
 
     def copying(self, copy: Copy) -> None:
-        with self._lock:
-            self._judge.copying(copy)
+        if not copy.place or copy.place.mapping in self._judge.lives:
+            with self._lock:
+                self._judge.copying(copy)
 
     def copied(self, copy: Copy, seconds: float) -> None:
         ended, kind = perf_counter(), "to_device" if copy.to_device else "from_device"
         with self._lock:
             key = kind, copy.device, copy.location, copy.name, watching.queue(), None, None
             self._ledger.add(self._ledger.rows.get(key) or self._row(Step(*key)), copy.nbytes, seconds, ended)
-            if not copy.to_device:
+            if not copy.to_device and self._judge.lives:
                 self._judge.copied_back(copy)
 
     def launched(self, run: Run, seconds: float, error: BaseException | None) -> None:

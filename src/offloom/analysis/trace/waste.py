@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from offloom.analysis.trace.digests import Digests
+from offloom.analysis.trace.habits import FOLLOWED_FIRST, FOLLOWING_SECONDS, Habit
 from offloom.analysis.trace.ledger import CLEARED, NBYTES, UNJUDGED, UNJUDGED_NBYTES, Ledger, Suspicion
 from offloom.runtime.mappings import Item, Mapping
 from offloom.runtime.views import Footprint
@@ -29,10 +30,10 @@ _V = TypeVar("_V")
 class _Life:
     """A mapping, from its allocation on."""
 
-    __slots__ = ("is_exposed", "is_minor", "is_used", "lasts", "name", "state", "targets", "unread")
+    __slots__ = ("habit", "is_exposed", "is_minor", "is_used", "lasts", "name", "state", "targets", "unread")
 
-    def __init__(self, name: str, is_exposed: bool, is_minor: bool) -> None:
-        self.name = name
+    def __init__(self, name: str, is_exposed: bool, is_minor: bool, habit: Habit) -> None:
+        self.name, self.habit = name, habit
         self.is_minor = is_minor  # a scalar or a descriptor, which is never waste
         self.targets: list[_Life] = []  # of its attached pointers, which a kernel may follow
         self.is_exposed = is_exposed  # anything may use it, through its device address
@@ -64,7 +65,8 @@ class _Repeats:
 class Judge:
     def __init__(self, ledger: Ledger, is_readable: Callable[[int], bool]) -> None:
         self._ledger, self._is_readable, self._digests = ledger, is_readable, Digests()
-        self._lives: dict[Mapping, _Life] = {}
+        self.lives: dict[Mapping, _Life] = {}
+        self._habits: dict[tuple[int, int, int, str], Habit] = {}
         self._by_offset: dict[int, list[_Life]] = {}
         self._lasts: dict[tuple[int, Footprint], _Last] = {}
         self._repeats: dict[Hashable, _Repeats] = {}
@@ -72,38 +74,54 @@ class Judge:
         self._blocks: dict[int, tuple[Suspicion, int, int]] = {}  # with the size, and `_activity` at first
         self._activity = 0  # launches, and copies by routines, any of which may use a block
 
+    def passes_over(self, device: int, mapping: Mapping) -> bool:
+        """Tell whether a new mapping is one of many alike, for which there is no time. If so, it is counted."""
+        habit = self._habits.get((device, mapping.start, mapping.nbytes, mapping.location))
+        if not habit or habit.followed < FOLLOWED_FIRST or not habit.is_plain:
+            return False
+        if mapping.nbytes > LARGEST_SCALAR:
+            if self._digests.can_afford(mapping.nbytes):
+                self._digests.charge(FOLLOWING_SECONDS)
+                return False
+            habit.repeat(self._ledger.cells, mapping.nbytes)
+            for piece in mapping.pieces:
+                if last := self._lasts.get((device, piece)):
+                    last.digest = None
+        return True
+
     def mapped(self, device: int, mapping: Mapping, items: Sequence[Item], name: str) -> None:
+        key = device, mapping.start, mapping.nbytes, mapping.location
+        (habit := self._habits.get(key) or _remember(self._habits, key, Habit())).begin()
         is_allocated = bool(mapping.block or mapping.whole)
-        life = self._lives[mapping] = _Life(name, not is_allocated, mapping.nbytes <= LARGEST_SCALAR)
+        life = self.lives[mapping] = _Life(name, not is_allocated, mapping.nbytes <= LARGEST_SCALAR, habit)
         self._by_offset.setdefault(mapping.offset % 2**64, []).append(life)
         if is_allocated and not life.is_minor:
             moves = "to" * any(i.to_device for i in items) + "from" * any(i.from_device for i in items)
             suspicion = Suspicion(
                 "repeated-alloc", moves or "alloc", mapping.location, name, mapping.openacc, ""
             )
-            self._repeat((device, mapping.start, mapping.nbytes), suspicion, mapping.nbytes)
+            habit.allocation_row = self._repeat(key[:3], suspicion, mapping.nbytes)
 
     def exposed(self, mapping: Mapping) -> None:
-        if (life := self._lives.get(mapping)) and not life.is_exposed:
+        if (life := self.lives.get(mapping)) and not life.is_exposed:
             _expose([life])
 
     def attached(self, device: int, mapping: Mapping, slot: int, value: int) -> None:
-        if not (life := self._lives.get(mapping)):
-            return
-        if mapping.nbytes <= _LARGEST_DESCRIPTOR and not life.is_minor:
+        life = self.lives.get(mapping)
+        if life and mapping.nbytes <= _LARGEST_DESCRIPTOR and not life.is_minor:
             life.is_minor = True
             self._repeats.pop((device, mapping.start, mapping.nbytes), None)
             for footprint in life.lasts:
                 self._lasts.pop((device, footprint), None)
         # The pointer may lie outside its section, but has moved as far as that has.
         targets = self._by_offset.get((value - ctypes.c_uint64.from_address(slot).value) % 2**64, [])
-        if life.is_exposed or len(life.targets) >= _MOST_TARGETS:
+        if not life or life.is_exposed or len(life.targets) >= _MOST_TARGETS:
             _expose(targets)
         else:
             life.targets += [target for target in targets if target not in life.targets]
 
     def unmapping(self, device: int, mapping: Mapping) -> None:
-        if life := self._lives.pop(mapping, None):
+        if life := self.lives.pop(mapping, None):
             (neighbours := self._by_offset[mapping.offset % 2**64]).remove(life)
             if not neighbours:
                 del self._by_offset[mapping.offset % 2**64]
@@ -112,11 +130,12 @@ class Judge:
                 self._settle(device, last, footprint, mapping.offset)
                 last.life = None
             self._end(mapping, life)
+            life.habit.end(bool(mapping.attached) or (life.is_minor and mapping.nbytes > LARGEST_SCALAR))
 
     def launched(self, uses: Sequence[Use]) -> None:
         self._activity += 1
         for _, place, is_accessed, is_written, _ in uses:
-            if place and is_accessed is not False and (life := self._lives.get(place.mapping)):
+            if place and is_accessed is not False and (life := self.lives.get(place.mapping)):
                 life.is_used = True
                 if is_written:
                     life.state = _CHANGED
@@ -135,7 +154,7 @@ class Judge:
         place, item = copy.place, copy.item
         if not place:
             self._copying_by_routine(copy)
-        elif not (life := self._lives.get(place.mapping)) or life.is_minor:
+        elif not (life := self.lives.get(place.mapping)) or life.is_minor:
             pass
         elif not item or copy.nbytes <= LARGEST_SCALAR:
             life.is_used = True
@@ -155,7 +174,7 @@ class Judge:
 
     def copied_back(self, copy: Copy) -> None:
         place, item = copy.place, copy.item
-        if not (place and item and (life := self._lives.get(place.mapping))) or life.is_minor:
+        if not (place and item and (life := self.lives.get(place.mapping))) or life.is_minor:
             return
         if not (last := self._lasts.get((copy.device, place.footprint))):
             return
@@ -167,7 +186,7 @@ class Judge:
             suspicion = Suspicion(
                 "duplicate-transfer", reason, copy.location, life.name, item.openacc, last.location
             )
-            self._count(suspicion, copy.nbytes, verdict if is_known else None)
+            self._count(suspicion, copy.nbytes, verdict if is_known else None, life)
             verdict |= not is_known and last.state == _SAME
         if not verdict:  # the device has kept something for the host
             self._use(life)
@@ -188,11 +207,11 @@ class Judge:
                 _remember(self._repeats, key, _Repeats(suspicion.name, suspicion.location)).count = 1
 
     def finish(self) -> None:
-        for mapping, life in self._lives.items():
+        for mapping, life in self.lives.items():
             self._end(mapping, life)
         for suspicion, nbytes, activity in self._blocks.values():
             self._count(suspicion, nbytes, activity == self._activity)
-        self._lives.clear()
+        self.lives.clear()
         self._blocks.clear()
 
     def _sending(self, copy: Copy, item: Item, footprint: Footprint, life: _Life, last: _Last) -> None:
@@ -208,13 +227,16 @@ class Judge:
             kind = "duplicate-transfer" if last.to_device else "round-trip"
             reason = "sent by " + (means if last.life is life else "clause")
             suspicion = Suspicion(kind, reason, copy.location, life.name, item.openacc, last.location)
-            self._count(suspicion, copy.nbytes, verdict if is_known else None)
+            self._count(suspicion, copy.nbytes, verdict if is_known else None, life)
         life.is_used = True
         if not (verdict and last.life is life):
             if earlier := life.unread.pop(footprint, None):
                 reason = f"{earlier.reason}, replaced"
                 self._count(
-                    earlier._replace(reason=reason, other=copy.location), copy.nbytes, not life.is_exposed
+                    earlier._replace(reason=reason, other=copy.location),
+                    copy.nbytes,
+                    not life.is_exposed,
+                    life,
                 )
             if len(life.unread) < _MOST_SECTIONS:
                 reason = "sent by " + means
@@ -268,34 +290,38 @@ class Judge:
             last.state = _SAME if is_same else _CHANGED
 
     def _use(self, life: _Life) -> None:
-        for suspicion in life.unread.values():
-            self._count(suspicion, 0, False)
+        for footprint, suspicion in life.unread.items():
+            self._count(suspicion, footprint.nbytes, False, life)
         life.unread.clear()
 
     def _end(self, mapping: Mapping, life: _Life) -> None:
         if not (life.is_exposed or life.is_minor):
             for footprint, suspicion in life.unread.items():
-                self._count(suspicion, footprint.nbytes, True)
+                self._count(suspicion, footprint.nbytes, True, life)
             if not life.is_used:
                 suspicion = Suspicion(
                     "unused-alloc", "clause", mapping.location, life.name, mapping.openacc, ""
                 )
-                self._count(suspicion, mapping.nbytes, True)
+                self._count(suspicion, mapping.nbytes, True, life)
 
-    def _repeat(self, key: Hashable, suspicion: Suspicion, nbytes: int) -> None:
-        """Lay every allocation but the first at the door of the first."""
+    def _repeat(self, key: Hashable, suspicion: Suspicion, nbytes: int) -> int:
+        """Lay every allocation but the first at the door of the first. Return the row, if there is one."""
         seen = self._repeats.get(key) or _remember(
             self._repeats, key, _Repeats(suspicion.name, suspicion.location)
         )
         seen.count += 1
+        row = 0
         if seen.count >= _AGAIN_AND_AGAIN:
             kind, reason, location, _, is_openacc, _ = suspicion
             for _ in range(_AGAIN_AND_AGAIN - 1 if seen.count == _AGAIN_AND_AGAIN else 1):
-                self._count(
+                row = self._count(
                     Suspicion(kind, reason, seen.first, seen.name, is_openacc, location), nbytes, True
                 )
+        return row
 
-    def _count(self, suspicion: Suspicion, nbytes: int, is_waste: bool | None) -> None:
+    def _count(
+        self, suspicion: Suspicion, nbytes: int, is_waste: bool | None, life: _Life | None = None
+    ) -> int:
         row = self._ledger.rows.get(suspicion) or self._ledger.row(suspicion)
         cells = self._ledger.cells
         if is_waste:
@@ -306,6 +332,9 @@ class Judge:
             cells[row + UNJUDGED_NBYTES] += nbytes
         else:
             cells[row + CLEARED] += 1
+        if life:
+            life.habit.note(row, nbytes)
+        return row
 
 
 def _means(copy: Copy, item: Item) -> str:
