@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -43,8 +42,8 @@ def time_added(found: dict[str, str], timeline: str, rounds: int, regions: int) 
             passes = calibrate(program, case)
             commands = [*PLAIN, program], [*TRACE, "-o", timeline, program]
             turns = [[measure(each, case, regions, passes)[0] for each in commands] for _ in range(rounds)]
-            plain, traced = map(statistics.median, zip(*turns, strict=True))
-            added = statistics.median(b / a for a, b in turns) - 1
+            plain, traced = map(min, zip(*turns, strict=True))
+            added = traced / plain - 1
             verdict = programs.verdict(added, MOST_ADDED)
             print(
                 f"{who:8}{title:30}{1e3 * plain:7.3f} ms{1e3 * traced:7.3f} ms{added:+8.1%}  {verdict} 5%",
@@ -66,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tracing", description=__doc__)
     add = parser.add_argument
     add("--only", choices=["Python", "GCC", "Clang"], help="one kind of program")
-    add("--rounds", type=int, default=7, help="pairs of runs; 0 leaves time out (default: 7)")
+    add("--rounds", type=int, default=7, help="turns for each; 0 leaves time out (default: 7)")
     add("--regions", type=int, default=1000, help="in a run (default: 1000)")
     add("--launches", type=int, default=1_000_000, help="for memory; 0 leaves it out (default: 1000000)")
     options = parser.parse_args()
@@ -74,7 +73,7 @@ def main() -> None:
         parser.error("--regions must be at least 1, and the others at least 0")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ |= {"OFFLOOM_VIRTUAL_DEVICES": "1", "OMP_NUM_THREADS": "1"}
-    print(f"{machine.describe()['cpu']}; one thread of a virtual device; median of {options.rounds} pairs")
+    print(f"{machine.describe()['cpu']}; one thread of a virtual device; best of {options.rounds} rounds")
     with tempfile.TemporaryDirectory() as folder:
         found = {who: each for who, each in contestants(folder).items() if options.only in (None, who)}
         if options.rounds:

@@ -89,7 +89,7 @@ class Program:
 
     def described(self, launch: Launch, plan: Plan, uses: Sequence[Use]) -> Run:
         number, name = (launch.device or devices.host()).number, self.region.source.name
-        return Run(number, name, self._where, plan.teams, plan.threads, uses, self, launch)
+        return Run._make((number, name, self._where, plan.teams, plan.threads, uses, self, launch))
 
     def _run(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
         execute = functools.partial(checking.checker.launch, self) if checking.checker else self.execute

@@ -1,6 +1,10 @@
-"""The `offloom` command. A well-formed `run` starts here, since importing Typer would double its cost."""
+"""The `offloom` command. A well-formed `run` or `trace` starts here, since importing Typer would double its cost."""
 
 import sys
+
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 MOST_VIRTUAL = 256
 
@@ -18,6 +22,12 @@ def main() -> None:
         )
         if is_count and rest and not rest[0].startswith("-"):
             run(rest[0], rest[1:], int(virtual) if virtual else None)
+    elif command == "trace":
+        files = {}
+        while len(rest) > 2 and rest[0] in ("-o", "--report"):
+            files[rest[0]], rest = rest[1], rest[2:]
+        if rest and not rest[0].startswith("-"):
+            trace(rest[0], rest[1:], files.get("-o"), files.get("--report"))
 
     from offloom.cli import main as commands
 
@@ -25,11 +35,22 @@ def main() -> None:
 
 
 def run(program: str, arguments: list[str], virtual: int | None) -> None:
-    from offloom.errors import OffloadError
     from offloom.programs import command
 
+    _or_refuse(lambda: command.run(program, arguments, virtual))
+
+
+def trace(program: str, arguments: list[str], output: str | None, report: str | None) -> None:
+    from offloom.cli import trace
+
+    _or_refuse(lambda: trace.run(program, arguments, output, report))
+
+
+def _or_refuse(action: "Callable[[], None]") -> None:
+    from offloom.errors import OffloadError
+
     try:
-        command.run(program, arguments, virtual)
+        action()
     except OffloadError as error:
         print(f"offloom: {error}", file=sys.stderr)
         sys.exit(2)

@@ -149,12 +149,7 @@ def trace(
     ] = None,
 ) -> None:
     """Run a program, and report where its time and bytes went, and which transfers were wasted."""
-    from offloom.cli import trace
-
-    try:
-        trace.run(program, arguments or [], output, report)
-    except OffloadError as error:
-        _refuse(str(error))
+    entry.trace(program, arguments or [], output, report)
 
 
 def _refuse(message: str) -> NoReturn:

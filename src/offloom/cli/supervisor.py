@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from offloom.analysis import journal
@@ -31,7 +32,13 @@ class Outcome(NamedTuple):
         return f"The program failed with exit status {self.status}." if self.status else ""
 
 
-def supervise(program: str, arguments: list[str], tool: str, virtual: int | None) -> Outcome:
+def supervise(
+    program: str,
+    arguments: list[str],
+    tool: str,
+    virtual: int | None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Outcome:
     """Raise a Refusal if the program cannot be started. `tool` is as in `programs.process`."""
     awaited = {signal.SIGCHLD, *_PASSED_ON}
     with tempfile.NamedTemporaryFile(prefix="offloom-journal-") as file:
@@ -41,6 +48,7 @@ def supervise(program: str, arguments: list[str], tool: str, virtual: int | None
         if not (child := os.fork()):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             _become(program, arguments, tool, virtual, log)
+        meanwhile()
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             received = signal.sigwaitinfo(awaited)
             if received.si_signo != signal.SIGCHLD and received.si_code != _SENT_BY_TERMINAL:

@@ -1,6 +1,5 @@
 """`offloom trace`"""
 
-import json
 import os
 import resource
 import signal
@@ -11,8 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from offloom.analysis.trace import ledger, timeline
-from offloom.analysis.trace.report import Report
+from offloom.analysis.trace import ledger
 from offloom.cli import supervisor
 from offloom.programs.refusal import Refusal
 
@@ -24,11 +22,12 @@ def run(program: str, arguments: list[str], output: str | None, report: str | No
     rank = supervisor.rank()
     with tempfile.TemporaryDirectory(prefix="offloom-trace-", ignore_cleanup_errors=True) as folder:
         os.environ.update({ledger.FOLDER: folder, ledger.TIMELINE: "1" if output else ""})
-        has_devices = os.environ.get("OFFLOOM_VIRTUAL_DEVICES", "").strip() not in ("", "0") or _has_gpu()
         began = time.time()
-        outcome = supervisor.supervise(
-            program, arguments, "offloom.analysis.trace.tool", None if has_devices else 1
-        )
+        outcome = supervisor.supervise(program, arguments, "offloom.analysis.trace.tool", None, _prepare)
+        import json
+
+        from offloom.analysis.trace import timeline
+        from offloom.analysis.trace.report import Report
 
         processes = ledger.read(outcome.records)
         devices = {fields[0]: (fields[1], fields[2]) for tag, *fields in outcome.records if tag == "Device"}
@@ -64,19 +63,8 @@ def _writing(path: str) -> Iterator[None]:
         raise Refusal(f"cannot write to {path!r}: {error.strerror}.") from None
 
 
-def _has_gpu() -> bool:
-    """Ask in a child, so that this process holds no driver while the program runs."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] != 0
-    status = 1  # if a driver or a setting is at fault, the program should meet that error
-    try:
-        from offloom.runtime import devices
-
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        status = int(bool(devices.devices()))
-    finally:
-        os._exit(status)
+def _prepare() -> None:
+    import offloom.analysis.trace.timeline  # noqa: F401  # with the report, while the program starts
 
 
 def _end(status: int) -> NoReturn:

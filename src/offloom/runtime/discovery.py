@@ -18,6 +18,8 @@ REQUIREMENTS = ("unified_address", "unified_shared_memory")
 
 _PLUGINS: dict[Kind, str] = {"nvidia": "cuda", "amd": "hsa"}  # imported only if GPUs are looked for
 
+has_spare = False  # a tool may ask for a virtual device where no GPU is usable
+
 
 def survey(requirements: Collection[str] = ()) -> list[Verdict]:
     """Judge every device, in its driver's order. A "call-failed" verdict means that the list is not whole."""
@@ -28,6 +30,8 @@ def survey(requirements: Collection[str] = ()) -> list[Verdict]:
         found = virtual.discover(chosen.virtual_devices, chosen.host_threads, chosen.virtual_memory_nbytes)
     else:
         found = gpus()
+        if has_spare and not numbered(found):
+            found += virtual.discover(1, chosen.host_threads, chosen.virtual_memory_nbytes)
     return [apply_requirements(verdict, requirements) for verdict in found]
 
 

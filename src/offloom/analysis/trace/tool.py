@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, cast
 from offloom.analysis import journal
 from offloom.analysis.trace.ledger import FAILED, Ledger, Step, Suspicion
 from offloom.analysis.trace.waste import LARGEST_SCALAR, Judge
-from offloom.runtime import devices, tasks, watching
+from offloom.runtime import devices, discovery, watching
 from offloom.runtime.mappings import Item, Mapping, Place
+from offloom.runtime.tasks import pending
 from offloom.runtime.watching import Copy, Run, Watcher
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Tracer(Watcher):
 
     def finish(self) -> None:
         with self._lock:
-            if not tasks.pending:  # which may yet use what is mapped
+            if not pending:  # which may yet use what is mapped
                 self._judge.finish()
             if "offloom.programs.native" in sys.modules:
                 try:
@@ -89,16 +90,17 @@ class Tracer(Watcher):
 
     def copied(self, copy: Copy, seconds: float) -> None:
         ended, kind = perf_counter(), "to_device" if copy.to_device else "from_device"
+        queue = watching.queue() if pending else None
         with self._lock:
-            key = kind, copy.device, copy.location, copy.name, watching.queue(), None, None
+            key = kind, copy.device, copy.location, copy.name, queue, None, None
             self._ledger.add(self._ledger.rows.get(key) or self._row(Step(*key)), copy.nbytes, seconds, ended)
             if not copy.to_device and self._judge.lives:
                 self._judge.copied_back(copy)
 
     def launched(self, run: Run, seconds: float, error: BaseException | None) -> None:
-        ended = perf_counter()
+        ended, queue = perf_counter(), watching.queue() if pending else None
         with self._lock:
-            key = "launch", run.device, run.location, run.name, watching.queue(), run.teams, run.threads
+            key = "launch", run.device, run.location, run.name, queue, run.teams, run.threads
             row = self._ledger.rows.get(key) or self._row(Step(*key))
             self._ledger.add(row, 0, seconds, ended)
             if error:
@@ -133,6 +135,7 @@ class Tracer(Watcher):
 
 
 def start() -> Callable[[], None]:
+    discovery.has_spare = True
     tracer = Tracer()
     os.register_at_fork(after_in_child=tracer.begin)
     watching.watch(tracer)
