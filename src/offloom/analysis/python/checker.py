@@ -21,7 +21,6 @@ from offloom.api.program import Program
 from offloom.codegen.probes import UNFILLED, UNREAD, WRITER, Mode
 from offloom.directives.model import DataItem
 from offloom.location import Location
-from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime import devices, tasks, watching
 from offloom.runtime.mappings import ASSOCIATED, Item, Mapping, Place
 from offloom.runtime.pointers import run_of
@@ -49,7 +48,7 @@ def _is_virtual(device: int) -> bool:
 
 class Checker(Watcher):
     def __init__(self, findings: Findings) -> None:
-        self._findings, self._lock = findings, fork_safe_lock()
+        self._findings = findings
         self._shadows, self._waits = Shadows(), Waits(findings)
         self._launches = Launches(findings, self._shadows, self._waits)
 
@@ -82,17 +81,12 @@ class Checker(Watcher):
             shadow = Shadow(device, mapping.start, mapping.nbytes, location, mapping, items)
             if mapping.count >= ASSOCIATED:  # the memory has a life of its own
                 shadow.state[:], shadow.is_exposed = 0, True
-            with self._lock:
-                self._shadows.add(shadow)
+            self._shadows.add(shadow)
 
     def unmapping(self, device: int, mapping: Mapping, location: str) -> None:
-        with self._lock:
-            if (
-                not (shadow := self._shadows.at(mapping.start + mapping.offset))
-                or shadow.mapping is not mapping
-            ):
-                return
-            self._shadows.remove(shadow)
+        if not (shadow := self._shadows.at(mapping.start + mapping.offset)) or shadow.mapping is not mapping:
+            return
+        self._shadows.remove(shadow)
         whole = run_of(shadow.start, shadow.stop)
         if shadow.writers and shadow.most(whole) >= UNREAD and not sys.exception():
             for state in shadow.unread_states():
@@ -103,34 +97,30 @@ class Checker(Watcher):
         if _is_virtual(device) and not devices.exactly(device).shares_memory:
             shadow = Shadow(device, address, nbytes, location, None, ())
             shadow.is_exposed = True
-            with self._lock:
-                self._shadows.add(shadow)
+            self._shadows.add(shadow)
 
     def freeing(self, device: int, address: int, nbytes: int, location: str) -> None:
-        with self._lock:
-            if (shadow := self._shadows.at(address)) and not shadow.mapping:
-                self._shadows.remove(shadow)
+        if (shadow := self._shadows.at(address)) and not shadow.mapping:
+            self._shadows.remove(shadow)
 
     def given_out(self, address: int) -> None:
-        with self._lock:
-            if shadow := self._shadows.at(address):
-                shadow.is_exposed = True
+        if shadow := self._shadows.at(address):
+            shadow.is_exposed = True
 
     # Copies
 
     def _place_of(self, copy: Copy) -> tuple[Shadow, Footprint] | None:
-        with self._lock:
-            shadow = self._shadows.at(copy.device_address)
+        shadow = self._shadows.at(copy.device_address)
         if not shadow or copy.cause == "pointer":
             return None
         start = copy.device_address - shadow.offset
         return shadow, copy.place.footprint if copy.place else run_of(start, start + copy.nbytes)
 
     def skipped(self, copy: Copy) -> None:
-        if placed := self._place_of(copy):
-            earlier = placed[0].skipped.get(copy.to_device)
-            if not (earlier and earlier.item and copy.item and copy.item.implicit > earlier.item.implicit):
-                placed[0].skipped[copy.to_device] = copy._replace(item=copy.item and stories.named(copy.item))
+        if copy.item and (shadow := self._shadows.at(copy.device_address)):
+            earlier = shadow.skipped.get(copy.to_device)
+            if not (earlier and earlier.item and copy.item.implicit > earlier.item.implicit):
+                shadow.skipped[copy.to_device] = copy
 
     def copying(self, copy: Copy) -> None:
         if not (placed := self._place_of(copy)):
@@ -228,10 +218,13 @@ class Checker(Watcher):
                 continue
             if is_write:
                 shadow.host_write = at, footprint
+            if shadow.is_unwritten(footprint):
+                continue
+            if is_write:
                 # The host's value is now the newer, even if it is the one that it had before.
-                for block in shadow.blocks(footprint, array.itemsize) if shadow.writers else ():
+                for block in shadow.blocks(footprint, array.itemsize):
                     np.copyto(block.snapshot, ~block.host, where=block.has(WRITER))
-            elif shadow.writers and (found := shadow.find(footprint, array.itemsize, _is_newer)):
+            elif found := shadow.find(footprint, array.itemsize, _is_newer):
                 self._findings.add(stories.stale_on_host(shadow, found, at), shadow.key("stale on the host"))
 
 

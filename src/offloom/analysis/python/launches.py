@@ -42,6 +42,7 @@ _READS, _WRITES, _COMPARES, _TOUCHES, _RACES = map(int, Probe)
 # Looking through an array first may show that it needs no probes. That pays if the kernel has this many
 # instructions to run, and one for every so many of the array's bytes.
 _SCANNED_WORK, _SCANNED_NBYTES = 20_000, 16
+_REMEMBERED_LAUNCHES = 256
 _POISON_BYTES = set(POISON.to_bytes(4, "little"))
 
 
@@ -104,12 +105,16 @@ class Launches:
     def run(self, program: Program, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:
         known = self._kernels.setdefault(program, {})
         kernel = known.get(plan.facts) or known.setdefault(plan.facts, _Kernel(program, plan.facts))
-        layout, request, parts = kernel.layout, plan.request, self._parts(program, kernel, launch)
+        layout, memo = kernel.layout, self._shadows.memo
+        if (prepared := memo.get((kernel, launch))) is None:
+            if len(memo) >= _REMEMBERED_LAUNCHES:
+                memo.clear()
+            prepared = memo[kernel, launch] = self._parts(program, kernel, launch), races.splits(plan.request)
+        parts, splits = prepared
         control = np.zeros(layout.words, np.int64)
         wanted, shifts = [0] * len(layout.arrays), [0] * len(layout.arrays)
         self._ask_state(parts, plan, control, wanted)
         maps = self._ask_touches(parts, control, wanted) if self._waits.open else []
-        splits = races.splits(request)
         racing = [part for part in parts if part.use.array in kernel.suspects and any(splits)]
         if kernel.synchronises_itself and racing:
             racing, where = [], shortened(str(program.region.location))
@@ -136,7 +141,8 @@ class Launches:
             finally:
                 if control[Control.FOUND]:
                     self._report(program, layout, control.tolist())
-                self._tell_touches(maps, control)
+                if maps:
+                    self._tell_touches(maps, control)
 
         if racing:
             with self._clock_lock:
@@ -170,38 +176,22 @@ class Launches:
 
     def _ask_state(self, parts: list[_Part], plan: Plan, control: Array, wanted: list[int]) -> None:
         unknown = {part.use.position for part in parts if not part.shadow}
-        known = [
-            (use, row, place, shadow)
-            for use, row, place, shadow in parts
-            if shadow and use.position not in unknown
-        ]
-        for use, _, _, shadow in known:
-            for writer in shadow.writers if use.read_at else ():
+        by_shadow: dict[Shadow, list[_Part]] = {}
+        for part in parts:
+            if part.shadow and part.use.position not in unknown:
+                by_shadow.setdefault(part.shadow, []).append(part)
+        for shadow, own in by_shadow.items():
+            needed = _needed(shadow, own, plan.work) if plan.work >= _SCANNED_WORK else _READS | _COMPARES
+            for writer in shadow.writers if any(part.use.read_at for part in own) else ():
                 writer.is_followed = True
-        for use, row, place, shadow in known:
-            control[row : row + Row.TOUCHED] = shadow.deltas
-            start, stop = place.start - shadow.offset, place.stop - shadow.offset
-            probe = _READS * bool(use.read_at) | _COMPARES * bool(shadow.mapping)
-            if plan.work >= max(_SCANNED_WORK, (stop - start) / _SCANNED_NBYTES):
-                if probe & _COMPARES and not shadow.has_changed(start, stop):
-                    probe ^= _COMPARES
-                is_written = any(other.written_at for other, _, _, same in known if same is shadow)
-                if probe & _READS and not is_written:
-                    state = shadow.state[start - shadow.start : stop - shadow.start]
-                    # Any read would show that all this is used, and each probe would be repeated many times.
-                    if (
-                        use.is_reread
-                        and len(place.axes) == 1
-                        and state[0] >= UNREAD
-                        and state.min() >= UNREAD
-                    ):
-                        state ^= UNREAD
-                    probe ^= _READS * bool(state.max() < UNFILLED)
-            if use.written_at:
-                state_word = bytes([shadow.writer_state(use.written_at)]) * 8
-                control[row + Row.WRITER] = int.from_bytes(state_word, "little", signed=True)
-                probe |= _WRITES
-            wanted[use.position] |= probe
+            for use, row, _, _ in own:
+                control[row : row + 3] = shadow.deltas
+                probe = needed & (_READS * bool(use.read_at) | _COMPARES * bool(shadow.mapping))
+                if use.written_at:
+                    state_word = bytes([shadow.writer_state(use.written_at)]) * 8
+                    control[row + Row.WRITER] = int.from_bytes(state_word, "little", signed=True)
+                    probe |= _WRITES
+                wanted[use.position] |= probe
 
     def _ask_touches(
         self, parts: list[_Part], control: Array, wanted: list[int]
@@ -301,6 +291,26 @@ class Launches:
                         self._findings.add(stories.stale_on_device(*told), shadow.key("stale on the device"))
                     elif sort is Sort.UNFILLED and (not shadow.is_exposed or _POISON_BYTES.issuperset(bits)):
                         self._findings.add(stories.unfilled_read(*told), shadow.key("unfilled"))
+
+
+def _needed(shadow: Shadow, parts: list[_Part], work: float) -> int:
+    """The probes that could find or mark anything in these parts of a shadow."""
+    start = min(part.footprint.start for part in parts) - shadow.offset
+    stop = max(part.footprint.stop for part in parts) - shadow.offset
+    if work * _SCANNED_NBYTES < stop - start:
+        return _READS | _COMPARES
+    needed = _COMPARES * bool(shadow.mapping and shadow.has_changed(start, stop))
+    if any(part.use.written_at for part in parts):
+        return needed | _READS
+    state = shadow.state[start - shadow.start : stop - shadow.start]
+    # Any read would show that all this is used, and each probe would be repeated many times.
+    if (
+        parts[0].use.is_reread
+        and parts[0].footprint.nbytes == len(state)
+        and state[0] >= UNREAD <= state.min()
+    ):
+        state ^= UNREAD
+    return needed | _READS * bool(state.max() >= UNFILLED)
 
 
 def _outside(access: ir.Access, indices: list[int]) -> Finding:

@@ -3,7 +3,7 @@
 import bisect
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from offloom.api.arrays import view_of
 from offloom.codegen.probes import UNFILLED, UNREAD, WRITER
+from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime.mappings import Item, Mapping
 from offloom.runtime.views import Footprint
 from offloom.runtime.watching import Copy
@@ -143,6 +144,11 @@ class Shadow:
             self.state[max(0, footprint.start - self.start) : footprint.stop - self.start].max(initial=0)
         )
 
+    def is_unwritten(self, footprint: Footprint) -> bool:
+        """A quick test, which may fail for bytes that no kernel has written since the last copy."""
+        span = self.state[max(0, footprint.start - self.start) : footprint.stop - self.start]
+        return not (self.writers and np.count_nonzero(span))
+
     def unread_states(self) -> Iterator[int]:
         """The states of writes that nothing has used. Scratch need only be read in part."""
         for number, writer in enumerate(() if self.is_exposed else self.writers, 1):
@@ -159,23 +165,27 @@ class Shadows:
     """By device address. Those of virtual devices are all in this process, so no two devices share one."""
 
     def __init__(self) -> None:
+        self._lock = fork_safe_lock()
         self._starts: list[int] = []
         self.by_start: dict[int, Shadow] = {}
+        self.memo: dict[Hashable, Any] = {}  # for what holds until one is added or removed
 
     def add(self, shadow: Shadow) -> None:
         start = shadow.start + shadow.offset
-        if outer := self.at(start):  # a block that the program associates with an array
-            self.remove(outer)
-        bisect.insort(self._starts, start)
-        self.by_start[start] = shadow
+        with self._lock:
+            if outer := self.at(start):  # a block that the program associates with an array
+                self.remove(outer)
+            bisect.insort(self._starts, start)
+            self.by_start[start], self.memo = shadow, {}
 
     def remove(self, shadow: Shadow) -> None:
         start = shadow.start + shadow.offset
-        del self.by_start[start], self._starts[bisect.bisect_left(self._starts, start)]
+        with self._lock:
+            del self.by_start[start], self._starts[bisect.bisect_left(self._starts, start)]
+            self.memo = {}
 
     def at(self, address: int, nbytes: int = 1) -> Shadow | None:
-        if k := bisect.bisect_right(self._starts, address):
-            shadow = self.by_start[self._starts[k - 1]]
-            if address + nbytes <= shadow.stop + shadow.offset:
-                return shadow
-        return None
+        with self._lock:
+            k = bisect.bisect_right(self._starts, address)
+            shadow = self.by_start[self._starts[k - 1]] if k else None
+        return shadow if shadow and address + nbytes <= shadow.stop + shadow.offset else None

@@ -102,7 +102,7 @@ def _skipped(shadow: Shadow, to_device: bool, at: str) -> str:
     if not ((copy := shadow.skipped.get(to_device)) and copy.item):
         return ""
     reason = "it was already present" if to_device else f"{line(shadow.location, at)} still held the mapping"
-    return f"; {clause(copy.item)} on {line(copy.location, at)} copied nothing, because {reason}"
+    return f"; {clause(named(copy.item, shadow.items))} on {line(copy.location, at)} copied nothing, because {reason}"
 
 
 def _host_change(shadow: Shadow, address: int, at: str) -> str:
