@@ -171,10 +171,11 @@ def test_fortrans_descriptors_are_no_waste(tmp_path):
 
 
 def test_a_crash_keeps_the_report_and_the_signal(tmp_path):
-    done, report = trace(tmp_path, "-o", tmp_path / "t.json", GCC.build(WASTEFUL), "crash")
+    done, report = trace(tmp_path, "-o", tmp_path / "t.json", GCC.build(WASTEFUL, "-g"), "crash")
     assert done.returncode == -signal.SIGSEGV
     assert (sum(line["launches"] for line in report["lines"]), len(report["findings"])) == (5, 6)
-    assert "Build with -g" in done.stderr
+    assert "program.c:10: round-trip: 0x" in done.stderr
+    assert "A crash loses the names" in done.stderr
     assert tracks(tmp_path / "t.json")[0, "device 0 (virtual device)"].count("launch") == 5
 
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from offloom.analysis.trace import ledger
 from offloom.cli import supervisor
@@ -29,9 +29,9 @@ def run(program: str, arguments: list[str], output: str | None, report: str | No
         from offloom.analysis.trace import timeline
         from offloom.analysis.trace.report import Report
 
-        processes = ledger.read(outcome.records)
         devices = {fields[0]: (fields[1], fields[2]) for tag, *fields in outcome.records if tag == "Device"}
         notes = [fields[0] for tag, *fields in outcome.records if tag == "note"]
+        processes = ledger.read(outcome.records, _lines(outcome.records, notes))
         found = Report(processes, devices, filter(None, [*notes, outcome.failure]))
         sys.stderr.write(found.text("offloom trace" if rank is None else f"offloom trace, rank {rank}"))
         if report:
@@ -65,6 +65,20 @@ def _writing(path: str) -> Iterator[None]:
 
 def _prepare() -> None:
     import offloom.analysis.trace.timeline  # noqa: F401  # with the report, while the program starts
+
+
+def _lines(records: list[list[Any]], notes: list[str]) -> dict[str, str]:
+    """Return "file:line" for the addresses of a compiled program's directives."""
+    origins = {fields[0]: fields[1:] for tag, *fields in records if tag == "Origin"}
+    if not origins:
+        return {}
+    from offloom.programs import sources
+
+    try:
+        return {location: sources.line_in(*origin) or location for location, origin in origins.items()}
+    except Exception as error:  # the rest of the report is still of use
+        notes.append(f"The program's debugging information cannot be read: {error!r}.")
+        return {}
 
 
 def _end(status: int) -> NoReturn:

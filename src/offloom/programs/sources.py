@@ -100,6 +100,19 @@ def locate(location: str) -> str:
     return (address and line_at(address)) or location
 
 
+def origin(location: str) -> tuple[str, int, int] | None:
+    """Return what another process needs for `line_in`, should this one crash: a file, its base and an address."""
+    address = native.stand_ins.get(location)
+    if not (address and (found := native.file_at(address))):
+        return None
+    return os.path.realpath("/proc/self/exe" if found == _executable() else found[0]), found[1], address
+
+
+def line_in(path: str, base: int, address: int) -> str | None:
+    file = _file(path, base)
+    return file.dwarf.line(address - file.base) if file.dwarf else None
+
+
 def is_unoptimised(address: int) -> bool:
     """Tell whether an instruction is known to be from a build in which each read of the source is a load."""
     file = _file_at(address)

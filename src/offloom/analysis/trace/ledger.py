@@ -127,10 +127,11 @@ class Process:
                 yield began, seconds, step, int(nbytes)
 
 
-def read(records: Sequence[list[Any]]) -> list[Process]:
+def read(records: Sequence[list[Any]], lines: dict[str, str] | None = None) -> list[Process]:
     """Return the processes that the journal's records tell of, with the source's names for addresses."""
     names: dict[str, str] = {fields[0]: fields[1] for tag, *fields in records if tag == "Name"}
     by_address = {token.partition("@")[0]: name for token, name in names.items() if token.startswith("0x")}
+    names |= lines or {}
 
     def named(text: str) -> str:
         return names.get(text) or (text.partition("@")[0] if text.startswith("0x") else text)

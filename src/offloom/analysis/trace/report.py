@@ -112,7 +112,7 @@ class Report:
         if any("+0x" in line.location for line in self._lines) or any(
             waste.finding.variable.startswith("0x") for waste in self._waste
         ):
-            yield "Addresses stand in for lines or names. Build with -g, and for every name with -O0 too."
+            yield "For lines and names in place of addresses, build with -g -O0. A crash loses the names."
         if "virtual" in kinds:
             yield "On a virtual device, bytes and counts are exact, but times are the CPU's."
         if kinds & {"nvidia", "amd"}:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from offloom.analysis import journal
 from offloom.analysis.trace.ledger import FAILED, Ledger, Step, Suspicion
@@ -34,19 +33,15 @@ class Tracer(Watcher):
         self._ledger = Ledger(self._announce)
         self._judge = Judge(self._ledger, lambda number: devices.exactly(number).kind == "virtual")
         self._devices: set[int] = set()
+        self._origins: set[str] = set()
         self._naming: Naming | None = None
 
     def finish(self) -> None:
         with self._lock:
             if not pending:  # which may yet use what is mapped
                 self._judge.finish()
-            if "offloom.programs.native" in sys.modules:
-                try:
-                    self._tell_sources()
-                except Exception as error:  # the program's exit status must stay its own
-                    self._announce(
-                        ["note", f"The program's debugging information cannot be read: {error!r}."]
-                    )
+            if self._naming:
+                self._tell_names(self._naming)
 
     def mapped(
         self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
@@ -54,6 +49,7 @@ class Tracer(Watcher):
         with self._lock:
             if self._judge.passes_over(device, mapping):
                 return
+            self._tell_origin(location)
             name = mapping.name
             if name.startswith("0x") and mapping.nbytes > LARGEST_SCALAR:
                 if not self._naming:
@@ -77,6 +73,7 @@ class Tracer(Watcher):
 
     def allocated(self, device: int, address: int, nbytes: int, name: str, location: str) -> None:
         with self._lock:
+            self._tell_origin(location)
             self._judge.allocated(device, address, nbytes, name, location)
 
     def freeing(self, device: int, address: int, nbytes: int, location: str) -> None:
@@ -111,22 +108,26 @@ class Tracer(Watcher):
         with self._lock:
             self._ledger.add(self._row(Step("compile", device, location, name)), 0, seconds, perf_counter())
 
-    def _tell_sources(self) -> None:
-        from offloom.programs import sources
+    def _tell_names(self, naming: Naming) -> None:
+        ledger = self._ledger
+        wasted = (
+            key.name for key, row in ledger.rows.items() if isinstance(key, Suspicion) and ledger.cells[row]
+        )
+        try:
+            naming.tell(None if ledger.has_timeline else wasted, self._announce)
+        except Exception as error:  # the program's exit status must stay its own
+            self._announce(["note", f"The program's debugging information cannot be read: {error!r}."])
 
-        rows = cast(dict[Step | Suspicion, int], self._ledger.rows)
-        for location in {key.location for key in rows} | {k.other for k in rows if isinstance(k, Suspicion)}:
-            if (line := sources.locate(location)) != location:
-                self._announce(["Name", location, line])
-        if self._naming:
-            wasted = (
-                key.name
-                for key, row in rows.items()
-                if isinstance(key, Suspicion) and self._ledger.cells[row]
-            )
-            self._naming.tell(None if self._ledger.has_timeline else wasted, self._announce)
+    def _tell_origin(self, location: str) -> None:
+        if "+0x" in location and location not in self._origins:
+            from offloom.programs import sources
+
+            self._origins.add(location)
+            if origin := sources.origin(location):
+                self._announce(["Origin", location, *origin])
 
     def _row(self, step: Step) -> int:
+        self._tell_origin(step.location)
         if step.device not in self._devices:
             self._devices.add(step.device)
             device = devices.exactly(step.device)
