@@ -1,9 +1,11 @@
 """What `offloom check` costs a Python program, in time and memory: `python -m bench.checking`."""
 
 import argparse
+import functools
 import json
 import math
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -15,6 +17,9 @@ from bench import catalog, machine, peers
 from offloom import jit, omp
 
 MOST_SLOWDOWN, MOST_MEMORY, MOST_GROWTH_NBYTES = 10, 4, 1 << 20
+ROOT = Path(__file__).parents[1]
+UNPROVEN = ["scatter", "tiled_matmul"]
+KERNELS = [*catalog.KERNELS, *UNPROVEN]
 
 
 def resident_nbytes(field: str) -> int:
@@ -22,11 +27,35 @@ def resident_nbytes(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
+@jit
+def scatter(k, x, y):
+    with omp("target teams distribute parallel for"):
+        for i in range(len(k)):
+            y[k[i]] = x[i]
+
+
+def unproven(name: str, scale: float) -> tuple[peers.Call, list[np.ndarray]]:
+    """A kernel whose every store must be stamped, as no proof rules out a race."""
+    random = np.random.default_rng(0)
+    if name == "scatter":
+        n = int(8_000_000 * scale)
+        function, arrays = scatter, [random.permutation(n), random.random(n), np.zeros(n)]
+    else:
+        n = int(512 * scale ** (1 / 3))
+        function = runpy.run_path(str(ROOT / "examples/tiled_matmul.py"))["matmul"]
+        arrays = [random.random((n, n), "f4") for _ in range(3)]
+    return functools.partial(function, *arrays), arrays
+
+
 def kernel(name: str, scale: float) -> dict[str, float]:
-    """The best time of a launch on present data, and the peak of memory that mapping and launching add."""
-    arrays, reference = catalog.problem(name, scale)
+    """The best time of a launch on present data, and the peak of resident memory."""
+    if name in UNPROVEN:
+        call, arrays = unproven(name, scale)
+    else:
+        arrays, reference = catalog.problem(name, scale)
+        call = peers.checked("offloom", name, arrays, reference)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak that making the problem had
-    call, best = peers.checked("offloom", name, arrays, reference), math.inf
+    best = math.inf
     with omp("target data map(tofrom: arrays)"):
         for _ in range(5):
             began = time.perf_counter()
@@ -55,8 +84,8 @@ def launches(count: int) -> dict[str, float]:
 
 def both(*arguments: object) -> list[dict[str, float]]:
     """The figures of a worker on a virtual device, without and with `check`."""
-    root, figures = Path(__file__).parents[1], []
-    paths = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    figures = []
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     for command in ("run", "--virtual=1"), ("check",):
         words = [sys.executable, "-m", "offloom", *command, __file__, "--worker", json.dumps(arguments)]
         done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": paths})
@@ -76,7 +105,7 @@ def main() -> None:
     if job := options.worker:
         print(json.dumps(launches(job[1]) if job[0] == "launches" else kernel(*job)))
         return
-    if unknown := set(options.kernels) - set(catalog.KERNELS):
+    if unknown := set(options.kernels) - set(KERNELS):
         parser.error(f"no such kernel: {', '.join(sorted(unknown))}")
 
     host = machine.describe()
@@ -85,7 +114,7 @@ def main() -> None:
     )
     print(f"{'kernel':16}{'plain ms':>10}{'check ms':>10}{'time':>8}{'mapped MB':>11}{'added':>8}")
     ratios = []
-    for name in options.kernels or catalog.KERNELS:
+    for name in options.kernels or KERNELS:
         plain, checked = both(name, options.scale)
         ratios.append(checked["seconds"] / plain["seconds"])
         added = (checked["peak"] - plain["peak"]) / plain["mapped"]

@@ -138,6 +138,7 @@ def test_sequential_code_in_a_target_runs_once(anywhere):
     assert (a.tolist(), count.tolist()) == ([6] * 9, [3, 24, 3])
 
 
+@pytest.mark.offloom_allow("race")
 def test_what_a_parallel_region_assigns(on_host):
     @jit
     def kernel(out):
