@@ -51,6 +51,17 @@ def time_added(found: dict[str, str], timeline: str, rounds: int, regions: int) 
             )
 
 
+def cost_of_a_region(found: dict[str, str], timeline: str, rounds: int) -> None:
+    """With an empty kernel, a busy machine's noise is small beside what is measured."""
+    print(f"{'Regions that do no work':38}{'run':>10}{'trace -o':>10}{'Added':>10}")
+    for who, program in found.items():
+        for case, title in CASES.items():
+            commands = [*PLAIN, program], [*TRACE, "-o", timeline, program]
+            turns = [[measure(each, case, 1000, 0)[0] for each in commands] for _ in range(rounds)]
+            plain, traced = (1e6 * min(each) for each in zip(*turns, strict=True))
+            print(f"{who:8}{title:30}{plain:7.0f} µs{traced:7.0f} µs{traced - plain:7.0f} µs", flush=True)
+
+
 def memory(found: dict[str, str], timeline: str, launches: int) -> None:
     print(f"Peak resident memory of the program after {launches // 4:,} launches, and after {launches:,}")
     for who, program in found.items():
@@ -66,17 +77,19 @@ def main() -> None:
     add = parser.add_argument
     add("--only", choices=["Python", "GCC", "Clang"], help="one kind of program")
     add("--rounds", type=int, default=7, help="turns for each; 0 leaves time out (default: 7)")
-    add("--regions", type=int, default=1000, help="in a run (default: 1000)")
+    add("--regions", type=int, default=1000, help="of 1 ms; 0 leaves them out (default: 1000)")
     add("--launches", type=int, default=1_000_000, help="for memory; 0 leaves it out (default: 1000000)")
     options = parser.parse_args()
-    if min(options.rounds, options.regions - 1, options.launches) < 0:
-        parser.error("--regions must be at least 1, and the others at least 0")
+    if min(options.rounds, options.regions, options.launches) < 0:
+        parser.error("no number can be negative")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ |= {"OFFLOOM_VIRTUAL_DEVICES": "1", "OMP_NUM_THREADS": "1"}
     print(f"{machine.describe()['cpu']}; one thread of a virtual device; best of {options.rounds} rounds")
     with tempfile.TemporaryDirectory() as folder:
         found = {who: each for who, each in contestants(folder).items() if options.only in (None, who)}
         if options.rounds:
+            cost_of_a_region(found, f"{folder}/trace.json", options.rounds)
+        if options.rounds and options.regions:
             time_added(found, f"{folder}/trace.json", options.rounds, options.regions)
         if options.launches:
             memory(found, f"{folder}/trace.json", options.launches)
