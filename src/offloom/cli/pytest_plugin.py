@@ -1,9 +1,22 @@
-"""`pytest --offloom-check`. Without that option this adds no hook, and imports nothing more."""
+"""`pytest --offloom-check`. Without that option this touches no test, and imports nothing more."""
 
 import os
-from collections.abc import Generator
+import sys
+from collections.abc import Generator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 
 import pytest
+
+
+class _Unrewritten:
+    """pytest would rewrite the assertions of every module that comes with a plugin, which takes a second."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith("offloom.") else None
+
+
+sys.meta_path.insert(0, _Unrewritten)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
