@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from offloom.analysis import journal
 from offloom.analysis.findings import Findings
+from offloom.programs import native
 
 
 def start() -> Callable[[], None]:
@@ -16,6 +17,10 @@ def start() -> Callable[[], None]:
         from offloom.analysis.python import checker
 
         endings.append(checker.start(findings))
+    elif hasattr(native.program, "offloom_watch_arm"):
+        from offloom.analysis.native_check import checker as native_checker
+
+        endings.append(native_checker.start(findings))
 
     def finish() -> None:
         for ending in endings:

@@ -21,6 +21,9 @@ native.program.offloom_invoke.restype = None
 
 ON_HOST = -1
 
+# A watcher that is no recording sees a repeat of a launch only if its function here asks for it.
+samplers: list[Callable[[], bool]] = []
+
 
 class Launch(NamedTuple):
     device: Device
@@ -43,6 +46,13 @@ def usable(device: Device, location: str) -> Device:
 
 def select(number: int | None, location: str) -> Device:
     return usable(devices.select(number, location), location)
+
+
+def is_sampled() -> bool:
+    for wants in samplers:  # noqa: SIM110  # `any` would take as long as the rest of the test
+        if wants():
+            return True
+    return False
 
 
 def run(launch: Launch, function: int, arguments: bytes) -> None:

@@ -16,17 +16,26 @@ _COMPILERS = ("cc", "gcc", "clang", *(f"clang-{version}" for version in range(22
 # Empty libraries take the names of LLVM's runtime. So it is never loaded, and nothing can reach its state.
 STAND_INS = tuple(f"libomptarget.so.{version}.1" for version in range(19, 23))
 _LIBRARIES = ("liboffloom.so", *STAND_INS)
+_WATCH = "liboffloom-watch.so"  # from shim/watch
 
 
 class NoCompiler(Refusal):
     pass
 
 
-def libraries() -> list[str]:
-    """Return the paths to put in LD_PRELOAD."""
-    names = sorted(name for name in os.listdir(_SOURCES) if name.endswith((".c", ".h")))
+def libraries(watch: bool = False) -> list[str]:
+    """Return the paths to put in LD_PRELOAD. `watch` adds the library that `check` needs."""
+    paths = _built(_LIBRARIES, os.listdir(_SOURCES))
+    if watch:
+        names = [f"watch/{name}" for name in os.listdir(os.path.join(_SOURCES, "watch"))]
+        paths += _built((_WATCH,), ["shim.h", *names])
+    return paths
+
+
+def _built(wanted: tuple[str, ...], files: list[str]) -> list[str]:
+    names = sorted(name for name in files if name.endswith((".c", ".h")))
     sources = [_read(os.path.join(_SOURCES, name)) for name in names]
-    recipe = ascii((sys.executable, sys.version, _PACKAGE_ROOT, _FLAGS, _LIBRARIES, names)).encode()
+    recipe = ascii((sys.executable, sys.version, _PACKAGE_ROOT, _FLAGS, wanted, names)).encode()
     inputs = b"\0".join([recipe, *sources, _read(__file__)])
     key = f"{zlib.crc32(inputs):08x}{zlib.adler32(inputs):08x}"  # hashlib takes 5 ms to load
     folder = os.path.join(os.path.abspath(cache_folder.path()), f"shim-{key}")
@@ -35,10 +44,10 @@ def libraries() -> list[str]:
             f"LD_PRELOAD cannot name a file in {os.path.dirname(folder)!r}. "
             "Set OFFLOOM_CACHE_DIR to a folder whose path has no space, colon or dollar sign."
         )
-    paths = [os.path.join(folder, name) for name in _LIBRARIES]
+    paths = [os.path.join(folder, name) for name in wanted]
     try:
         if not all(map(os.path.exists, paths)):
-            _build(folder, [os.path.join(_SOURCES, name) for name in names if name.endswith(".c")])
+            _build(folder, wanted, [os.path.join(_SOURCES, name) for name in names if name.endswith(".c")])
         if not all(cache_folder.is_private(os.stat(path)) for path in (folder, *paths)):
             raise Refusal(f"another user can write to {folder!r}. Remove it, or set OFFLOOM_CACHE_DIR.")
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:  # the loader would carry on without the shim
@@ -56,7 +65,7 @@ def _read(path: str) -> bytes:
         return file.read()
 
 
-def _build(folder: str, sources: list[str]) -> None:
+def _build(folder: str, wanted: tuple[str, ...], sources: list[str]) -> None:
     """Many ranks may do this at once, so each file appears whole or not at all."""
     import subprocess
     import tempfile
@@ -86,10 +95,10 @@ def _build(folder: str, sources: list[str]) -> None:
                 os.fsync(file.fileno())
             os.replace(built, os.path.join(folder, name))
 
-        link(_LIBRARIES[0], *_definitions(), *sources, "-ldl")
+        link(wanted[0], *_definitions(), *sources, "-ldl", *["-Wl,-z,now"] * (_WATCH in wanted))
         with open(os.path.join(scratch, "versions"), "w") as versions:
             versions.write("VERS1.0 { local: *; };\n")
-        for name in STAND_INS:
+        for name in wanted[1:]:
             link(name, "-nostdlib", f"-Wl,-soname,{name},--version-script,versions", "-xc", os.devnull)
 
 

@@ -18,6 +18,7 @@ _reports: dict[
     int, Callable[[], None]
 ] = {}  # by process, since a forked child has nothing of its own to report
 _is_started = False
+has_failed = False  # whether a fatal error is ending the program
 
 
 def start() -> None:
@@ -51,6 +52,8 @@ def finish() -> None:
 
 def explain(error: BaseException, frames: TracebackType | None) -> tuple[int, bytes]:
     """Return the exit status and the message for an exception that has nowhere to go."""
+    global has_failed
+    has_failed = True
     finish()
     if isinstance(error, KeyboardInterrupt):
         return 130, b"interrupted."

@@ -22,7 +22,7 @@ from offloom.programs import native
 if TYPE_CHECKING:
     from offloom.programs.dwarf import Dwarf
 
-_STT_OBJECT = 1
+_STT_OBJECT = _SHF_WRITE = 1
 _PRESERVED_REGISTERS = 3, 6, 12, 13, 14, 15  # DWARF's numbers for rbx, rbp and r12 to r15
 _MOST_FRAMES, _MOST_KEPT_FRAMES, _FRAME_END_NBYTES = 64, 4, 2048
 
@@ -71,6 +71,13 @@ class _File:
             if each.type == _STT_OBJECT and each.section and each.nbytes
         }
         return sorted(found, key=lambda each: (each.address, each.nbytes, each.name))
+
+    @functools.cached_property
+    def writable(self) -> list[range]:
+        sections = self._elf.sections if self._elf else ()
+        return [
+            range(each.address, each.address + each.nbytes) for each in sections if each.flags & _SHF_WRITE
+        ]
 
     @functools.cached_property
     def dwarf(self) -> "Dwarf | None":
@@ -124,6 +131,12 @@ def static_at(address: int) -> Variable | None:
     variables = file.variables if (file := _file_at(address)) else []
     k = bisect.bisect(variables, address, key=lambda each: each.address)
     return variables[k - 1] if k and address < variables[k - 1].address + variables[k - 1].nbytes else None
+
+
+def is_writable(address: int) -> bool:
+    """Tell whether an address is in the writable data of an executable, a library or a device's copy of one."""
+    file = _file_at(address)
+    return bool(file and any(address - file.base in each for each in file.writable))
 
 
 def frames() -> list[Frame]:

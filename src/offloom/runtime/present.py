@@ -27,7 +27,7 @@ from offloom.runtime.pointers import POINTER_NBYTES, Attachment, run_of, section
 from offloom.runtime.pool import Pool
 from offloom.runtime.transfers import Transfers
 from offloom.runtime.views import Box, Footprint, View, box_of, covers
-from offloom.runtime.watching import skip_watchers, watchers
+from offloom.runtime.watching import screened, skip_watchers, watchers
 
 __all__ = ["Held", "Item", "PresentTable"]
 
@@ -176,6 +176,7 @@ class PresentTable:
     def exit_data(self, items: Sequence[Item], location: str) -> None:
         """Do `exit data`. If a copy fails the data stays mapped, so that nothing is lost."""
         with self._lock:
+            items = screened(items, location) if watchers else items
             places = [self._resolve(item, "unmap", location) for item in items]
             counts = counts_after_exit(items, places, DYNAMIC)
             self._copy_out(items, places, counts, location)
@@ -185,6 +186,7 @@ class PresentTable:
         """Do `update`."""
         with self._lock:
             self.changes += 1
+            items = screened(items, location) if watchers else items
             places = [self._resolve(item, "update", location) for item in items]
             for item, place in zip(items, places, strict=True):
                 if place and item.to_device:
@@ -377,6 +379,7 @@ class PresentTable:
             self._index.add(piece, mapping)
 
     def _enter_slowly(self, items: Sequence[Item], location: str, unit: int) -> Held:
+        items = screened(items, location) if watchers else items
         places = [self._resolve(item, "map", location) for item in items]
         fresh = plan_absent(items, places, location)
         self._check_structs(items, places, fresh, location)
@@ -490,6 +493,10 @@ class PresentTable:
         for variable, offset in self._links.items():
             if variable.start <= mapping.start <= variable.stop - mapping.nbytes:
                 mapping.offset = offset
+                return
+        for watcher in () if mapping.count else watchers:  # a block that members share has a count already
+            if address := watcher.placed(self._number, mapping, location):
+                mapping.offset = address - mapping.start
                 return
         alignment = max(mapping.alignment, ALIGNMENT)
         padding = mapping.start % ALIGNMENT + alignment - ALIGNMENT  # at most

@@ -73,6 +73,17 @@ class Watcher:
     )
     times_kernels = False  # whether `launched` should have a GPU's own measure of a Python kernel
 
+    def screened(self, items: Sequence[Item], location: str) -> Sequence[Item]:
+        """Return the items that a construct is to use in place of these."""
+        return items
+
+    def placed(self, device: int, mapping: Mapping, location: str) -> int | None:
+        """Return an address, to give a new mapping memory of the watcher's own until `unmapping`."""
+        return None
+
+    def given_out(self, address: int) -> None:
+        """A compiled program's host code has been given this address in a mapping's copy."""
+
     def mapped(
         self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
     ) -> None:
@@ -153,6 +164,18 @@ def queue() -> int | None:
         return None
     is_queued = isinstance(task.owner, tuple) and task.owner[0] is task.backend
     return task.owner[1].start if is_queued else NOWAIT  # type: ignore[index]
+
+
+def screened(items: Sequence[Item], location: str) -> Sequence[Item]:
+    for watcher in watchers:
+        items = watcher.screened(items, location)
+    return items
+
+
+def expose(address: int) -> int:
+    for watcher in watchers:
+        watcher.given_out(address)
+    return address
 
 
 def uses(held: Held | None) -> list[Use]:

@@ -23,7 +23,7 @@ from offloom.programs.clang.clauses import (
     TO,
     Clause,
 )
-from offloom.programs.launches import Launch
+from offloom.programs.launches import Launch, samplers
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices, memory
 from offloom.runtime.devices import Device
@@ -32,6 +32,7 @@ from offloom.runtime.mappings import Held, Item
 from offloom.runtime.memory import Place
 from offloom.runtime.pointers import POINTER_NBYTES, section
 from offloom.runtime.tasks import pending, unreported
+from offloom.runtime.watching import expose
 
 _KERNEL_ARGUMENTS = struct.Struct("<4xI6Q16x3i3iI")  # the count, six arrays, teams, threads, shared bytes
 _INVALID_DEVICE = -2
@@ -114,6 +115,7 @@ def enter_data(caller: int, record: int, number: int, count: int, bases: int, *a
             offset = _offset_at(device, clause.start)  # which also tells watchers that the address is out
             offset = maps.offset(held, maps.first[k]) if k in maps.first else offset
             native.set_word(bases + 8 * k, clause.origin + offset)
+            expose(clause.start + offset)
 
 
 def exit_data(caller: int, record: int, number: int, count: int, *arrays: int) -> None:
@@ -136,7 +138,8 @@ def update(caller: int, record: int, number: int, count: int, *arrays: int) -> N
 
 def target(signature: bytes, record: int, arguments: int) -> bool:
     """Run a region, or tell the program to run its host version."""
-    if not (recordings or pending or unreported) and (replay := _replays.get(signature)):
+    replay = None if recordings or pending or unreported else _replays.get(signature)
+    if replay and not (samplers and launches.is_sampled()):
         repeat, plan = replay
         if repeat(plan, None) is not NotImplemented:
             return False

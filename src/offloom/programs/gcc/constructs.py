@@ -10,13 +10,14 @@ from offloom.errors import LaunchError
 from offloom.programs import launches, native
 from offloom.programs.gcc import images, kinds, maps
 from offloom.programs.gcc.kinds import Entry, Role
-from offloom.programs.launches import Launch
+from offloom.programs.launches import Launch, samplers
 from offloom.programs.refusal import warn_once
 from offloom.runtime import acc_devices, geometry
 from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings
 from offloom.runtime.settings import settings
 from offloom.runtime.tasks import pending, unreported
+from offloom.runtime.watching import expose
 
 _LAYOUT = struct.Struct("<QQqq3qQQQQQ")
 _POINTER = struct.Struct("<Q").pack
@@ -60,7 +61,7 @@ def begin_data(address: int) -> None:
     mapped = maps.begin(device.table, entries, location, openacc=is_openacc)
     for entry in entries:
         if entry.kind.role is Role.USE_DEVICE and entry.position in mapped.addresses:
-            native.set_word(addresses + 8 * entry.position, mapped.addresses[entry.position])
+            native.set_word(addresses + 8 * entry.position, expose(mapped.addresses[entry.position]))
     _open.constructs.append(mapped)
 
 
@@ -154,7 +155,7 @@ def _launcher(launch: Launch, rest: bytes) -> Callable[[bytes], None]:
     watched = launches.watched(launch, call)
 
     def run(first: bytes) -> None:
-        if recordings or pending or unreported:
+        if recordings or pending or unreported or (samplers and launches.is_sampled()):
             launches.run(launch, _RUN, first + rest)
         else:
             watched(first)

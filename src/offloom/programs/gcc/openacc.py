@@ -15,6 +15,7 @@ from offloom.runtime.dependences import Access
 from offloom.runtime.devices import Device
 from offloom.runtime.mappings import Item
 from offloom.runtime.pointers import section
+from offloom.runtime.watching import expose
 
 _CURRENT = -1  # as a type of device
 _SIZE_T = 2**64
@@ -117,11 +118,11 @@ def update(caller: int, address: int, nbytes: int, to_device: int) -> None:
 
 
 def is_present(caller: int, address: int, nbytes: int) -> bool:
-    return deviceptr(caller, address, nbytes % _SIZE_T or 1) != 0
+    return bool(address and _where(caller)[0].table.lookup(section(address, nbytes % _SIZE_T or 1)))
 
 
 def deviceptr(caller: int, address: int, nbytes: int = 1) -> int:
-    return address and (_where(caller)[0].table.lookup(section(address, nbytes)) or 0)
+    return address and expose(_where(caller)[0].table.lookup(section(address, nbytes)) or 0)
 
 
 def hostptr(caller: int, address: int) -> int:

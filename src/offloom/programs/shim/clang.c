@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -194,9 +195,9 @@ void omp_target_free(void *address, int device);
 OFFLOOM_EXPORT void *llvm_omp_target_alloc_device(size_t nbytes, int device) { return omp_target_alloc(nbytes, device); }
 OFFLOOM_EXPORT void llvm_omp_target_free_device(void *address, int device) { omp_target_free(address, device); }
 
-/* A virtual device can reach all of the host's memory. */
-OFFLOOM_EXPORT void *llvm_omp_target_alloc_host(size_t nbytes) { return malloc(nbytes); }
-OFFLOOM_EXPORT void *llvm_omp_target_alloc_shared(size_t nbytes) { return malloc(nbytes); }
+/* A virtual device can reach all of the host's memory. To `check`, what `malloc` gives is the host's alone. */
+OFFLOOM_EXPORT void *llvm_omp_target_alloc_host(size_t nbytes) { return memalign(64, nbytes); }
+OFFLOOM_EXPORT void *llvm_omp_target_alloc_shared(size_t nbytes) { return memalign(64, nbytes); }
 OFFLOOM_EXPORT void llvm_omp_target_free_host(void *address) { free(address); }
 OFFLOOM_EXPORT void llvm_omp_target_free_shared(void *address) { free(address); }
 OFFLOOM_EXPORT void *llvm_omp_target_lock_mem(void *address) { return address; }

@@ -49,7 +49,7 @@ enum { OFFLOOM_ON_HOST = -1 };
 extern OFFLOOM_THREAD_LOCAL int offloom_running_on;
 
 /* The same, except that code which was loaded for one device runs on it whichever the thread. */
-int offloom_device_of_caller(const void *caller);
+OFFLOOM_EXPORT int offloom_device_of_caller(const void *caller);
 
 /* Makes the `declare target` variables of GCC's programs present. Call it before a look at a present table. */
 void offloom_gcc_declare_variables(void);
