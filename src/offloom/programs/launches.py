@@ -86,7 +86,7 @@ def note(launch: Launch) -> None:
 
 def watched(launch: Launch, body: Callable[[bytes], None]) -> Callable[[bytes], None]:
     """Return what a replay of the launch should call."""
-    return watching.replay(_described(launch), body) if watchers else body
+    return watching.replay(_described(launch), body) if watchers and not samplers else body
 
 
 def _described(launch: Launch) -> Run:

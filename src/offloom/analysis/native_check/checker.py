@@ -13,7 +13,7 @@ from offloom.plugins.locks import fork_safe_lock
 from offloom.programs import launches, process, sources
 from offloom.runtime import devices, memory
 from offloom.runtime.mappings import ALIGNMENT, ASSOCIATED, Item, Mapping, Place
-from offloom.runtime.watching import Copy, Run, Watcher, watchers
+from offloom.runtime.watching import Copy, Run, Watcher, skip_watchers, watchers
 
 KINDS = "uninitialized-read", "stale-read", "lost-write", "out-of-bounds", "leak"
 _ALWAYS_WATCHED = 16  # of one construct's first mappings
@@ -25,6 +25,7 @@ _SAMPLED = "To bound the cost, repeated constructs were watched only part of the
 def start(findings: Findings) -> Callable[[], None]:
     checker = Checker(findings)
     watchers.append(checker)  # but it is no recording: repeats go by unless it asks for them
+    skip_watchers.append(checker)
     launches.samplers.append(checker.wants_repeat)
     pages.before_crash(checker.report_notes)
     return checker.finish

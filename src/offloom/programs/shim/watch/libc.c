@@ -11,12 +11,13 @@
         next_ ? next_ : (next_ = dlsym(RTLD_NEXT, #name));                                            \
     })
 
-/* Of two allocations with one slot, the smaller stays unknown. A slot's start is set last, and cleared first. */
-enum { SLOT_BITS = 15, BUSY = 1 };
+/* If its neighbouring slots are all taken, an allocation stays unknown, or the smaller one does.
+ * A slot's start is set last, and cleared first. */
+enum { SLOT_BITS = 15, PROBES = 8, BUSY = 1 };
 static struct allocation {
     uintptr_t start;
     size_t nbytes;
-} allocations[1 << SLOT_BITS];
+} allocations[(1 << SLOT_BITS) + PROBES];
 
 OFFLOOM_THREAD_LOCAL bool is_allocating;
 
@@ -25,6 +26,8 @@ static struct allocation *slot_of(uintptr_t start) { return &allocations[start *
 static void *remember(void *start, size_t nbytes)
 {
     struct allocation *slot = slot_of((uintptr_t)start);
+    for (int k = 1; k < PROBES && slot->start && slot->start != (uintptr_t)start; k++)
+        slot++;
     uintptr_t old = __atomic_load_n(&slot->start, __ATOMIC_RELAXED);
     bool is_wanted = start && old != BUSY && (!old || old == (uintptr_t)start || slot->nbytes <= nbytes);
     if (is_wanted && __atomic_compare_exchange_n(&slot->start, &old, BUSY, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
@@ -37,9 +40,12 @@ static void *remember(void *start, size_t nbytes)
 
 static void forget(void *start)
 {
-    uintptr_t old = (uintptr_t)start;
-    if (old && slot_of(old)->start == old)
-        __atomic_compare_exchange_n(&slot_of(old)->start, &old, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    struct allocation *slot = slot_of((uintptr_t)start);
+    for (int k = 0; start && k < PROBES; k++, slot++) {
+        uintptr_t old = (uintptr_t)start;
+        if (slot->start == old)
+            __atomic_compare_exchange_n(&slot->start, &old, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    }
 }
 
 /* All at the first allocation: a later `dlsym` may itself free the message of an earlier error. */
@@ -116,7 +122,7 @@ OFFLOOM_EXPORT bool offloom_watch_allocation(uintptr_t address, struct allocatio
 {
     if (reaches(slot_of(address), address, found))
         return true;
-    for (const struct allocation *slot = allocations; slot < allocations + (1 << SLOT_BITS); slot++)
+    for (const struct allocation *slot = allocations; slot < allocations + (1 << SLOT_BITS) + PROBES; slot++)
         if (address - slot->start <= slot->nbytes && reaches(slot, address, found))
             return true;
     return false;

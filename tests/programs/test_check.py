@@ -1,0 +1,99 @@
+"""`offloom check` on compiled programs."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.toolchains import CLANG_22, CLANGXX_22, GCC, GFORTRAN, run
+
+HERE = Path(__file__).parent
+OPENACC = GCC.with_flags("-fopenacc", "-foffload=disable")
+
+BUGS = """
+    #include <stdlib.h>
+    int main(void) {
+        int n = 3000, sum = 0, *unset = calloc(n, 4), *stale = calloc(n, 4), *lost = calloc(n, 4);
+        int *few = calloc(n, 4), *small = calloc(8, 4), *kept = calloc(n, 4);
+        #pragma omp target map(alloc: unset[:n]) map(sum)
+        for (int i = 0; i < n; i++) sum ^= unset[i];
+        #pragma omp target data map(to: stale[:n])
+        for (int k = 0; k < 3; k++) {
+            stale[1500] = k;
+            #pragma omp target map(to: stale[:n]) map(sum)
+            for (int i = 0; i < n; i++) sum ^= stale[i];
+        }
+        #pragma omp target map(to: lost[:n])
+        for (int i = 0; i < n; i++) lost[i] = i;
+        #pragma omp target map(to: few[:n - 1]) map(sum)
+        for (int i = 0; i < n; i++) sum ^= few[i];
+        #pragma omp target map(small[:9])
+        small[0] = 1;
+        #pragma omp target enter data map(to: kept[:n])
+    }"""
+CORRECT = """
+    #include <string.h>
+    #include <unistd.h>
+    static float in[1001], scratch[1001], out[1001];
+    static char text[] = "hello";
+    int main(void) {
+        #pragma omp target map(to: in) map(alloc: scratch) map(from: out)
+        {
+            memset(out, 0, sizeof out);
+            for (int i = 0; i < 1001; i++) scratch[i] = in[i] + i;
+            for (int i = 0; i < 1001; i++) out[i] += scratch[1000 - i];
+        }
+        #pragma omp target map(to: text)
+        if (write(1, text, 5) != (long)strlen(text)) _exit(1);
+        return out[0] != 1000;
+    }"""
+
+
+def check(program, tmp_path, devices=1):
+    report = tmp_path / "report.json"
+    command = sys.executable, "-m", "offloom", "check", "--report", report, program
+    done = run(*command, OFFLOOM_VIRTUAL_DEVICES=devices)
+    return done, json.loads(report.read_text())
+
+
+@pytest.mark.parametrize("toolchain", [GCC, CLANG_22], ids=str)
+def test_each_bug_is_one_finding(toolchain, tmp_path):
+    done, report = check(toolchain.build(BUGS, "-g"), tmp_path)
+    found = [(f["kind"], f["variable"], f["location"].rpartition(":")[2]) for f in report["findings"]]
+    assert found == [
+        ("uninitialized-read", "unset", "6"),
+        ("stale-read", "stale", "11"),
+        ("lost-write", "lost", "14"),
+        ("out-of-bounds", "few", "16"),
+        ("out-of-bounds", "small", "17"),
+        ("leak", "kept", "19"),
+    ], done.stderr
+    assert (done.returncode, report["status"]) == (1, 0)
+    assert "copied nothing" in done.stderr and "target update to(stale)" in done.stderr
+
+
+def test_a_lambda_that_reads_stale_data_among_correct_classes(tmp_path):
+    _, report = check(CLANGXX_22.build(HERE / "clang/classes.cpp", "-g"), tmp_path)
+    assert [(f["kind"], f["variable"]) for f in report["findings"]] == [("stale-read", "x")]
+
+
+def test_a_crash_is_passed_on_after_the_findings(tmp_path):
+    source = "int a[9]; int main(void) {\n#pragma acc serial create(a)\n*(volatile int *)8 = a[0]; }"
+    done, report = check(OPENACC.build(source), tmp_path)
+    assert ([f["kind"] for f in report["findings"]], report["status"]) == (["uninitialized-read"], -11)
+    assert "copyin(a)" in done.stderr and "with -g" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "source", "flags", "devices"),
+    [
+        (GCC, CORRECT, ("-g",), 1),
+        (CLANG_22, CORRECT, ("-O3",), 1),
+        (GFORTRAN, HERE / "gcc/arrays.f90", (), 1),
+    ],
+    ids=["gcc", "vectorised", "arrays"],
+)
+def test_correct_programs_have_no_findings(toolchain, source, flags, devices, tmp_path):
+    done, report = check(toolchain.build(source, *flags), tmp_path, devices)
+    assert (done.returncode, report["findings"], len(report["examined"])) == (0, [], 5), done.stderr
