@@ -136,6 +136,9 @@ class PresentTable:
         items, places = [item._replace(owner=None) for item in held._items], held._places
         lock, mappings, unit, field = self._lock, tuple(held._mappings), held._unit, FIELD * held._unit
 
+        # A watcher that neither records nor allows replays only samples them.
+        tells = any(each.allows_replays for each in skip_watchers)
+
         def repeat(argument: bytes, _: object) -> object:
             with lock:
                 for mapping in mappings:
@@ -145,7 +148,7 @@ class PresentTable:
                     mapping.count += unit
             succeeded = False
             try:
-                if skip_watchers:
+                if skip_watchers and (tells or recordings):
                     self._transfers.tell_skipped(zip(items, places, strict=True), location, to_device=True)
                 result = body(argument)
                 succeeded = True
@@ -161,7 +164,7 @@ class PresentTable:
                     else:
                         for mapping in mappings:
                             mapping.count -= unit
-                        if skip_watchers and succeeded:
+                        if skip_watchers and succeeded and (tells or recordings):
                             self._transfers.tell_skipped(
                                 zip(items, places, strict=True), location, to_device=False
                             )
