@@ -1,17 +1,12 @@
 """The present table: which host data has a copy on a device, and for how long."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from time import perf_counter
 
 from offloom.errors import MappingError
-from offloom.plugins.base import Backend, OutOfMemoryError
-from offloom.plugins.locks import fork_safe_lock
-from offloom.runtime import complaints, ordering
+from offloom.runtime import complaints
+from offloom.runtime.directory import Directory
 from offloom.runtime.events import recordings
-from offloom.runtime.index import FootprintIndex
 from offloom.runtime.mappings import (
-    ALIGNMENT,
     ASSOCIATED,
     DYNAMIC,
     FIELD,
@@ -23,44 +18,19 @@ from offloom.runtime.mappings import (
     counts_after_exit,
     plan_absent,
 )
-from offloom.runtime.pointers import POINTER_NBYTES, Attachment, run_of, section
-from offloom.runtime.pool import Pool
-from offloom.runtime.transfers import Transfers
-from offloom.runtime.views import Box, Footprint, View, box_of, covers
+from offloom.runtime.pointers import Attachment
+from offloom.runtime.views import Box, View
 from offloom.runtime.watching import screened, skip_watchers, watchers
 
 __all__ = ["Held", "Item", "PresentTable"]
 
-_REMEMBERED_VIEWS = 256  # for each mapping
 
-
-class PresentTable:
-    """The mappings of one device. No byte belongs to two of them.
+class PresentTable(Directory):
+    """What constructs and routines do to the mappings of one device.
 
     The lock is held through a construct's copies, so no thread finds data present before it has arrived.
     A deferred copy is only put in order under the lock, and whoever uses the data then follows it.
     """
-
-    def __init__(self, number: int, backend: Backend, pool: Pool) -> None:
-        self._number = number
-        self._backend = backend
-        self._pool = pool
-        self._transfers = Transfers(number, backend, pool)
-        self._lock = fork_safe_lock()
-        self._mappings: set[Mapping] = set()
-        self._associations: dict[int, Mapping] = {}  # by host address
-        self._links: dict[Footprint, int] = {}  # the offsets of variables whose device memory is set aside
-        self.changes = 0  # goes up with each new mapping, update and change of an attached pointer
-        self._index: FootprintIndex[Mapping] = FootprintIndex()
-        self._memo: dict[View, Place] = {}  # views lately found to be wholly present
-
-    def __len__(self) -> int:
-        return len(self._mappings)
-
-    @property
-    def lock(self) -> AbstractContextManager[object]:
-        """Hold this to make several calls one step, such as mapping a struct and attaching its pointers."""
-        return self._lock
 
     def enter(self, items: Sequence[Item], location: str) -> Held:
         """Begin a structured construct. If this fails, the table is as it was."""
@@ -197,32 +167,6 @@ class PresentTable:
                 if place and item.from_device and not item.readonly:
                     self._transfers.copy("from_device", "update", item, place, location)
 
-    def lookup(self, view: View) -> int | None:
-        """Return the device address of a view that is wholly present. An empty one keeps its own."""
-        with self._lock:
-            place = self._memo.get(view)
-            if place is None:
-                footprint = view.footprint()
-                if footprint is None:
-                    return view.address
-                place = self._covering(footprint)
-            return self._expose(view.address, place) if place else None
-
-    def translate(self, item: Item, location: str) -> int | None:
-        """Return the device address of element 0, as a construct would find it, or None if it is absent."""
-        with self._lock:
-            if place := self._resolve(item, "use", location):
-                return self._expose(item.view.address, place)
-            return None if item.view.footprint() else item.view.address
-
-    def pointee(self, address: int, *, to_attach: bool = False) -> int | None:
-        """Translate a pointer into a mapping, or just past the end of one. Watchers hear of `attach` itself."""
-        with self._lock:
-            place = self._memo.get(section(address, 0)) or self._pointed_into(address)
-            if place and to_attach:
-                return address + place.mapping.offset
-            return self._expose(address, place) if place else None
-
     def attach(self, slot: int, value: int, location: str, *, counted: bool = True) -> bool:
         """Make the device's copy of the pointer at `slot` hold `value`. Tell whether it has such a copy.
 
@@ -240,20 +184,6 @@ class PresentTable:
                 self._transfers.set_pointer(mapping, slot, value, location)
             mapping.attached[slot] = Attachment(value, (old.references if old else 0) + counted)
             return True
-
-    def members(self, view: View) -> list[Footprint]:
-        """Return the parts of a run of bytes, in order, if it consists of members that share a block."""
-        with self._lock:
-            if view in self._memo or not (footprint := view.footprint()):
-                return []
-            touched = self._index.overlapping(footprint)
-            if len(touched) < 2 or any(
-                not each.whole or each.whole is not touched[0].whole for each in touched
-            ):
-                return []
-            starts = sorted(max(each.start, footprint.start) for each in touched)
-            is_whole = covers([piece for each in touched for piece in each.pieces], footprint)
-            return list(map(run_of, starts, [*starts[1:], footprint.stop])) if is_whole else []
 
     def attachment(self, slot: int) -> int | None:
         """Return what the pointer at `slot` is attached to, if it is."""
@@ -299,24 +229,6 @@ class PresentTable:
         with self._lock:
             self._links.pop(footprint, None)
             self._set_counts(dict.fromkeys(self._index.overlapping(footprint), 0), location)
-
-    def is_present(self, address: int) -> bool:
-        """Tell whether the byte at a host address is mapped."""
-        return self.lookup(View(address, (), (), 1)) is not None
-
-    def host_address(self, address: int) -> int | None:
-        """Return the host address whose copy is at a device address, if there is one."""
-        mapping = self.mapping_at(address)
-        return address - mapping.offset if mapping else None
-
-    def mapping_at(self, address: int) -> Mapping | None:
-        """Return the mapping that has an element at a device address."""
-        with self._lock:
-            for mapping in self._mappings:
-                byte = View(address - mapping.offset, (), (), 1)
-                if 0 <= byte.address - mapping.start < mapping.nbytes and self.lookup(byte) == address:
-                    return mapping
-            return None
 
     def associate(self, item: Item, address: int, location: str) -> None:
         """Make the user's device memory the copy of a contiguous item. Nothing is copied."""
@@ -370,17 +282,6 @@ class PresentTable:
                 )
         self._set_counts(dict.fromkeys(mappings, 0), location)
 
-    def _expose(self, address: int, place: Place) -> int:
-        for watcher in watchers:
-            watcher.exposed(self._number, place.mapping)
-        return address + place.mapping.offset
-
-    def _insert(self, mapping: Mapping) -> None:
-        self.changes += 1
-        self._mappings.add(mapping)
-        for piece in mapping.pieces:
-            self._index.add(piece, mapping)
-
     def _enter_slowly(self, items: Sequence[Item], location: str, unit: int) -> Held:
         items = screened(items, location) if watchers else items
         places = [self._resolve(item, "map", location) for item in items]
@@ -426,119 +327,6 @@ class PresentTable:
                 if (home.whole or home) is not (place.mapping.whole or place.mapping):
                     late, sibling = (first, place.mapping) if home in fresh else (item, home)
                     raise complaints.late_member(late, sibling, self._number, location)
-
-    def _resolve(self, item: Item, verb: str, location: str) -> Place | None:
-        """Find an item, or return None if it is empty or absent. Raise if it is neither in nor out."""
-        if place := self._memo.get(item.view):
-            return place
-        footprint = item.view.footprint()
-        if footprint is None:
-            return None if item.view.shape else self._pointed_into(item.view.address)
-        touched = self._index.overlapping(footprint)
-        if not touched:
-            if item.present:
-                raise complaints.absent(item, verb, self._number, location)
-            return None
-        if len(touched) == 1 and covers(touched[0].pieces, footprint):
-            return Place(touched[0], footprint)
-        if item.implicit:
-            boxes = [(mapping, box) for mapping in touched if (box := box_of(item.view, mapping.pieces))]
-            if len(boxes) == 1:
-                [(mapping, box)] = boxes
-                return Place(mapping, item.view.section(box).footprint() or footprint, box)
-        if item.partial and len(touched) == 1:
-            piece = next(piece for piece in touched[0].pieces if piece.overlaps(footprint))
-            start, stop = max(piece.start, footprint.start), min(piece.stop, footprint.stop)
-            box = ((start - footprint.start, stop - footprint.start),)
-            return Place(touched[0], run_of(start, stop), box)
-        raise complaints.overlap(item, touched, verb, self._number, location)
-
-    def _pointed_into(self, address: int) -> Place | None:
-        """A pointer past the end has an empty box, so it is not remembered: a mapping may yet begin there."""
-        if place := self._covering(run_of(address, address + 1)):
-            return place
-        place = self._covering(run_of(address - 1, address)) if address else None
-        return place and place._replace(box=())
-
-    def _holder(self, slot: int) -> Mapping | None:
-        view = section(slot, POINTER_NBYTES)
-        place = self._memo.get(view) or self._covering(run_of(slot, slot + POINTER_NBYTES))
-        if place:
-            self._remember(view, place)
-        return place.mapping if place else None
-
-    def _covering(self, footprint: Footprint) -> Place | None:
-        touched = self._index.overlapping(footprint)
-        if len(touched) == 1 and covers(touched[0].pieces, footprint):
-            return Place(touched[0], footprint)
-        return None
-
-    def _follow(self, place: Place | None) -> Place | None:
-        """Find held elements again: since the entry, they may have been unmapped and even mapped anew."""
-        return self._covering(place.footprint) if place and not place.mapping.count else place
-
-    def _remember(self, view: View, place: Place) -> None:
-        if view not in self._memo:
-            views = place.mapping.views
-            views.append(view)
-            self._memo[view] = place
-            if len(views) > _REMEMBERED_VIEWS:
-                del self._memo[views[0]]
-                views.popleft()
-
-    def _allocate(self, mapping: Mapping, location: str) -> None:
-        began = perf_counter() if recordings else 0.0
-        if whole := mapping.whole:
-            if not whole.block:
-                self._allocate(whole, location)
-            mapping.offset = whole.offset
-            return
-        for variable, offset in self._links.items():
-            if variable.start <= mapping.start <= variable.stop - mapping.nbytes:
-                mapping.offset = offset
-                return
-        for watcher in () if mapping.count else watchers:  # a block that members share has a count already
-            if address := watcher.placed(self._number, mapping, location):
-                mapping.offset = address - mapping.start
-                return
-        alignment = max(mapping.alignment, ALIGNMENT)
-        padding = mapping.start % ALIGNMENT + alignment - ALIGNMENT  # at most
-        try:
-            mapping.block = ordering.allocate(self._pool, self._backend, padding + mapping.nbytes)
-        except OutOfMemoryError:
-            raise complaints.no_memory(mapping, self._backend, self._number, location) from None
-        mapping.offset = mapping.block + (mapping.start - mapping.block) % alignment - mapping.start
-        if began:
-            self._transfers.emit("alloc", mapping.nbytes, mapping.name, location, began)
-
-    def _set_counts(self, counts: dict[Mapping, int], location: str) -> None:
-        """Store the counts, and unmap whatever has none left."""
-        with ExitStack() as unmapping:  # one failure does not stop the rest
-            for mapping, count in reversed(counts.items()):
-                mapping.count = count
-                if not count:
-                    unmapping.callback(self._unmap, mapping, location)
-
-    def _unmap(self, mapping: Mapping, location: str) -> None:
-        """Undo as much of a mapping as was made."""
-        for view in mapping.views:
-            self._memo.pop(view, None)
-        for piece in mapping.pieces:
-            self._index.discard(piece)
-        self._mappings.discard(mapping)
-        if self._associations.get(mapping.start) is mapping:
-            del self._associations[mapping.start]
-        try:
-            if watchers and mapping.offset:
-                self._transfers.tell_unmapping(mapping, location)
-            if mapping.block:
-                self._transfers.free(mapping, location)
-            elif whole := mapping.whole:
-                mapping.whole, whole.count = None, whole.count - 1
-                if whole.block and not whole.count:
-                    self._transfers.free(whole, location)
-        finally:
-            mapping.owners.clear()
 
     def _copy_out(
         self,
