@@ -97,3 +97,34 @@ def test_a_crash_is_passed_on_after_the_findings(tmp_path):
 def test_correct_programs_have_no_findings(toolchain, source, flags, devices, tmp_path):
     done, report = check(toolchain.build(source, *flags), tmp_path, devices)
     assert (done.returncode, report["findings"], len(report["examined"])) == (0, [], 5), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "source", "stale", "lost"),
+    [
+        (GCC, "gcc/openmp.c", {"counter", "table"}, set()),
+        (OPENACC, "gcc/openacc.c", {"scale"}, set()),
+        (
+            CLANG_22,
+            "clang/mapping.c",
+            {"a", "p->values", "p->inner->values", "counter"},
+            {"in", "v.values", "m"},
+        ),
+    ],
+    ids=["openmp", "openacc", "clang"],
+)
+def test_the_mapping_programs_show_only_what_they_do_on_purpose(toolchain, source, stale, lost, tmp_path):
+    """They prove that the two memories are apart, by reading old values and dropping new ones."""
+    _, report = check(toolchain.build(HERE / source, "-g"), tmp_path, 2)
+    found = {(finding["kind"], finding["variable"]) for finding in report["findings"]}
+    assert found == {("stale-read", name) for name in stale} | {("lost-write", name) for name in lost}
+    assert report["status"] == 0
+
+
+def test_a_script_is_told_that_its_librarys_regions_went_unexamined(tmp_path):
+    library = GCC.library("void step(int *a) {\n#pragma omp target map(a[:1])\n++*a; }")
+    script = tmp_path / "script.py"
+    script.write_text(f"import ctypes\nctypes.CDLL({str(library)!r}).step((ctypes.c_int * 1)())\n")
+    done, report = check(script, tmp_path)
+    assert (done.returncode, report["findings"]) == (0, [])
+    assert report["notes"] == ["Compiled code that the script launched was not examined."]

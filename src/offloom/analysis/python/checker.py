@@ -175,6 +175,8 @@ class Checker(Watcher):
         return self._launches.run(program, launch, plan, scalars)
 
     def launched(self, run: Run, seconds: float, error: BaseException | None) -> None:
+        if not isinstance(run.program, Program):
+            self._findings.note("Compiled code that the script launched was not examined.")
         if error or not isinstance(run.program, Program):  # nothing says what it read or wrote
             for _, place, *_ in run.uses:
                 if place:
