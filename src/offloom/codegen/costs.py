@@ -79,7 +79,7 @@ class Costs:
     def in_lanes(self, loop: AnyLoop, lanes: Lanes) -> float:
         """For each iteration, counting the lanes that idle at the end."""
         split, depth, trips = lanes.split, self._depths[loop], self.trips(lanes.split.strides.range)
-        parts = [part for reduction in split.reductions for part in reduction.parts]
+        parts = split.parts
         cost = _Tally(self, lanes, depth, {}).iteration(split.head, parts) / lanes.width
         if split.tail or split.ordered:
             passed = sum(value in split.strides.varying for value in set(ir.used(split.tail)))

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from offloom.codegen.abi import Facts
 from offloom.codegen.dependence import Dependence, accumulation
 from offloom.codegen.strides import Strides
+from offloom.frontend.parallel import ANY_LANES
 from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 
-_ANY_LANES = 64
 _LANE_COPIES_NBYTES = 64 << 10  # of stack, for the lanes' private arrays together
 
 
@@ -19,6 +19,10 @@ class Split(NamedTuple):
     reductions: list[ir.Reduction]  # each lane has a part of these
     ordered: list[ir.Carried]  # these pass from one lane's tail to the next
     limit: int  # of lanes
+
+    @property
+    def parts(self) -> list[ir.Carried]:
+        return [part for reduction in self.reductions for part in reduction.parts]
 
 
 class Refusal(Exception):
@@ -110,7 +114,7 @@ class Fission:
         head = [statement for statement in body if statement not in later]
         parts = [part for reduction in reductions for part in reduction.parts]
         strides = Strides(range_, head, parts, self.dependence.proven, own)
-        return Split(strides, head, tail, reductions, ordered, limit if limit > 1 else _ANY_LANES)
+        return Split(strides, head, tail, reductions, ordered, limit if limit > 1 else ANY_LANES)
 
     def _reductions(self, loop: ir.Loop | ir.Parallel) -> list[ir.Reduction]:
         """Those that are declared, and sums whose order is free or cannot show."""

@@ -41,7 +41,7 @@ class Interior:
         )  # also of a scope that nothing leaves
         own.update(value for r in ir.all_ranges(body) for value in (r.index, r.counter))
         self._outside = [
-            v for v in ir.used(body) if v not in own and _is_long(v) and not isinstance(v, ir.Const)
+            v for v in ir.used(body) if v not in own and v.type.is_int64 and not isinstance(v, ir.Const)
         ]
         found = -1
         while found < (found := len(self.same)):  # one clamp may be the operand of another
@@ -53,7 +53,7 @@ class Interior:
 
     def _examine(self, s: ir.Op | ir.Index) -> None:
         args = ir.operands(s)
-        if len(args) != 2 or not all(map(_is_long, args)):
+        if len(args) != 2 or not all(arg.type.is_int64 for arg in args):
             return
         x, y = map(self._number.linear, args)
         if isinstance(s, ir.Index) or s.name == "mod":
@@ -109,10 +109,6 @@ class Interior:
         sign = terms.pop(self._number(self._index), 0)
         if abs(sign) == 1 and abs(gap.constant) < LARGEST_TERM and terms.keys() <= self._given.keys():
             yield Limit(sign, gap.constant, tuple((self._given[number], k) for number, k in terms.items()))
-
-
-def _is_long(value: ir.Value) -> bool:
-    return (value.type.kind, value.type.bits) == ("i", 64)
 
 
 def _counts_up(range_: ir.Range) -> bool:

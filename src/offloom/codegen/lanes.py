@@ -64,8 +64,7 @@ class LanesEmitter(AccessEmitter, ABC):
         self, lanes: Lanes, slots: dict[ir.Carried, Slot], phases: list[tuple[Reg, Reg, bool]]
     ) -> None:
         """Each phase has its iterations, and says whether they fill the full width."""
-        f, split = self.f, lanes.split
-        parts = [part for reduction in split.reductions for part in reduction.parts]
+        f, split, parts = self.f, lanes.split, lanes.split.parts
         identities = [value for reduction in split.reductions for value in operations.identity(reduction)]
         partial = [
             f.insert(f.spread(identity, lanes.width), f.get(slots[part]), 0)

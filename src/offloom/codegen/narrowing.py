@@ -36,7 +36,7 @@ def compute(
     if source.is_float and target.is_integer and target.bits == 64:
         is_large = f.compare("uge", f.intrinsic("fabs", x), constant(x.element, _LIMIT))
         return unless(is_large, lambda: f.convert("sext", operations.cast(f, x, source, INT32), I64))
-    if (source.kind, source.bits) == ("i", 64) and target.is_float:
+    if source.is_int64 and target.is_float:
         element = register_type(target)
         is_large = (
             f.compare("uge", f.binary("add", near, _LIMIT // 2), _LIMIT) if near else _is_large(f, x, source)

@@ -52,7 +52,7 @@ class Numbering:
         return self._linear.get(self(value)) or Linear(0, frozenset({(self(value), 1)}))
 
     def _combined(self, op: ir.Op) -> Linear | None:
-        if op.name not in ("add", "sub", "mul", "neg") or (op.type.kind, op.type.bits) != ("i", 64):
+        if op.name not in ("add", "sub", "mul", "neg") or not op.type.is_int64:
             return None
         x, y = self.linear(op.args[0]), self.linear(op.args[-1])
         if op.name == "mul":

@@ -215,10 +215,10 @@ class Planner:
             and (value.type.is_float or isinstance(value, ir.Load))
         ]
         native = min(self.processor.vector_bits // max(32, *sizes or [64]), 1 << split.limit.bit_length() - 1)
-        lanes, parts = self._lanes(split, native), [part for r in split.reductions for part in r.parts]
+        lanes = self._lanes(split, native)
         if not (interior := Interior(range_, split.head, loop.carried)).same:
             return lanes
-        strides = Strides(range_, split.head, parts, interior.same, split.strides.own)
+        strides = Strides(range_, split.head, split.parts, interior.same, split.strides.own)
         return self._lanes(split._replace(strides=strides), native)._replace(edges=(interior, lanes))
 
     def _lanes(self, split: Split, native: int) -> Lanes:

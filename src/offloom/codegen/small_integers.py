@@ -45,7 +45,7 @@ class SmallIntegers(Rewriter):
         return self._small.get(value)
 
     def op(self, name: str, like: ir.Value, *args: ir.Value) -> ir.Value:
-        plain, is_long = super().op, (like.type.kind, like.type.bits) == ("i", 64)
+        plain, is_long = super().op, like.type.is_int64
         if name == "cast" and is_long and args[0].type.bits <= 32 and args[0].type.kind in "biu":
             least, greatest = args[0].type.limits
             found = _Small(plain("cast", _WORD, *args), least, greatest) if greatest < 1 << 31 else None

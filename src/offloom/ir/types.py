@@ -27,6 +27,10 @@ class Scalar(NamedTuple):
         return self.kind in "iu"
 
     @property
+    def is_int64(self) -> bool:
+        return self.kind == "i" and self.bits == 64
+
+    @property
     def nbytes(self) -> int:
         return self.bits // 8
 

@@ -11,10 +11,6 @@ class Processor(NamedTuple):
     sramecc: bool
     generic: str  # the generic ISA whose code it also runs, if any
 
-    @property
-    def is_generic(self) -> bool:
-        return self.name.endswith("-generic")
-
 
 def _family(
     codes: dict[str, int], wavefront: int, generic: str = "", *, xnack: bool = False, sramecc: bool = False

@@ -60,10 +60,6 @@ class Links(NamedTuple):
     uses_system_paths: bool
 
 
-def is_elf(path: str) -> bool:
-    return _start(path).startswith(elf.MAGIC)
-
-
 def machine_of(path: str) -> int | None:
     """Return None for anything but a readable 64-bit little-endian ELF file."""
     start = _start(path)
