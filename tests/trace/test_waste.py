@@ -212,3 +212,17 @@ def test_ever_new_variables_fill_no_table(traced, monkeypatch):
     assert len(report["findings"]) == 4
     assert report["lines"][0]["launches"] == 1
     assert "too many" in "".join(report["notes"])
+
+
+def test_arrays_that_swap_names_are_both_advised_to_come_back(traced):
+    @offloom.jit
+    def swapping(u, v):
+        for _ in range(6):
+            with omp("target teams loop"):
+                for i in range(N):
+                    v[i] = u[i] + 1
+            u, v = v, u
+
+    advice = [each for each in traced(swapping, 2)["findings"] if "target data" in each["message"]]
+    assert {each["variable"] for each in advice} == {"u", "v"}
+    assert all(f"target data map(tofrom: {each['variable']})" in each["message"] for each in advice)

@@ -46,13 +46,14 @@ class _Life:
 class _Last:
     """The latest copy of some host bytes to or from one device. It outlives its mapping."""
 
-    __slots__ = ("before", "count", "digest", "life", "location", "state", "to_device")
+    __slots__ = ("before", "count", "digest", "life", "location", "result", "state", "to_device")
 
     def __init__(self) -> None:
         self.count, self.state, self.to_device, self.location = 0, _CHANGED, True, ""
         self.digest: int | None = None
         self.before: int | None = None  # of the host's bytes that a copy back is replacing
         self.life: _Life | None = None
+        self.result = ""  # the variable as which a kernel's changes last came back
 
 
 class _Repeats:
@@ -190,6 +191,7 @@ class Judge:
             verdict |= not is_known and last.state == _SAME
         if not verdict:  # the device has kept something for the host
             self._use(life)
+            last.result = life.name
         self._note(copy, place.footprint, life, last, digest)
 
     def allocated(self, device: int, address: int, nbytes: int, name: str, location: str) -> None:
@@ -228,6 +230,11 @@ class Judge:
             reason = "sent by " + (means if last.life is life else "clause")
             suspicion = Suspicion(kind, reason, copy.location, life.name, item.openacc, last.location)
             self._count(suspicion, copy.nbytes, verdict if is_known else None, life)
+            if last.result not in (
+                "",
+                life.name,
+            ):  # as after a swap, so the advice must bring this one back too
+                self._count(suspicion._replace(reason="fetched under another name"), copy.nbytes, False, life)
         life.is_used = True
         if not (verdict and last.life is life):
             if earlier := life.unread.pop(footprint, None):
