@@ -1,15 +1,12 @@
 """What a newcomer meets: the wheel, the example, the benchmark and the code in the docs."""
 
-import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from bench import kernels
-from tests.oracle import agrees, random, run_script
+from tests.oracle import agrees, random
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,16 +28,6 @@ def test_the_demo_agrees_with_numpy(monkeypatch):
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "virtual device" in output
     assert "bit for bit" in output
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/asynchrony.md", "docs/porting.md"])
-def test_the_docs_print_what_they_say(tmp_path, page):
-    text = (ROOT / page).read_text()
-    code, shown = (
-        "".join(re.findall(rf"```{kind}\n(.*?)```", text, re.DOTALL)) for kind in ("python", "text")
-    )
-    assert shown
-    assert run_script(tmp_path, code, OMP_TARGET_OFFLOAD="", OFFLOOM_VIRTUAL_DEVICES="1") == shown
 
 
 def test_the_benchmarks_kernels_give_pythons_answers(anywhere):

@@ -1,6 +1,8 @@
 """`Image.launch`."""
 
+import re
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +31,17 @@ def test_arrays_are_mapped_as_a_region_maps_them(gpu, xy):
     [launch] = [event for event in events if event.kind == "launch"]
     assert (launch.device, launch.teams, launch.threads) == (gpu.number, 4, 32)
     assert launch.location.startswith(f"{__file__}:")
+
+
+def test_the_example_in_the_docs(gpu, xy, tmp_path, monkeypatch):
+    [code] = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/images.md").read_text(), re.DOTALL
+    )
+    (tmp_path / "saxpy.ptx").write_bytes(ptx())
+    monkeypatch.chdir(tmp_path)
+    x, y = xy
+    exec(code, {"offloom": offloom, "x": x, "y": y})
+    assert (y == 2 * x + 1).all()
 
 
 def test_present_arrays_device_copies_and_addresses_are_not_copied(gpu, xy):
