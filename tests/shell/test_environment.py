@@ -25,7 +25,7 @@ def variables():
 
 
 def test_every_variable_is_listed():
-    listed = re.findall(r"`([A-Z][A-Z0-9_]+\*?)`", (ROOT / "docs/environment.md").read_text())
+    listed = re.findall(r"`([A-Z][A-Z0-9_]*[A-Z0-9*])`", (ROOT / "docs/environment.md").read_text())
     found = set(variables()) - TYPES
     assert {"OMP_NUM_TEAMS", "CC", "OFFLOOM_RUN_TOOL"} <= found
     assert {name for name in found if not any(fnmatch.fnmatch(name, each) for each in listed)} == set()
