@@ -63,7 +63,7 @@ def diagnose() -> Iterator[Check]:
         yield (kernel := _kernel(device))
         if kernel.status == "ok":
             proven.add(device.number)
-            if device.kind in VENDORS:
+            if device.info.code != "native":
                 yield _math(device)
     yield _default_device(machine, proven)
 
@@ -178,6 +178,9 @@ def _drivers(machine: Machine) -> Iterator[Check]:
         for verdict in machine.drivers:
             if verdict.kind == kind:
                 yield driver_without_devices(verdict, machine, alone=not machine.numbered)
+    for verdict in machine.drivers:
+        if verdict.kind == "plugin":
+            yield _of_verdict("driver", "problem" if verdict.status == "failed" else "note", verdict)
 
 
 def driver_without_devices(verdict: Verdict, machine: Machine, alone: bool) -> Check:
@@ -223,9 +226,9 @@ def _math(device: devices.Device) -> Check:
     from offloom.codegen import amdgpu, nvptx
 
     name, find, command = {
-        "nvidia": ("libdevice", nvptx.libdevice, "pip install 'offloom[cuda]'"),
-        "amd": ("ocml", amdgpu.ocml, "sudo apt install rocm-device-libs"),
-    }[device.kind]
+        "ptx": ("libdevice", nvptx.libdevice, "pip install 'offloom[cuda]'"),
+        "amdgpu": ("ocml", amdgpu.ocml, "sudo apt install rocm-device-libs"),
+    }[device.info.code]
     try:
         find()
     except CompileError as error:
@@ -250,7 +253,7 @@ def _default_device(machine: Machine, proven: set[int]) -> Check:
     working = sorted(proven - {count})
     if number in working:
         device = machine.numbered[number]
-        aside = ", which runs on the CPU" if device.kind == "virtual" else ""
+        aside = ", which runs on the CPU" if device.info and device.info.code == "native" else ""
         return _conclusion("ok", f"Regions offload to device {number} ({device.name}){aside}.")
     outcome = (
         "raise DeviceError"

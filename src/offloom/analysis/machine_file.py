@@ -88,7 +88,7 @@ def _device(row: object) -> Verdict:
 def _verdict(row: object, **more: Any) -> Verdict:
     return Verdict(
         _choice(row, "status", _STATUSES),
-        _choice(row, "kind", get_args(Kind) if more else tuple(_ISAS)),
+        _choice(row, "kind", get_args(Kind) if more else (*_ISAS, "plugin")),
         _field(row, "name", str),
         _field(row, "cause", str, "") or None,
         *(_field(row, name, str, "") for name in ("reason", "fix", "command")),

@@ -24,6 +24,7 @@ class DeviceRoutines:
     device_nvidia: Final = acc_devices.NVIDIA
     device_radeon: Final = acc_devices.RADEON
     device_virtual: Final = acc_devices.VIRTUAL
+    device_plugin: Final = acc_devices.PLUGIN
 
     property_memory: Final = acc_devices.MEMORY
     property_free_memory: Final = acc_devices.FREE_MEMORY

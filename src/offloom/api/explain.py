@@ -30,17 +30,19 @@ def explain(name: str, runners: list[Runner], code: bool) -> str:
 
 def _variant(program: Program, facts: Facts, device: DeviceInfo, code: bool) -> Iterator[str]:
     kernel, assembly = program.kernel, ""
-    if device.kind in ("host", "virtual"):
+    if device.code == "native":
         processor = host_processor()
         yield f"On the {device.name} ({processor.name}, vectors of {processor.vector_bits} bits)"
         notes = explanation.for_cpu(kernel, facts, processor)
         assembly = native.assembly(kernel, facts) if code else ""
     else:
         yield printable(f"On {device.name} ({device.isa})")
-        image = (amdgpu if device.kind == "amd" else nvptx).compile_kernel(kernel, facts, device)
+        image = (amdgpu if device.code == "amdgpu" else nvptx).compile_kernel(kernel, facts, device)
         notes = explanation.for_gpu(kernel, facts, image.sites)
         if code and isinstance(image.code, bytes):
-            assembly = amdgpu.assembly(kernel, facts, device) if device.kind == "amd" else image.code.decode()
+            assembly = (
+                amdgpu.assembly(kernel, facts, device) if device.code == "amdgpu" else image.code.decode()
+            )
     own = [k for k in program.accessed if k not in program.hidden]
     arrays = [_array(kernel.arrays[k], facts.layouts[k]) for k in own]
     yield from textwrap.wrap(f"for {', '.join(arrays)}" if arrays else "", 100)

@@ -120,7 +120,7 @@ class Planner:
         proven, trips, thread_trips, sizes, lengths = proof
         if trips is not None and trips >= 1 << 63:
             raise LaunchError(f"the loop has {trips} iterations, and the limit is 2**63 - 1.")
-        gpu = device if device and device.kind not in ("host", "virtual") else None
+        gpu = device if device and device.info.code != "native" else None
         is_disjoint = self._is_disjoint(launch.views) and all(len(s) < 2 for s in sections)
         facts = Facts(tuple(map(_layout, launch.views, sections)), is_disjoint, proven, launch.max_lanes)
         large = self._workload.specialised(facts, lengths, views, 0 if gpu else backend.info.compute_units)
@@ -246,7 +246,7 @@ class Planner:
 
 def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
     # LLVM is loaded only when the first region runs.
-    if gpu and gpu.kind == "amd":
+    if gpu and gpu.info.code == "amdgpu":
         from offloom.codegen import amdgpu
 
         return amdgpu.compile_kernel(kernel, facts, gpu.info)

@@ -131,7 +131,7 @@ class Shortcuts:
     ) -> tuple[Kernel | None, Callable[[bytes, Any], Any] | None]:
         program, kind = self._program, launch.backend.info.kind
         on_stack = plan.copies if kind == "host" and sum(plan.copies) <= _STACK_NBYTES else ()
-        if kind in ("host", "virtual"):
+        if launch.backend.info.code == "native":
             kernel = _kernel(program, plan, enumerate(on_stack, nbytes // 8 - len(on_stack)))
             if not (held or plan.copies != on_stack or program.cells or watchers):
                 return kernel, None

@@ -69,7 +69,7 @@ def _row(number: int, info: DeviceInfo, is_default: bool) -> tuple[str, ...]:
         info.isa + info.features,
         f"{info.memory_nbytes / 2**30:.1f} GiB",
         str(info.compute_units),
-        f"{vendor.interface} {format_version(info.driver_version)}" if vendor else "",
+        f"{vendor.interface} {format_version(info.driver_version)}" if vendor else info.plugin,
         "yes" if info.unified_shared_memory else "no",
     )
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from offloom.errors import DeviceError, MappingError
 
-Kind = Literal["nvidia", "amd", "virtual", "host"]
+Kind = Literal["nvidia", "amd", "plugin", "virtual", "host"]
 
 # Why a device has no number, or a driver lists none. Users fix each of these differently.
 Cause = Literal[
@@ -27,7 +27,12 @@ Cause = Literal[
     "unsupported-device",  # for something other than its ISA
     "prohibited",  # by its administrator
     "requires",
+    "broken-plugin",  # a third party's raised an exception
+    "plugin-version",  # it is written for another interface
 ]
+
+
+_CODES = {"nvidia": "ptx", "amd": "amdgpu"}
 
 
 class OutOfMemoryError(MappingError, DeviceError, MemoryError):
@@ -51,6 +56,13 @@ class DeviceInfo(NamedTuple):
     uuid: str = ""  # as *_VISIBLE_DEVICES takes it: "GPU-..."
     unified_address: bool = True  # no device address is also a host address
     unified_shared_memory: bool = False  # a kernel can use any host address
+    plugin: str = ""  # the name of a third party's entry point
+    plugin_code: str = ""  # what it says that `code` is
+
+    @property
+    def code(self) -> str:
+        """What it runs: "native" (the host's instruction set), "ptx" (and cubins) or "amdgpu"."""
+        return self.plugin_code or _CODES.get(self.kind, "native")
 
 
 class Function(NamedTuple):

@@ -24,8 +24,10 @@ class _Traits(NamedTuple):
 def _traits() -> dict[int, _Traits]:
     """With the host last, so that asking for a "host" always finds a number that `device` takes."""
     return {
-        device.number: _Traits("gpu", device.kind, device.isa.partition(":")[0])
-        if device.kind in ("nvidia", "amd")
+        device.number: _Traits(
+            "gpu", "nvidia" if device.info.code == "ptx" else "amd", device.isa.partition(":")[0]
+        )
+        if device.info.code != "native"
         else _Traits("host", "host", "host")
         for device in (*devices.devices(), devices.host())
     }

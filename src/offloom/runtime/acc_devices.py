@@ -9,7 +9,7 @@ from offloom.runtime.devices import Device
 from offloom.runtime.settings import settings
 from offloom.runtime.vendors import VENDORS, format_version
 
-# `acc_device_t`, with GCC's values. The last is offloom's own.
+# `acc_device_t`, with GCC's values. The last two are offloom's own.
 NONE: Final = 0
 DEFAULT: Final = 1
 HOST: Final = 2
@@ -17,6 +17,7 @@ NOT_HOST: Final = 4
 NVIDIA: Final = 5
 RADEON: Final = 8
 VIRTUAL: Final = 64
+PLUGIN: Final = 65
 
 # `acc_device_property_t`.
 MEMORY: Final = 1
@@ -26,9 +27,9 @@ NAME: Final = 0x10001
 VENDOR: Final = 0x10002
 DRIVER: Final = 0x10003
 
-TYPE_OF_KIND = {"host": HOST, "nvidia": NVIDIA, "amd": RADEON, "virtual": VIRTUAL}
+TYPE_OF_KIND = {"host": HOST, "nvidia": NVIDIA, "amd": RADEON, "virtual": VIRTUAL, "plugin": PLUGIN}
 _TYPES = {"none": NONE, "default": DEFAULT, "host": HOST, "not_host": NOT_HOST}
-_TYPES |= {"nvidia": NVIDIA, "radeon": RADEON, "virtual": VIRTUAL}
+_TYPES |= {"nvidia": NVIDIA, "radeon": RADEON, "virtual": VIRTUAL, "plugin": PLUGIN}
 _NAMES = {value: name for name, value in _TYPES.items()}
 
 
@@ -107,8 +108,9 @@ def numeric_property(device: Device, which: int) -> int:
 
 def text_property(device: Device, which: int) -> str | None:
     info, vendor = device.info, VENDORS.get(device.kind)
-    driver = f"{vendor.interface} {format_version(info.driver_version)}" if vendor else "offloom"
-    return {NAME: info.name, VENDOR: vendor.name if vendor else "offloom", DRIVER: driver}.get(which)
+    maker = info.plugin or "offloom"
+    driver = f"{vendor.interface} {format_version(info.driver_version)}" if vendor else maker
+    return {NAME: info.name, VENDOR: vendor.name if vendor else maker, DRIVER: driver}.get(which)
 
 
 def peek() -> Device:

@@ -41,7 +41,7 @@ def vendor_of(build: Build) -> Kind:
 def misfit(build: Build, device: DeviceInfo) -> Misfit | None:
     """Return why the code cannot run on the device, or None if it can."""
     vendor = vendor_of(build)
-    if device.kind != vendor:
+    if device.code != ("amdgpu" if vendor == "amd" else "ptx"):
         return Misfit("vendor", f"It is code for an {VENDORS[vendor].name} GPU.")
     if vendor == "amd":
         return _amd_misfit(build, device)
@@ -61,17 +61,16 @@ def explain(build: Build, number: int, devices: Sequence[DeviceInfo], environmen
         lines.append(f"Rebuild it with {rebuild_flags(device, problem)}.")
     hide = " ".join(f"{name}={value}" for name, value in hiding(build, devices, environment).items())
     if fitting := [str(k) for k, each in enumerate(devices) if not misfit(build, each)]:
-        lines.append(
-            f"Or use device {' or '.join(fitting)}, or hide the devices that it does not fit: {hide}"
-        )
+        or_hide = f", or hide the devices that it does not fit: {hide}" if hide else "."
+        lines.append(f"Or use device {' or '.join(fitting)}{or_hide}")
     else:
-        lines.append(f"It fits no device here. To hide them all: {hide}")
+        lines.append("It fits no device here." + f" To hide them all: {hide}" * bool(hide))
     return "\n".join(lines)
 
 
 def rebuild_flags(device: DeviceInfo, problem: Misfit) -> str:
     """Return the options with which the usual compilers build for a GPU."""
-    if device.kind == "nvidia":
+    if device.code == "ptx":
         return f"-arch={device.isa} (nvcc, ptxas) or --offload-arch={device.isa} (Clang)"
     gcc = " ".join(f"-foffload-options={option}" for option in gcc_options(device, problem.cause))
     return f"--offload-arch={device.isa} (hipcc, Clang), -mcpu={device.isa} (llc) or {gcc} (GCC)"
@@ -79,7 +78,7 @@ def rebuild_flags(device: DeviceInfo, problem: Misfit) -> str:
 
 def gcc_options(device: DeviceInfo, cause: str = "isa") -> list[str]:
     """Return the options with which GCC's offload compiler builds for a GPU and its driver."""
-    if device.kind == "amd":
+    if device.code == "amdgpu":
         setting = {"xnack": ["-mxnack=any"], "sramecc": ["-msram-ecc=any"]}.get(cause, [])
         return [gcc_march(device.isa), *setting]
     build = next((each for each in _GCC_PTX if not misfit(each, device)), _GCC_PTX[-1])

@@ -17,6 +17,7 @@ INVALID_DEVICE = -4
 REQUIREMENTS = ("unified_address", "unified_shared_memory")
 
 _PLUGINS: dict[Kind, str] = {"nvidia": "cuda", "amd": "hsa"}  # imported only if GPUs are looked for
+_ORDER = ("nvidia", "amd", "plugin", "virtual")
 
 has_spare = False  # a tool may ask for a virtual device where no GPU is usable
 
@@ -29,7 +30,7 @@ def survey(requirements: Collection[str] = ()) -> list[Verdict]:
     if chosen.virtual_devices:
         found = virtual.discover(chosen.virtual_devices, chosen.host_threads, chosen.virtual_memory_nbytes)
     else:
-        found = gpus()
+        found = gpus() + _third_parties()
         if has_spare and not numbered(found):
             found += virtual.discover(1, chosen.host_threads, chosen.virtual_memory_nbytes)
     return [apply_requirements(verdict, requirements) for verdict in found]
@@ -41,9 +42,11 @@ def gpus() -> list[Verdict]:
 
 
 def numbered(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Return the usable devices in the order of their numbers: NVIDIA, then AMD, discrete before integrated."""
+    """Return the usable devices in the order of their numbers: NVIDIA, AMD, plugins; discrete before integrated."""
     usable = [verdict for verdict in verdicts if verdict.status == "usable"]
-    return sorted(usable, key=lambda each: (each.kind != "nvidia", bool(each.info and each.info.integrated)))
+    return sorted(
+        usable, key=lambda each: (_ORDER.index(each.kind), bool(each.info and each.info.integrated))
+    )
 
 
 def initial_default(count: int) -> int:
@@ -89,6 +92,12 @@ def _how_to_share_memory(info: DeviceInfo) -> tuple[str, str]:
             "",
         )
     return "Drop the requirement and map the data.", ""
+
+
+def _third_parties() -> list[Verdict]:
+    from offloom.plugins import installed
+
+    return installed.discover(settings().host_threads, settings().skipped_plugins)
 
 
 def _ask(kind: Kind) -> list[Verdict]:

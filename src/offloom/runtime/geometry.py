@@ -10,7 +10,8 @@ MAX_TEAMS = 1 << 20
 _DEFAULT_THREADS = 256
 _DEFAULT_VECTOR_LENGTH = 32
 _COPIES_NBYTES = 256 << 20  # default geometries keep private copies of arrays within this
-_SHARED_NBYTES = {"nvidia": 48 << 10, "virtual": 48 << 10, "amd": 64 << 10, "host": 2 << 20}
+_SHARED_NBYTES = {"ptx": 48 << 10, "native": 48 << 10, "amdgpu": 64 << 10}
+_HOST_SHARED_NBYTES = 2 << 20
 _WAVES = 8  # teams for each that fits at once, so that the hardware can even out uneven iterations
 _SMALL_WORK = 30_000  # simple instructions; less is done before a second thread could help
 _CHUNKS_PER_WORKER = 32
@@ -57,7 +58,7 @@ class Work(NamedTuple):
 
 
 def check_shared_memory(backend: Backend, work: Work, scratch_nbytes: int) -> None:
-    limit = _SHARED_NBYTES[backend.info.kind]
+    limit = _HOST_SHARED_NBYTES if backend.info.kind == "host" else _SHARED_NBYTES[backend.info.code]
     if work.shared_nbytes > limit:
         fits = scratch_nbytes - (work.shared_nbytes - limit)
         raise LaunchError(
@@ -105,7 +106,7 @@ def team_size(backend: Backend, request: Request, work: Work, most: int) -> int:
         threads = asked or limit or 1
     elif request.host_threads:
         threads = request.host_threads
-    elif info.kind == "host" or (info.kind == "virtual" and work.is_nested and not work.counts_threads):
+    elif info.kind == "host" or (info.code == "native" and work.is_nested and not work.counts_threads):
         # Threads that wait for each other are slow on a CPU, so the cores go to teams where they can.
         threads = 1 if work.is_nested and teams != 1 else max(1, info.compute_units // (teams or 1))
     else:
@@ -122,7 +123,7 @@ def team_count(backend: Backend, function: Function, request: Request, work: Wor
     if backend.info.kind == "host" and not (work.is_nested and work.has_team_loop):
         teams = units // threads
     else:
-        spread = work.has_team_loop and (not work.reduces or backend.info.kind in ("host", "virtual"))
+        spread = work.has_team_loop and (not work.reduces or backend.info.code == "native")
         resident = backend.resident_teams(function, threads)
         teams = resident * (_WAVES if spread else 1)
         if (

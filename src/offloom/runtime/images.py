@@ -87,7 +87,7 @@ class Module:
         )
 
     def _explain(self, device: Device) -> str:
-        if device.kind in VENDORS:
+        if device.info.code != "native":
             numbered = [each.info for each in devices.devices()]
             return compatibility.explain(self.build, device.number, numbered, os.environ)
         vendor = VENDORS[compatibility.vendor_of(self.build)].name
@@ -95,7 +95,7 @@ class Module:
             what, advice = "a virtual device", "Unset OFFLOOM_VIRTUAL_DEVICES to use the GPUs."
         else:
             what, advice = (
-                "the host",
+                "the host" if device.is_host else device.name,
                 "'offloom devices' lists the GPUs, and 'offloom doctor' says what they lack.",
             )
         return (

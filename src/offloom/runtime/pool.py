@@ -24,7 +24,7 @@ class Pool:
         self._idle: dict[int, list[int]] = {}
         self._idle_nbytes = 0
         self._idle_limit = backend.info.memory_nbytes // _IDLE_SHARE
-        if backend.info.kind in ("host", "virtual"):
+        if backend.info.code == "native":
             self._idle_limit = min(self._idle_limit, _IDLE_CPU_NBYTES)
 
     def __len__(self) -> int:

@@ -11,7 +11,7 @@ from offloom.plugins import machine
 
 Offload = Literal["default", "mandatory", "disabled"]
 
-ACC_DEVICE_TYPES = ("default", "host", "not_host", "nvidia", "radeon", "virtual")
+ACC_DEVICE_TYPES = ("default", "host", "not_host", "nvidia", "radeon", "virtual", "plugin")
 
 _MAX_VIRTUAL_DEVICES = 256
 _INT_MAX = 2**31 - 1
@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     acc_dimensions: tuple[int | None, ...]  # gangs, workers, vector length
     virtual_devices: int
     virtual_memory_nbytes: int | None
+    skipped_plugins: tuple[str, ...]
     local_rank: int
     host_threads: int
 
@@ -57,6 +58,7 @@ def settings() -> Settings:
         acc_dimensions=_acc_dimensions(),
         virtual_devices=_virtual_devices(),
         virtual_memory_nbytes=_virtual_memory_nbytes(),
+        skipped_plugins=tuple(name.strip() for name in _text("OFFLOOM_SKIP_PLUGINS").split(",")),
         local_rank=local_rank,
         host_threads=num_threads or _fair_threads(local_ranks),
     )

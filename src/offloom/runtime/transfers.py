@@ -131,7 +131,7 @@ class Transfers:
             if direction == "to_device":
                 if rows > 1 and pitch <= min(_MAX_SPARSENESS * width, _MAX_FILLED_PITCH):
                     is_unused = mapping.block and mapping.pieces == [place.footprint]
-                    if is_unused and self._backend.info.kind in ("nvidia", "amd"):
+                    if is_unused and self._backend.info.kind not in ("host", "virtual"):
                         width, rows, pitch = (rows - 1) * pitch + width, 1, 0
                 self._backend.copy_to_device(address + offset, address, width, rows, pitch)
             else:

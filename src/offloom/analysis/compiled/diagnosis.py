@@ -115,7 +115,8 @@ def _without_images(program: Program, machine: Machine) -> Iterator[Check]:
 def _without_gpus(program: Program, machine: Machine, outcome: Outcome) -> Iterator[Check]:
     present = {gpu.info.kind for gpu in verdicts.gpus(machine)}
     wanted = {image.kind for part in program.parts for image in part.images} or set(VENDORS)
-    drivers = [each for each in machine.drivers if each.kind in wanted or each.status == "failed"]
+    own = [each for each in machine.drivers if each.kind in VENDORS]  # its runtime loads no plugin of ours
+    drivers = [each for each in own if each.kind in wanted or each.status == "failed"]
     told = [doctor.driver_without_devices(each, machine, alone=outcome != "offloads") for each in drivers]
     yield from told
     for each in machine.unnumbered:
@@ -133,11 +134,7 @@ def _without_gpus(program: Program, machine: Machine, outcome: Outcome) -> Itera
             yield Check("environment", "note", name, message, "hidden", "To judge them all:", f"unset {name}")
     if present or any(map(_is_problem, told)) or not any(part.models for part in program.parts):
         return
-    if (
-        machine.name is not None
-        and not machine.drivers
-        and (machine.numbered or machine.target_offload == "disabled")
-    ):
+    if machine.name is not None and not own and (machine.numbered or machine.target_offload == "disabled"):
         message = (
             "its file was made with virtual devices or with offloading disabled, so no driver was asked."
         )

@@ -66,7 +66,9 @@ class Libgomp:
 
     def _failures(self) -> list[Verdict]:
         return [
-            each for each in self._machine.failures if each.cause not in ("broken-library", "stub-library")
+            each
+            for each in self._machine.failures
+            if each.kind in VENDORS and each.cause not in ("broken-library", "stub-library")
         ]
 
     def _has_plugin(self, kind: Kind) -> bool:
