@@ -1,18 +1,67 @@
 """OpenACC's routines for its queues, and the `_async` forms of its data routines."""
 
-import sys
+import inspect
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, ClassVar, Final, Protocol, overload
 
 from offloom.api import deferral
 from offloom.api.acc_routines import DataRoutines
+from offloom.api.addresses import Address
 from offloom.api.data import locate
-from offloom.location import Location
+from offloom.api.standard import routines
+from offloom.location import Location, callers_frame
 from offloom.runtime import acc_devices, ordering, tasks
 from offloom.runtime.devices import Device
 
 
-def _deferred(routine: Callable[..., object]) -> Callable[..., None]:
+# The length may be left out, though the queue follows it.
+class _OnData(Protocol):
+    @overload
+    def __call__(self, data_arg: Address, async_arg: int) -> None: ...
+    @overload
+    def __call__(self, data_arg: Address, bytes: int | None, async_arg: int) -> None: ...
+
+
+class _ToDevice(Protocol):
+    @overload
+    def __call__(self, data_dev_dest: Address, data_host_src: Address, async_arg: int) -> None: ...
+    @overload
+    def __call__(
+        self, data_dev_dest: Address, data_host_src: Address, bytes: int | None, async_arg: int
+    ) -> None: ...
+
+
+class _FromDevice(Protocol):
+    @overload
+    def __call__(self, data_host_dest: Address, data_dev_src: Address, async_arg: int) -> None: ...
+    @overload
+    def __call__(
+        self, data_host_dest: Address, data_dev_src: Address, bytes: int | None, async_arg: int
+    ) -> None: ...
+
+
+class _OnDevice(Protocol):
+    @overload
+    def __call__(self, data_dev_dest: Address, data_dev_src: Address, async_arg: int) -> None: ...
+    @overload
+    def __call__(
+        self, data_dev_dest: Address, data_dev_src: Address, bytes: int | None, async_arg: int
+    ) -> None: ...
+
+
+class _BetweenDevices(Protocol):
+    def __call__(
+        self,
+        data_arg_dest: Address,
+        data_arg_src: Address,
+        bytes: int,
+        dev_num_dest: int,
+        dev_num_src: int,
+        async_arg: int,
+    ) -> None: ...
+
+
+def _deferred(routine: Callable[..., object]) -> Any:
     name = f"{routine.__name__}_async"
 
     def deferred(*args: Any, **keywords: Any) -> None:
@@ -26,11 +75,16 @@ def _deferred(routine: Callable[..., object]) -> Callable[..., None]:
         with deferral.in_queue(_device(location), keywords.pop("async_arg"), None, location):
             routine(*args, **keywords)
 
-    deferred.__name__ = deferred.__qualname__ = name
+    signature = inspect.signature(routine)
+    queue = inspect.Parameter("async_arg", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=int)
+    parameters = [each.replace(default=each.empty) for each in signature.parameters.values()]
+    vars(deferred)["__signature__"] = inspect.Signature([*parameters, queue], return_annotation=None)
+    deferred.__name__, deferred.__qualname__ = name, f"QueueRoutines.{name}"
     deferred.__doc__ = f"As `{routine.__name__}`, on the queue that is the last argument."
-    return deferred
+    return staticmethod(deferred)
 
 
+@routines
 class QueueRoutines:
     """Queues belong to the current device, and all threads share them."""
 
@@ -38,18 +92,18 @@ class QueueRoutines:
     async_sync: Final = ordering.ASYNC_SYNC
     async_default: Final = ordering.ASYNC_DEFAULT
 
-    copyin_async = staticmethod(_deferred(DataRoutines.copyin))
-    create_async = staticmethod(_deferred(DataRoutines.create))
-    copyout_async = staticmethod(_deferred(DataRoutines.copyout))
-    copyout_finalize_async = staticmethod(_deferred(DataRoutines.copyout_finalize))
-    delete_async = staticmethod(_deferred(DataRoutines.delete))
-    delete_finalize_async = staticmethod(_deferred(DataRoutines.delete_finalize))
-    update_device_async = staticmethod(_deferred(DataRoutines.update_device))
-    update_self_async = staticmethod(_deferred(DataRoutines.update_self))
-    memcpy_to_device_async = staticmethod(_deferred(DataRoutines.memcpy_to_device))
-    memcpy_from_device_async = staticmethod(_deferred(DataRoutines.memcpy_from_device))
-    memcpy_device_async = staticmethod(_deferred(DataRoutines.memcpy_device))
-    memcpy_d2d_async = staticmethod(_deferred(DataRoutines.memcpy_d2d))
+    copyin_async: ClassVar[_OnData] = _deferred(DataRoutines.copyin)
+    create_async: ClassVar[_OnData] = _deferred(DataRoutines.create)
+    copyout_async: ClassVar[_OnData] = _deferred(DataRoutines.copyout)
+    copyout_finalize_async: ClassVar[_OnData] = _deferred(DataRoutines.copyout_finalize)
+    delete_async: ClassVar[_OnData] = _deferred(DataRoutines.delete)
+    delete_finalize_async: ClassVar[_OnData] = _deferred(DataRoutines.delete_finalize)
+    update_device_async: ClassVar[_OnData] = _deferred(DataRoutines.update_device)
+    update_self_async: ClassVar[_OnData] = _deferred(DataRoutines.update_self)
+    memcpy_to_device_async: ClassVar[_ToDevice] = _deferred(DataRoutines.memcpy_to_device)
+    memcpy_from_device_async: ClassVar[_FromDevice] = _deferred(DataRoutines.memcpy_from_device)
+    memcpy_device_async: ClassVar[_OnDevice] = _deferred(DataRoutines.memcpy_device)
+    memcpy_d2d_async: ClassVar[_BetweenDevices] = _deferred(DataRoutines.memcpy_d2d)
 
     @staticmethod
     def wait(wait_arg: int) -> None:
@@ -90,10 +144,7 @@ class QueueRoutines:
 
 
 def _caller() -> Location:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals is globals():
-        frame = frame.f_back
-    return locate(frame)
+    return locate(callers_frame())
 
 
 def _device(location: Location) -> Device:

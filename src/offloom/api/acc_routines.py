@@ -8,7 +8,7 @@ import numpy as np
 
 from offloom.api import addresses, checking
 from offloom.api.addresses import Address
-from offloom.api.standard import in_regions_too
+from offloom.api.standard import in_regions_too, routines
 from offloom.errors import MappingError
 from offloom.location import callers_line
 from offloom.runtime import acc_devices, devices, memory
@@ -16,6 +16,7 @@ from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 
 
+@routines
 class DeviceRoutines:
     device_none: Final = acc_devices.NONE
     device_default: Final = acc_devices.DEFAULT
@@ -96,6 +97,7 @@ class DeviceRoutines:
         return dev_type == acc_devices.HOST
 
 
+@routines
 class DataRoutines:
     @staticmethod
     def malloc(bytes: int) -> int:

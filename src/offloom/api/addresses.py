@@ -36,8 +36,7 @@ def host_item(address: Address, nbytes: int | None, openacc: bool) -> Item:
         raise refuse(f"{address!r} is device memory. Give the host's array")
     if isinstance(address, np.ndarray):
         clause = DataItem("", f"{address.dtype}{list(address.shape)}", None, openacc=openacc)
-        file, _, line = callers_line().rpartition(":")
-        item = named_arrays(clause, address, None, Location(file, int(line)))[0].item
+        item = named_arrays(clause, address, None, Location.parse(callers_line()))[0].item
         if nbytes is None or nbytes == address.nbytes:
             return item
         if not (address.flags.forc and 0 <= nbytes < address.nbytes):

@@ -4,7 +4,6 @@ import ast
 import dis
 import functools
 import linecache
-import sys
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
@@ -16,10 +15,11 @@ from offloom.errors import DirectiveError
 from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.outline import KEY
 from offloom.frontend.source import mangled
-from offloom.location import Location
+from offloom.location import Location, callers_frame
 from offloom.runtime import devices, ordering
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Held, Item
+from offloom.tracebacks import CLAUSE_FILE, entry
 
 
 class Directive:
@@ -35,6 +35,7 @@ class Directive:
 
 
 class _Barrier(Directive):
+    @entry
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
@@ -50,10 +51,12 @@ class _DataRegion(Directive):
         self._table, self._items, self._where = device.table, items, str(location)
         self._held: list[Held] = []
 
+    @entry
     def __enter__(self) -> Any:
         with self._timing:
             self._held.append(self._table.enter(self._items, self._where))
 
+    @entry
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
@@ -84,8 +87,9 @@ class _UsingRegion(_DataRegion):
         self._if_present = construct.if_present
         self._swaps: list[list[tuple[str, object, object]]] = []  # (variable, the host's, the device's)
 
+    @entry
     def __enter__(self) -> Any:
-        caller = sys._getframe(1)
+        caller = callers_frame()
         rebinds = _is_discarded(caller.f_code, caller.f_lasti)
         for clause, _, _ in self._uses if rebinds else ():
             self._names.check_rebindable(clause)
@@ -106,6 +110,7 @@ class _UsingRegion(_DataRegion):
         frames.assign(self._names.frame, {name: copy for name, _, copy in swaps})
         return copies[0] if len(copies) == 1 else tuple(copies)
 
+    @entry
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
@@ -193,7 +198,7 @@ def _is_discarded(code: CodeType, call_offset: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(text: str, qualified_name: str) -> CodeType:
-    return compile(mangled(text, qualified_name), "<directive>", "eval")
+    return compile(mangled(text, qualified_name), CLAUSE_FILE, "eval")
 
 
 class _Names:

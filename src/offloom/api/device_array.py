@@ -19,6 +19,7 @@ from offloom.runtime import memory
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
+from offloom.tracebacks import entry
 
 
 class Alias(np.ndarray[Any, np.dtype[Any]]):
@@ -39,6 +40,7 @@ class DeviceArray(DeviceMemory):
     device number, and is needed only for memory that another library allocated.
     """
 
+    @entry
     def __init__(
         self,
         address: SupportsIndex,
@@ -79,11 +81,13 @@ class DeviceArray(DeviceMemory):
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
+    @entry
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
+    @entry
     def __index__(self) -> int:
         if self._block and self._device.blocks.get(self._block[0]) != self._block[1]:
             raise MappingError(
@@ -91,12 +95,15 @@ class DeviceArray(DeviceMemory):
             )
         return self._view.address
 
+    @entry
     def __getitem__(self, key: object) -> NoReturn:
         self._refuse()
 
+    @entry
     def __setitem__(self, key: object, value: object) -> NoReturn:
         self._refuse()
 
+    @entry
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         self._refuse()
 
@@ -140,10 +147,12 @@ class DeviceArray(DeviceMemory):
 class _Copy(DeviceArray):
     """A mapped array's copy. Its view is the host's, and its address lasts as long as the mapping."""
 
+    @entry
     def __init__(self, view: View, dtype: np.dtype[Any], device: Device, mapped: Item, where: str) -> None:
         self._describe(view, dtype, device, where)
         self._mapped, self._writeable = mapped, not mapped.readonly
 
+    @entry
     def __index__(self) -> int:
         # Looked up each time, so that an address cannot outlive its mapping unnoticed.
         address = self._device.table.translate(self._mapped, self._where)

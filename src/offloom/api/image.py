@@ -18,6 +18,7 @@ from offloom.runtime import devices, images, ordering, tasks, watching
 from offloom.runtime.devices import Device
 from offloom.runtime.events import emit, recordings
 from offloom.runtime.present import Item
+from offloom.tracebacks import entry
 
 
 class Image:
@@ -27,6 +28,7 @@ class Image:
         self._module = module
 
     @classmethod
+    @entry
     def load(cls, path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview) -> "Image":
         """Reads and checks the image. No driver sees it before its first launch."""
         if isinstance(path_or_bytes, bytes | bytearray | memoryview):
@@ -53,6 +55,7 @@ class Image:
     def __repr__(self) -> str:
         return f"<offloom.Image: {self._module.build.format} for {self.isa}>"
 
+    @entry
     def launch(
         self,
         name: str,
@@ -129,6 +132,5 @@ def _label(parameter: Parameter, position: int) -> str:
 
 
 def _item(array: Any, name: str, where: str) -> Item:
-    file, _, line = where.rpartition(":")
-    [named] = named_arrays(DataItem(name, name, None, True, True), array, None, Location(file, int(line)))
+    [named] = named_arrays(DataItem(name, name, None, True, True), array, None, Location.parse(where))
     return named.item._replace(implicit=True)

@@ -12,17 +12,26 @@ from offloom.frontend import outline, source
 from offloom.frontend.kernel import Options
 from offloom.frontend.markers import Compiled
 from offloom.frontend.region import Region
+from offloom.tracebacks import entry
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
+class _OnFirstUse(functools.cached_property[R]):
+    if not TYPE_CHECKING:
+        __get__ = entry(functools.cached_property.__get__)
+
+
 class JitFunction(Compiled, Generic[P, R]):
     """A function whose compute regions are compiled when they first run."""
 
+    __name__: str
     __qualname__: str
+    __wrapped__: Callable[P, R]
 
+    @entry
     def __init__(self, function: Callable[P, R], options: Options) -> None:
         if not isinstance(function, FunctionType) or function.__code__.co_name == "<lambda>":
             raise TypeError(
@@ -37,7 +46,7 @@ class JitFunction(Compiled, Generic[P, R]):
     def _source(self) -> source.Source:
         return source.find(self._function, self._lines)
 
-    @functools.cached_property
+    @_OnFirstUse
     def _outlined(self) -> Callable[P, R]:
         runners: list[Runner] = []
 
@@ -50,6 +59,7 @@ class JitFunction(Compiled, Generic[P, R]):
         self._runners = runners
         return outlined
 
+    @entry
     def explain(self, *, code: bool = False) -> str:
         """How each region was compiled for the calls so far: which loop has the lanes, and which checks remain.
 
@@ -60,7 +70,7 @@ class JitFunction(Compiled, Generic[P, R]):
         _ = self._outlined
         return explain(self.__qualname__, self._runners, code)
 
-    @functools.cached_property
+    @_OnFirstUse
     def py_func(self) -> Callable[P, R]:
         """The same source as plain Python, with the directives ignored."""
         return outline.without_directives(self._function, self._source())
@@ -101,24 +111,30 @@ class _Method(functools.partial[R], Compiled, Generic[P, R]):
 
     @property
     def __wrapped__(self) -> Callable[P, R]:
-        return MethodType(self.__func__._function, self.__self__)
+        return MethodType(cast("JitFunction[..., R]", self.func)._function, self.__self__)
 
     @property
     def py_func(self) -> Callable[P, R]:
         return MethodType(self.__func__.py_func, self.__self__)
 
     if TYPE_CHECKING:
+        __name__: str
+        __qualname__: str
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        def explain(self, *, code: bool = False) -> str: ...
+
+    else:
+        __doc__ = property(operator.attrgetter("func.__doc__"))
+
+        def __getattr__(self, name):
+            return getattr(self.__func__, name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         return self  # it is bound already
 
     def __repr__(self) -> str:
         return f"<@jit method {self.__func__.__qualname__} of {self.__self__!r}>"
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__func__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.__self__, self.__name__)
@@ -132,6 +148,7 @@ def jit(
 def jit(
     *, fastmath: bool = False, boundscheck: bool = True
 ) -> Callable[[Callable[P, R]], JitFunction[P, R]]: ...
+@entry
 def jit(
     function: Callable[P, R] | None = None, /, *, fastmath: bool = False, boundscheck: bool = True
 ) -> Any:

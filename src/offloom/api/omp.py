@@ -8,7 +8,7 @@ from typing import Final
 
 from offloom.api import addresses, checking
 from offloom.api.addresses import Address
-from offloom.api.standard import Standard, in_regions_too
+from offloom.api.standard import Standard, in_regions_too, routines
 from offloom.directives import openmp
 from offloom.directives.model import Construct
 from offloom.location import callers_line
@@ -17,6 +17,7 @@ from offloom.runtime import controls, devices, memory
 _MAX_DIMENSIONS = 2**31 - 1
 
 
+@routines
 class OpenMP(Standard):
     initial_device: Final = devices.INITIAL_DEVICE
     invalid_device: Final = devices.INVALID_DEVICE

@@ -5,10 +5,14 @@ from abc import ABC
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from offloom import tracebacks
 from offloom.api import data
+from offloom.directives.model import Construct
 from offloom.errors import DirectiveError
 from offloom.frontend.markers import QUERIES, Directives
+from offloom.location import callers_frame
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -17,14 +21,34 @@ def in_regions_too(routine: F) -> F:
     return routine
 
 
+def routines(cls: type[T]) -> type[T]:
+    """Makes each of a class's static methods an `entry`."""
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, staticmethod):
+            routine = tracebacks.entry(member.__func__)
+            if member.__func__ in QUERIES:
+                QUERIES[routine] = QUERIES.pop(member.__func__)
+            is_alias = name != routine.__name__
+            setattr(cls, name, vars(cls)[routine.__name__] if is_alias else staticmethod(routine))
+    return cls
+
+
 class Standard(Directives, ABC):
     def __call__(self, text: str, /, **names: Any) -> data.Directive:
         """A directive. Use it in `with` if it has a body. Keywords add names for its clauses to use."""
-        frame = sys._getframe(1)
+        try:
+            return data.execute(self._construct(text), sys._getframe(1), names)
+        except BaseException as error:
+            tracebacks.trim(error)
+            raise
+
+    def __reduce__(self) -> str:
+        return repr(self).removeprefix("offloom.")
+
+    def _construct(self, text: str) -> Construct:
         try:
             if not isinstance(text, str):
                 raise DirectiveError(f"a directive is a string, and this is a {type(text).__name__}.")
-            construct = self._parse(text)
+            return self._parse(text)
         except DirectiveError as error:
-            raise DirectiveError(data.locate(frame).describe(str(error))) from None
-        return data.execute(construct, frame, names)
+            raise DirectiveError(data.locate(callers_frame()).describe(str(error))) from None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from offloom import tracebacks
 from offloom.api.planner import Launch
 from offloom.frontend.messages import FIRST_RECORD, MAX_WORDS, NO_ROOM, Wording
 from offloom.ir import nodes as ir
@@ -15,17 +16,19 @@ from offloom.runtime.views import View
 
 
 def error_at(site: ir.Site, message: str) -> BaseException:
-    message = site.location.describe(message)
+    message = str.__str__(site.location.describe(message))  # the user's class may keep it
     try:
-        return site.error(message)
+        error = site.error(message)
     except TypeError:  # a class of the user's, whose constructor takes no message
-        return site.error.__new__(site.error, message)
+        error = site.error.__new__(site.error, message)
+    return tracebacks.blame(error, site.location)
 
 
 class Failure(Exception):
     """A kernel has reported an error, and its records are still to be read."""
 
     def __init__(self, site: ir.Site, message: str) -> None:
+        super().__init__(site, message)
         self.site, self.message = site, message
 
 

@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import functools
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 
@@ -13,9 +14,11 @@ from offloom.frontend.region import Region
 from offloom.frontend.scope import FunctionScope
 from offloom.frontend.source import Source
 from offloom.frontend.survey import Survey
+from offloom.tracebacks import trim_launch
 
 UNASSIGNED = object()  # the value of an output that no iteration assigned
 _RESULT = "__offloom_result__"
+_TRIM = "__offloom_trim__"
 _UNASSIGNED = "__offloom_unassigned__"
 # Changes the function further, and gives the names that it then needs.
 Rewrite = Callable[[ast.FunctionDef | ast.AsyncFunctionDef], dict[str, object]]
@@ -47,10 +50,15 @@ class _Rewriter(ast.NodeTransformer):
         code = code.replace(co_name=original.__code__.co_name, co_qualname=original.__code__.co_qualname)
         code = _requalified(code, original.__code__.co_qualname)
         closure = tuple(cells[name] for name in code.co_freevars)
-        function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
-        function.__kwdefaults__, function.__doc__ = original.__kwdefaults__, original.__doc__
-        function.__qualname__, function.__module__ = original.__qualname__, original.__module__
-        return function
+        return _in_place_of(original, code, closure)
+
+
+def _in_place_of(original: FunctionType, code: CodeType, closure: tuple[CellType, ...]) -> FunctionType:
+    function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
+    function.__kwdefaults__ = original.__kwdefaults__
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(function, name, getattr(original, name))
+    return function
 
 
 def _requalified(code: CodeType, name: str) -> CodeType:
@@ -113,7 +121,8 @@ class _Outliner(_Rewriter):
         found = self.regions[node]
         arguments = [*found.inputs, *(_data_argument(found, item) for item in found.construct.items())]
         arguments += [f"({text})" for text in found.launch_arguments().values()]
-        lines = [f"{_RESULT} = {self.runner_name(node)}.launch({', '.join(arguments)})"]
+        lines = [f"try: {_RESULT} = {self.runner_name(node)}.launch({', '.join(arguments)})"]
+        lines.append(f"except: {_TRIM}(); raise")
         for k, name in enumerate(found.outputs):
             if name not in found.per_launch:
                 lines.append(f"if {_RESULT}[{k}] is not {_UNASSIGNED}: {name} = {_RESULT}[{k}]")
@@ -160,4 +169,4 @@ def outline(
     """
     outliner = _Outliner(FunctionScope(function, source, nearby))
     runners = {outliner.runner_name(node): make_runner(found) for node, found in outliner.regions.items()}
-    return outliner.build({_UNASSIGNED: UNASSIGNED, KEY_NAME: KEY, **runners}, rewrite)
+    return outliner.build({_UNASSIGNED: UNASSIGNED, KEY_NAME: KEY, _TRIM: trim_launch, **runners}, rewrite)

@@ -29,7 +29,7 @@ class Source:
     enclosing: tuple[Definition, ...]  # the functions around it, outermost first
 
     def location(self, node: ast.stmt | ast.expr) -> Location:
-        return Location(self.file, node.lineno, self.lines[node.lineno - 1])
+        return Location(self.file, node.lineno, self.lines[node.lineno - 1], self.name)
 
     def mangle(self, name: str) -> str:
         return _mangle(name, self.class_name)

@@ -142,7 +142,8 @@ class Statements(Expressions):
             self.refuse("'raise' needs an exception class, as in raise ValueError('why').")
         if call.keywords or len(call.args) > 1:
             self.refuse("in a region, an exception takes one message and nothing else.")
-        self.throw(error.value, call.args[0] if call.args else ast.Constant("raised in a region"))
+        unexplained = ast.copy_location(ast.Constant("raised in a region"), node)
+        self.throw(error.value, call.args[0] if call.args else unexplained)
 
     def assign(self, target: ast.expr, value: Bound) -> None:
         if isinstance(target, ast.Name):

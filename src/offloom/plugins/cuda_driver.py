@@ -154,6 +154,9 @@ class DriverError(Exception):
         super().__init__(message)
         self.status = status
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (*self.args, self.status), vars(self)
+
 
 class Driver:
     """The loaded library. Making one raises OSError if it is absent, and AttributeError if a function is."""

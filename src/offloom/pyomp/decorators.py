@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from offloom.api.jit import JitFunction, jit
 from offloom.directives.scanner import suggestion
+from offloom.tracebacks import entry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,6 +24,7 @@ def njit(signature_or_function: Callable[P, R], **options: Any) -> JitFunction[P
 def njit(
     signature_or_function: object = None, **options: Any
 ) -> Callable[[Callable[P, R]], JitFunction[P, R]]: ...
+@entry
 def njit(signature_or_function: Any = None, **options: Any) -> Any:
     """`offloom.jit`, which takes Numba's signatures and keywords too. Types come from the arguments."""
     if options.pop("locals", None):

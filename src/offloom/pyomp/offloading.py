@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from offloom.api.omp import omp
 from offloom.runtime import devices
+from offloom.tracebacks import entry
 
 __all__ = [
     "find_device_ids",
@@ -33,6 +34,7 @@ def _traits() -> dict[int, _Traits]:
     }
 
 
+@entry
 def find_device_ids(type: str | None = None, vendor: str | None = None, arch: str | None = None) -> list[int]:
     """The numbers of the devices that have all the given traits."""
     return [
@@ -42,27 +44,32 @@ def find_device_ids(type: str | None = None, vendor: str | None = None, arch: st
     ]
 
 
+@entry
 def get_device_type(device_id: int) -> str | None:
     """Gives "gpu"; "host" for the host and virtual devices; or None if there is no such device."""
     return _traits().get(device_id, _Traits()).type
 
 
+@entry
 def get_device_vendor(device_id: int) -> str | None:
     """Gives "nvidia", "amd", "host", or None if there is no such device."""
     return _traits().get(device_id, _Traits()).vendor
 
 
+@entry
 def get_device_arch(device_id: int) -> str | None:
     """Gives a name like "sm_90", "gfx942" or "host", or None if there is no such device."""
     return _traits().get(device_id, _Traits()).arch
 
 
+@entry
 def print_device_info(device_id: int) -> None:
     found = [d for d in (*devices.devices(), devices.host()) if d.number == device_id]
     text = f"{found[0].name} ({found[0].kind}, {found[0].isa})" if found else "there is none"
     print(f"device {device_id}: {text}")
 
 
+@entry
 def print_offloading_info() -> None:
     for number in _traits():
         print_device_info(number)

@@ -1,20 +1,28 @@
 """The routines that PyOMP has and `omp` lacks: a team's arrays, and the answers for one level and no places."""
 
 import operator
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from offloom.api.standard import in_regions_too
+from offloom.tracebacks import entry
+
+S = TypeVar("S", bound=np.generic)
 
 
+@overload
+def omp_shared_array(size: int | tuple[int, ...], dtype: type[S] | np.dtype[S]) -> NDArray[S]: ...
+@overload
+def omp_shared_array(size: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]: ...
 @in_regions_too
 def omp_shared_array(size: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Scratch that the threads of a team share."""
     return np.empty(size, dtype)
 
 
+@entry
 def omp_set_max_active_levels(max_levels: int) -> None:
     """The standard clamps the request to what is supported, which is one level."""
     if operator.index(max_levels) < 1:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection
 
 from offloom.errors import DeviceError, DirectiveError, FallbackWarning, MappingError
-from offloom.location import callers_line
+from offloom.location import Location, callers_line
 from offloom.plugins.base import Backend, OutOfMemoryError, Verdict
 from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
@@ -14,6 +14,8 @@ from offloom.runtime.pool import Pool, format_nbytes
 from offloom.runtime.present import PresentTable
 from offloom.runtime.settings import settings
 from offloom.runtime.shared_table import SharedTable
+from offloom.runtime.tables import Devices
+from offloom.tracebacks import entry
 
 INITIAL_DEVICE, INVALID_DEVICE = discovery.INITIAL_DEVICE, discovery.INVALID_DEVICE
 
@@ -80,7 +82,7 @@ class _Node:
         self.numbered_at = callers_line()
         backends = [verdict.backend for verdict in discovery.numbered(self.verdicts) if verdict.backend]
         shared = "unified_shared_memory" in _requirements
-        self.devices = tuple(Device(number, backend, shared) for number, backend in enumerate(backends))
+        self.devices = Devices(Device(number, backend, shared) for number, backend in enumerate(backends))
         self.host = Device(len(backends), host_backend())
         self.troubles = [str(v) for v in self.verdicts if v.status in ("passed over", "failed")]
         self.default = _Choice(discovery.initial_default(len(backends)))
@@ -99,6 +101,7 @@ _host_backend: Backend | None = None
 _requirements: frozenset[str] = frozenset()
 
 
+@entry
 def devices() -> tuple[Device, ...]:
     """Return the numbered devices, without the host."""
     return _discovered().devices
@@ -232,7 +235,5 @@ def _select_missing(node: _Node, number: int, location: str) -> Device:
 
 
 def _warn_at(location: str, message: str) -> None:
-    file, _, line = location.rpartition(":")
-    if not line.isdecimal():
-        file, line = location, "0"
-    warnings.warn_explicit(message, FallbackWarning, file, int(line))
+    place = Location.parse(location)
+    warnings.warn_explicit(message, FallbackWarning, place.file, place.line)

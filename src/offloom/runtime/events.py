@@ -28,7 +28,9 @@ def emit(kind: EventKind, *fields: Any, **named: Any) -> None:
 @contextmanager
 def record() -> Iterator[list[Event]]:
     """Give a live list of what the runtime does, in any thread, until the block ends."""
-    events: list[Event] = []
+    from offloom.runtime.tables import Recording
+
+    events = Recording()
     recordings.append(events.append)
     try:
         yield events

@@ -16,6 +16,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+from offloom import tracebacks
 from offloom.plugins import locks, streams
 from offloom.plugins.base import Backend
 from offloom.runtime.dependences import Access, Ledger
@@ -233,7 +234,7 @@ def _run(task: Task) -> BaseException | None:
                 _settle(task.backend)
             action()
     except BaseException as error:
-        return error.with_traceback(None)  # whose frames are ours, and hold the arrays
+        return tracebacks.to_keep(error)
     finally:
         running.task = None
     return None
@@ -332,6 +333,7 @@ def _at_exit() -> None:
             print("offloom: deferred work failed, and nothing waited for it:", file=sys.stderr)
             import traceback
 
+            tracebacks.trim(error)
             traceback.print_exception(error)
             # Python has chosen its status by now. This replaces it, after Python's own clean-up.
             libc = ctypes.CDLL(None)
