@@ -55,7 +55,8 @@ def signatures(declarations):
         # After preprocessing, a function is declared only under the name that C callers link to.
         declaration = re.search(rf"CUresult\s+{name}\s*\(([^)]*)\)", declarations)
         assert declaration, f"cuda.h does not declare {name}"
-        for parameter, ours in zip(declaration[1].split(","), argtypes, strict=True):
+        parameters = [] if declaration[1] == "void" else declaration[1].split(",")
+        for parameter, ours in zip(parameters, argtypes, strict=True):
             yield from same_type(re.sub(r"\w+\s*$", "", parameter).strip(), ours)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from offloom.api import clauses, deferral, frames
 from offloom.api.arrays import named_arrays
-from offloom.api.device_array import check_pointer, on_device
+from offloom.api.device_array import DeviceArray, check_pointer, on_device
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
 from offloom.errors import DirectiveError
 from offloom.frontend.markers import KEY_NAME
@@ -86,6 +86,7 @@ class _UsingRegion(_DataRegion):
         self._uses = [(clause, *names.item(clause)) for clause in construct.device_uses]
         self._if_present = construct.if_present
         self._swaps: list[list[tuple[str, object, object]]] = []  # (variable, the host's, the device's)
+        self._copies: list[list[object]] = []
 
     @entry
     def __enter__(self) -> Any:
@@ -107,6 +108,7 @@ class _UsingRegion(_DataRegion):
             if rebinds
         ]
         self._swaps.append(swaps)
+        self._copies.append(copies)
         frames.assign(self._names.frame, {name: copy for name, _, copy in swaps})
         return copies[0] if len(copies) == 1 else tuple(copies)
 
@@ -119,7 +121,12 @@ class _UsingRegion(_DataRegion):
         now = frame.f_locals
         back = {name: value for name, _, _ in swaps for _, value, copy in swaps if now.get(name) is copy}
         frames.assign(frame, back)
-        super().__exit__(kind, error, trace)
+        try:
+            for copy in self._copies.pop():
+                if isinstance(copy, DeviceArray):
+                    copy._await_others()
+        finally:
+            super().__exit__(kind, error, trace)
 
 
 def locate(frame: FrameType) -> Location:

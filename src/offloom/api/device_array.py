@@ -12,14 +12,17 @@ from offloom.api import checking
 from offloom.api.arrays import named_arrays, view_of
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
+from offloom.frontend import dlpack
 from offloom.frontend.captures import AnyArray
 from offloom.frontend.markers import DeviceMemory
 from offloom.location import Location, callers_line
-from offloom.runtime import memory
+from offloom.runtime import memory, ordering, tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
 from offloom.tracebacks import entry
+
+_DEVICE_TYPES = {"nvidia": dlpack.DeviceType.CUDA, "amd": dlpack.DeviceType.ROCM}
 
 
 class Alias(np.ndarray[Any, np.dtype[Any]]):
@@ -53,7 +56,7 @@ class DeviceArray(DeviceMemory):
         start, where = operator.index(address), callers_line()
         like = np.broadcast_to(np.empty((), dtype), shape)  # NumPy checks both
         if strides is None:
-            strides = [like.itemsize * int(np.prod(like.shape[k + 1 :])) for k in range(like.ndim)]
+            strides = dlpack.c_strides(like.shape, like.itemsize)
         if like.dtype.hasobject or len(strides) != like.ndim:
             raise ValueError(
                 "A DeviceArray needs a dtype without Python objects, and one stride for each axis."
@@ -68,6 +71,7 @@ class DeviceArray(DeviceMemory):
         self.dtype, self.device_num = dtype, device.number
         self._view, self._device, self._where = view, device, where
         self._writeable = True
+        self._is_lent = False  # to a library whose work on it may still be under way
 
     @property
     def ndim(self) -> int:
@@ -116,8 +120,69 @@ class DeviceArray(DeviceMemory):
     def __repr__(self) -> str:
         return f"<{self._view.address:#x} on device {self.device_num}: shape {self.shape}, {self.dtype}>"
 
-    def _alias(self) -> Alias:
-        address, shape, strides, _ = self._view
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = self._device
+        if device.kind in ("host", "virtual"):
+            return int(dlpack.DeviceType.CPU), 0
+        number = device.backend.number_for_others()
+        if device.kind not in _DEVICE_TYPES or number is None:
+            raise BufferError(
+                f"Other libraries cannot see the device of {self!r}. Unset HIP_VISIBLE_DEVICES, or pass int() of it."
+            )
+        return int(_DEVICE_TYPES[device.kind]), number
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A capsule of the device's memory. Work that is not deferred has ended, so any stream may use it."""
+        device = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError(
+                f"{self!r} is only lent in place. Copy it with 'target update' or target_memcpy."
+            )
+        address = self._lend(is_awaited=stream != dlpack.NO_STREAM)
+        return dlpack.capsule_of(self._alias(address), device, max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._device.kind != "nvidia":
+            raise AttributeError(f"{self!r} is not on an NVIDIA GPU. Use DLPack for it.")
+        address, is_plain = (
+            self._lend(is_awaited=True),
+            self.strides == dlpack.c_strides(self.shape, self.itemsize),
+        )
+        return {
+            "version": 3,
+            "data": (address if self.size else 0, not self._writeable),
+            "shape": self.shape,
+            "strides": None if is_plain else self.strides,
+            "typestr": self.dtype.str,
+            "descr": self.dtype.descr,
+            "stream": None,
+        }
+
+    def _lend(self, *, is_awaited: bool) -> int:
+        """The address, once the copy that fills the memory has been made."""
+        address = int(self)
+        if not (self._device.shares_memory or ordering.is_quiet()):
+            tasks.wait(ordering.uses(filter(None, [self._device.table.mapping_at(address)])))
+        self._is_lent |= is_awaited
+        checking.given_out(address)
+        return address
+
+    def _await_others(self) -> None:
+        """Returns when what other libraries were doing to the memory is done."""
+        if self._is_lent:
+            self._device.backend.wait_for_others()
+
+    def _alias(self, address: int | None = None) -> Alias:
+        _, shape, strides, _ = self._view
+        address = self._view.address if address is None else address
         data = address or id(self), not self._writeable  # an empty array may be at 0, which NumPy refuses
         layout = {
             "version": 3,
@@ -142,6 +207,7 @@ class DeviceArray(DeviceMemory):
                 location.describe(f"{message} Run it on device {self.device_num}, or copy the data.")
             )
         int(self)
+        self._await_others()
 
 
 class _Copy(DeviceArray):

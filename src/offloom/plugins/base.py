@@ -138,6 +138,17 @@ class Backend(ABC):
     def wait(self) -> None:  # noqa: B027
         """Return when every kernel launched so far on this stream has ended."""
 
+    def wait_for_others(self, stream: int | None = None) -> None:  # noqa: B027
+        """Return when other libraries' work on one of the vendor's streams, or on all of them, has ended."""
+
+    def number_for_others(self) -> int | None:
+        """Return the number by which other libraries know the device, or None if it is hidden from them."""
+        return self.info.ordinal
+
+    def owns(self, address: int) -> bool:
+        """Tell whether the driver says that another library's address is this device's."""
+        return False
+
     def calls(
         self, function: Function, size: int, teams: int, threads: int, target: int, source: int, nbytes: int
     ) -> Calls | None:

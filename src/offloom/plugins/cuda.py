@@ -247,6 +247,17 @@ class _Context:
             [(driver.address(name), *words) for name, *words in calls], buffer, fail, (alive, popped)
         )
 
+    def ordinal_at(self, address: int) -> int | None:
+        """Return the GPU that holds an address. This needs no context, so it opens none."""
+        ordinal, which = c_int(), cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        try:
+            self._driver.call("cuPointerGetAttribute", ctypes.byref(ordinal), which, address)
+        except DriverError as error:
+            if error.status != Status.INVALID_VALUE:
+                self._raise(error)
+            return None
+        return ordinal.value
+
     def _open(self) -> None:
         with self._lock:
             self._handle = self._handle or self._driver.get("cuDevicePrimaryCtxRetain", self._device)
@@ -401,6 +412,16 @@ class CudaBackend(Backend):
     def wait(self) -> None:
         with self._context as driver:
             driver.call("cuStreamSynchronize", self._context.stream)
+
+    def wait_for_others(self, stream: int | None = None) -> None:
+        with self._context as driver:
+            if stream is None:
+                driver.call("cuCtxSynchronize")
+            else:
+                driver.call("cuStreamSynchronize", stream)
+
+    def owns(self, address: int) -> bool:
+        return self._context.ordinal_at(address) == self.info.ordinal
 
     def _copy(self, target: int, source: int, nbytes: int, rows: int, pitch: int, *, to_device: bool) -> None:
         if rows == 1 and nbytes >= cuda_staging.LEAST_NBYTES:

@@ -12,6 +12,7 @@ LIBRARY = "libcuda.so.1"
 class Status(IntEnum):
     """CUDA_ERROR_*"""
 
+    INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
     NOT_INITIALIZED = 3
     STUB_LIBRARY = 34
@@ -66,6 +67,7 @@ CU_LAUNCH_PARAM_BUFFER_SIZE = 2
 CU_MEMORYTYPE_HOST = 1
 CU_MEMORYTYPE_DEVICE = 2
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
+CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_STREAM_NON_BLOCKING = 1
 UUID_NBYTES = 16
 
@@ -124,6 +126,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDevicePrimaryCtxRetain": (POINTER(Handle), CUdevice),
     "cuCtxPushCurrent_v2": (Handle,),
     "cuCtxPopCurrent_v2": (POINTER(Handle),),
+    "cuCtxSynchronize": (),
     "cuStreamCreate": (POINTER(Handle), c_uint),
     "cuStreamSynchronize": (Handle,),
     "cuEventCreate": (POINTER(Handle), c_uint),

@@ -3,6 +3,7 @@
 import threading
 
 from offloom.errors import DeviceError, ImageError, LaunchError
+from offloom.plugins import hip
 from offloom.plugins import hsa_driver as hsa
 from offloom.plugins.base import Backend, DeviceInfo, Function, OutOfMemoryError
 from offloom.plugins.hsa_agent import Gpu
@@ -136,6 +137,13 @@ class HsaBackend(Backend):
     def wait(self) -> None:
         with self._gpu:
             self._stream()[0].wait()
+
+    def wait_for_others(self, stream: int | None = None) -> None:
+        if (number := self.number_for_others()) is not None:
+            hip.wait(number)
+
+    def number_for_others(self) -> int | None:
+        return hip.number_of(self.info)
 
 
 def _misfit(function: Function, nbytes: int, teams: int, threads: int) -> str:
