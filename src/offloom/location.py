@@ -4,6 +4,8 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
+from offloom.log import escaped
+
 _LONGEST_EXCERPT = 160
 _CELL = "Cell In["
 
@@ -12,7 +14,7 @@ def printable(text: str) -> str:
     """The user's text, shortened, with nothing that a terminal would act on."""
     if len(text) > _LONGEST_EXCERPT:
         text = text[:_LONGEST_EXCERPT] + "..."
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return escaped(text)
 
 
 def is_ours(frame: FrameType) -> bool:

@@ -1,5 +1,6 @@
 """Device memory, kept for reuse: a GPU's driver is slow to allocate, and waits for the device to free."""
 
+from offloom import sizes
 from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
@@ -81,7 +82,4 @@ def _size_class(nbytes: int) -> int:
 
 def format_nbytes(nbytes: int) -> str:
     """Spell a size for an error message."""
-    power = min((nbytes.bit_length() - 1) // 10, 5)
-    if power < 1:
-        return f"{nbytes} bytes"
-    return f"{nbytes} bytes ({nbytes / 1024**power:.1f} {' KMGTP'[power]}iB)"
+    return f"{nbytes} bytes" + f" ({sizes.spell(nbytes)})" * (nbytes >= 1024)
