@@ -3,38 +3,45 @@
 import contextlib
 import hashlib
 import os
+import stat
 from collections.abc import Callable
-from pathlib import Path
 
-from offloom import cache_folder
-
-_CHECKSUM_NBYTES = 32
+from offloom import cache_folder, cache_space, log
+from offloom.cache_space import CHECKSUM_NBYTES, checksum
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
-
-
 def fetch(key: str, build: Callable[[], bytes]) -> tuple[bytes, bool]:
     """The code for the key, and whether it had to be built."""
-    path = Path(cache_folder.path(), key)
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        if cache_folder.is_private(os.fstat(file.fileno())):
-            checksum, code = file.read(_CHECKSUM_NBYTES), file.read()
-            if checksum == _checksum(key, code):
+    folder, limit = cache_folder.path(), cache_folder.limit()
+    path = os.path.join(folder, key + cache_folder.CODE_SUFFIX)
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and cache_folder.is_private(status):
+            expected, code = file.read(CHECKSUM_NBYTES), file.read()
+            if expected == checksum(key, code):
+                cache_folder.touch(file.fileno(), status)
                 return code, False
+        log.info("%s is damaged, or another user could have written it, so it is compiled again", path)
     code = build()
-    temporary = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as output:
-            output.write(_checksum(key, code) + code)
-        temporary.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+    if CHECKSUM_NBYTES + len(code) <= limit:
+        _store(folder, path, checksum(key, code) + code)
     return code, True
+
+
+def _store(folder: str, path: str, contents: bytes) -> None:
+    temporary = os.path.join(folder, os.urandom(16).hex() + cache_folder.PARTIAL_SUFFIX)
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as output:
+            output.write(contents)
+        os.replace(temporary, path)
+    except OSError as error:
+        log.info("cannot write to the cache in %s: %s", folder, error.strerror)
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+    else:
+        cache_space.added(folder, len(contents))

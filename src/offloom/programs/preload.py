@@ -4,7 +4,7 @@ import os
 import sys
 import zlib
 
-from offloom import cache_folder
+from offloom import cache_folder, log
 from offloom.programs.refusal import Refusal
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -15,8 +15,8 @@ _COMPILERS = ("cc", "gcc", "clang", *(f"clang-{version}" for version in range(22
 
 # Empty libraries take the names of LLVM's runtime. So it is never loaded, and nothing can reach its state.
 STAND_INS = tuple(f"libomptarget.so.{version}.1" for version in range(19, 23))
-_LIBRARIES = ("liboffloom.so", *STAND_INS)
-_WATCH = "liboffloom-watch.so"  # from shim/watch
+_LIBRARIES = (cache_folder.SHIM, *STAND_INS)
+_WATCH = cache_folder.WATCH  # from shim/watch
 
 
 class NoCompiler(Refusal):
@@ -28,7 +28,7 @@ def libraries(watch: bool = False) -> list[str]:
     paths = _built(_LIBRARIES, os.listdir(_SOURCES))
     if watch:
         names = [f"watch/{name}" for name in os.listdir(os.path.join(_SOURCES, "watch"))]
-        paths += _built((_WATCH,), ["shim.h", *names])
+        paths += _built((_WATCH,), ["hold.c", "shim.h", *names])
     return paths
 
 
@@ -38,7 +38,7 @@ def _built(wanted: tuple[str, ...], files: list[str]) -> list[str]:
     recipe = ascii((sys.executable, sys.version, _PACKAGE_ROOT, _FLAGS, wanted, names)).encode()
     inputs = b"\0".join([recipe, *sources, _read(__file__)])
     key = f"{zlib.crc32(inputs):08x}{zlib.adler32(inputs):08x}"  # hashlib takes 5 ms to load
-    folder = os.path.join(os.path.abspath(cache_folder.path()), f"shim-{key}")
+    folder = os.path.join(os.path.abspath(cache_folder.path()), cache_folder.SHIM_PREFIX + key)
     if any(separator in folder for separator in " :$"):
         raise Refusal(
             f"LD_PRELOAD cannot name a file in {os.path.dirname(folder)!r}. "
@@ -46,8 +46,10 @@ def _built(wanted: tuple[str, ...], files: list[str]) -> list[str]:
         )
     paths = [os.path.join(folder, name) for name in wanted]
     try:
-        if not all(map(os.path.exists, paths)):
-            _build(folder, wanted, [os.path.join(_SOURCES, name) for name in names if name.endswith(".c")])
+        if os.path.isdir(folder):  # first, so that it is not evicted from now on
+            cache_folder.touch(folder, os.stat(folder))
+        if not all(map(_is_whole, paths)):
+            _add(folder, wanted, [os.path.join(_SOURCES, name) for name in names if name.endswith(".c")])
         if not all(cache_folder.is_private(os.stat(path)) for path in (folder, *paths)):
             raise Refusal(f"another user can write to {folder!r}. Remove it, or set OFFLOOM_CACHE_DIR.")
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:  # the loader would carry on without the shim
@@ -65,6 +67,27 @@ def _read(path: str) -> bytes:
         return file.read()
 
 
+def _seal(contents: bytes) -> bytes:
+    """Return what follows a library in its file. The loader would skip a damaged one, or crash on it."""
+    return zlib.crc32(contents).to_bytes(4)
+
+
+def _is_whole(path: str) -> bool:
+    contents = _read(path) if os.path.isfile(path) else b""
+    return len(contents) > 4 and contents[-4:] == _seal(contents[:-4])
+
+
+def _add(folder: str, wanted: tuple[str, ...], sources: list[str]) -> None:
+    from offloom import cache_space
+    from offloom.progress import Progress
+
+    log.info("building %s in %s", wanted[0], folder)
+    with Progress(f"Building {wanted[0]}, for this and later runs"):
+        _build(folder, wanted, sources)
+    nbytes = sum(cache_space.on_disk(os.path.getsize(os.path.join(folder, name))) for name in wanted)
+    cache_space.added(os.path.dirname(folder), nbytes)
+
+
 def _build(folder: str, wanted: tuple[str, ...], sources: list[str]) -> None:
     """Many ranks may do this at once, so each file appears whole or not at all."""
     import subprocess
@@ -73,7 +96,7 @@ def _build(folder: str, wanted: tuple[str, ...], sources: list[str]) -> None:
     compiler = _compiler()
     os.makedirs(os.path.dirname(folder), mode=0o700, exist_ok=True)
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(cache_folder.PARTIAL_SUFFIX, dir=folder) as scratch:
 
         def link(name: str, *arguments: str) -> None:
             done = subprocess.run(
@@ -91,7 +114,9 @@ def _build(folder: str, wanted: tuple[str, ...], sources: list[str]) -> None:
                 )
             built = os.path.join(scratch, name)
             os.chmod(built, 0o700)
-            with open(built, "rb") as file:
+            with open(built, "r+b") as file:
+                file.write(_seal(file.read()))
+                file.flush()
                 os.fsync(file.fileno())
             os.replace(built, os.path.join(folder, name))
 
