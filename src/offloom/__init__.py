@@ -14,6 +14,8 @@ from offloom.errors import (
     OffloadError,
 )
 
+__version__ = "0.1.0"
+
 TYPE_CHECKING = False  # as `typing` has it, whose import would double the start of `offloom run`
 if TYPE_CHECKING:
     from offloom.api.acc import acc
@@ -63,6 +65,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'offloom' has no attribute '{name}'")
+        importlib.import_module("offloom.platforms").require_system()
+        importlib.import_module("offloom.runtime.logbook").start()
         if "OFFLOOM_RUN_JOURNAL" in os.environ:  # a Python that a program under `check` or `trace` started
             importlib.import_module("offloom.programs.process").start()
         value = globals()[name] = getattr(importlib.import_module(f"offloom.{_HOMES[name]}"), name)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from offloom import platforms
 from offloom.analysis import machine as machines
 from offloom.analysis.machine import Machine
 from offloom.errors import CompileError, OffloadError
@@ -151,7 +152,10 @@ def _compiler() -> Check:
         import llvmlite
         import numpy
         from llvmlite import binding
-    except (ImportError, OSError) as error:
+
+        platforms.require_library("numpy", numpy.__version__)
+        platforms.require_library("llvmlite", llvmlite.__version__)
+    except (ImportError, OSError, OffloadError) as error:
         fix, command = "Reinstall offloom's dependencies.", "pip install --force-reinstall llvmlite numpy"
         return Check(
             "compiler", "problem", "compiler", f"it cannot be loaded: {error}", "no-compiler", fix, command

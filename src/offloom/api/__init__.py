@@ -1,1 +1,17 @@
 """The Python door: `jit`, `omp`, and what connects NumPy arrays and kernels to the runtime."""
+
+from offloom import platforms
+
+
+def _open() -> None:
+    """Every way into the Python door passes here, unpickling too. The system is judged before any other import."""
+    platforms.require_system()
+    import numpy
+
+    from offloom.runtime import logbook
+
+    platforms.require_library("numpy", numpy.__version__)
+    logbook.start()
+
+
+_open()

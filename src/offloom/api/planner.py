@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from offloom import log
 from offloom.api.arrays import Sections, extent
 from offloom.api.fields import with_fields
 from offloom.codegen import abi, batches, dependence, proofs, tallies
@@ -238,8 +239,11 @@ class Planner:
         self._variants[launch.backend, facts] = variant
         if image.built and recordings:
             record("compile", self.region, launch, began)
+        region, milliseconds = self.region, round(1e3 * (perf_counter() - began))
+        how, isa = "compiled" if image.built else "cache hit:", launch.backend.info.isa
+        log.info("%s: %s %s for %s in %s ms", region.location, how, region.source.name, isa, milliseconds)
         for watcher in watchers if image.built else ():
-            number, region = (launch.device or devices.host()).number, self.region
+            number = launch.device.number if launch.device else devices.host_number()
             watcher.compiled(number, region.source.name, str(region.location), perf_counter() - began)
         return variant
 

@@ -88,7 +88,8 @@ class Program:
         return self._run(launch, plan, scalars) if plan.copies else self.execute(launch, plan, scalars)
 
     def described(self, launch: Launch, plan: Plan, uses: Sequence[Use]) -> Run:
-        number, name = (launch.device or devices.host()).number, self.region.source.name
+        number = launch.device.number if launch.device else devices.host_number()
+        name = self.region.source.name
         return Run._make((number, name, self._where, plan.teams, plan.threads, uses, self, launch))
 
     def _run(self, launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> Sequence[object]:

@@ -11,14 +11,11 @@ from offloom.analysis import journal
 from offloom.errors import OffloadError
 from offloom.programs import command
 from offloom.programs.refusal import Refusal
+from offloom.progress import Progress
+from offloom.runtime.settings import place_in_job
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SENT_BY_TERMINAL = 0x80  # SI_KERNEL: the program has had the signal too
-_RANKS = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
 
 
 class Outcome(NamedTuple):
@@ -53,7 +50,8 @@ def supervise(
             received = signal.sigwaitinfo(awaited)
             if received.si_signo != signal.SIGCHLD and received.si_code != _SENT_BY_TERMINAL:
                 os.kill(child, received.si_signo)
-        records = list(log)
+        with Progress("Reading what the program recorded"):
+            records = list(log)
     for tag, *fields in records:
         if tag == "refusal":
             raise Refusal(*fields)
@@ -78,15 +76,6 @@ def rank() -> int | None:
     """Return this process's rank, if a launcher started several."""
     number, size = place_in_job()
     return number if size > 1 else None
-
-
-def place_in_job() -> tuple[int, int]:
-    """Return this process's rank, and how many there are."""
-    for rank_name, size_name in _RANKS:
-        number, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
-        if number.isdecimal() and size.isdecimal():
-            return int(number), int(size)
-    return 0, 1
 
 
 def own_path(path: str) -> str:

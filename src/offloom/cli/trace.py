@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 from offloom.analysis.trace import ledger
 from offloom.cli import supervisor
 from offloom.programs.refusal import Refusal
+from offloom.progress import Progress
+from offloom.runtime.settings import place_in_job
 
 
 def run(program: str, arguments: list[str], output: str | None, report: str | None) -> NoReturn:
@@ -31,15 +33,16 @@ def run(program: str, arguments: list[str], output: str | None, report: str | No
 
         devices = {fields[0]: (fields[1], fields[2]) for tag, *fields in outcome.records if tag == "Device"}
         notes = [fields[0] for tag, *fields in outcome.records if tag == "note"]
-        processes = ledger.read(outcome.records, _lines(outcome.records, notes))
-        found = Report(processes, devices, filter(None, [*notes, outcome.failure]))
+        with Progress("Finding the trace's source lines and totals"):
+            processes = ledger.read(outcome.records, _lines(outcome.records, notes))
+            found = Report(processes, devices, filter(None, [*notes, outcome.failure]))
         sys.stderr.write(found.text("offloom trace" if rank is None else f"offloom trace, rank {rank}"))
         if report:
             with _writing(report), open(report, "w") as file:
                 print(json.dumps({**found.to_json(), "status": outcome.status}, indent=2), file=file)
         if output:
-            with _writing(output):
-                timeline.write(output, processes, devices, program, began, *supervisor.place_in_job())
+            with _writing(output), Progress(f"Writing {output}"):
+                timeline.write(output, processes, devices, program, began, *place_in_job())
     _end(outcome.status)
 
 

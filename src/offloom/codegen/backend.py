@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import llvmlite
 from llvmlite import binding
 
+from offloom import platforms
 from offloom.codegen import cache
 from offloom.errors import CompileError
 from offloom.plugins.locks import fork_safe_lock
+
+platforms.require_library("llvmlite", llvmlite.__version__)
 
 lock = fork_safe_lock()  # for all use of LLVM
 # Closed in reverse order. Left to the collector, a context can go before its module, which is a crash.

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -28,8 +27,6 @@ class _Engine:
 
     def __init__(self) -> None:
         processor = host_processor()
-        if sys.platform != "linux" or not processor.triple.startswith(("x86_64", "aarch64")):
-            raise CompileError(f"offloom runs on Linux, on x86-64 or 64-bit Arm. This is {processor.triple}.")
         self.target = target_of(processor)
         # The engine takes its target machine over, so it gets one of its own.
         self.llvm: Any = binding.create_mcjit_compiler(

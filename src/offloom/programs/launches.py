@@ -21,8 +21,7 @@ native.program.offloom_invoke.restype = None
 
 ON_HOST = -1
 
-# A watcher that is no recording sees a repeat of a launch only if its function here asks for it.
-samplers: list[Callable[[], bool]] = []
+samplers = watching.samplers
 
 
 class Launch(NamedTuple):

@@ -26,8 +26,12 @@ def start() -> None:
     if _is_started:
         return
     _is_started = True
-    if sys.flags.isolated and sys.flags.no_site:  # the shim's own interpreter, whose imports leave no garbage
-        gc.set_threshold(20_000)
+    if is_embedded := sys.flags.isolated and sys.flags.no_site:  # the shim's own interpreter
+        gc.set_threshold(20_000)  # its imports leave no garbage
+    if not is_embedded or os.environ.get("OFFLOOM_LOG"):  # only a script can configure `logging` itself
+        from offloom.runtime import logbook
+
+        logbook.start()
     if tool := os.environ.get("OFFLOOM_RUN_TOOL"):
         _reports[os.getpid()] = _load(tool)["start"]()
         atexit.register(finish)  # for a script: the shim's own interpreter never exits

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Collection
 
+from offloom import log
 from offloom.errors import DeviceError, DirectiveError, FallbackWarning, MappingError
 from offloom.location import Location, callers_line
 from offloom.plugins.base import Backend, OutOfMemoryError, Verdict
@@ -15,6 +16,7 @@ from offloom.runtime.present import PresentTable
 from offloom.runtime.settings import settings
 from offloom.runtime.shared_table import SharedTable
 from offloom.runtime.tables import Devices
+from offloom.runtime.watching import watchers
 from offloom.tracebacks import entry
 
 INITIAL_DEVICE, INVALID_DEVICE = discovery.INITIAL_DEVICE, discovery.INVALID_DEVICE
@@ -87,6 +89,12 @@ class _Node:
         self.troubles = [str(v) for v in self.verdicts if v.status in ("passed over", "failed")]
         self.default = _Choice(discovery.initial_default(len(backends)))
         self.warned = False
+        for verdict in self.verdicts:
+            if verdict.status != "usable":
+                log.info("%s: %s", verdict.status, verdict)
+        for device in *self.devices, self.host:
+            default = ", the default" * (device.number == self.default.number)
+            log.info("device %s is %s (%s)%s", device.number, device.name, device.isa, default)
 
         # The numbers that need no further thought. When every GPU is out of action, 0 is the host's
         # number, but whoever asks for it most likely meant the first GPU.
@@ -128,6 +136,11 @@ def require(clauses: Collection[str]) -> None:
 def host() -> Device:
     """Return the host, whose number is the count of the other devices."""
     return _discovered().host
+
+
+def host_number() -> int:
+    """Return the host's number for watchers. Unless one of them needs it, this touches no driver."""
+    return host().number if _node or any(each.numbers_host for each in watchers) else INITIAL_DEVICE
 
 
 def host_backend() -> Backend:

@@ -6,6 +6,7 @@ import re
 import warnings
 from typing import Literal, NamedTuple
 
+from offloom import sizes
 from offloom.errors import DeviceError
 from offloom.plugins import machine
 
@@ -21,6 +22,12 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+)
+# Its rank in the job, and the ranks there.
+_RANKS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 
 
@@ -62,6 +69,15 @@ def settings() -> Settings:
         local_rank=local_rank,
         host_threads=num_threads or _fair_threads(local_ranks),
     )
+
+
+def place_in_job() -> tuple[int, int]:
+    """Return this process's rank, and how many there are."""
+    for rank_name, size_name in _RANKS:
+        number, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+        if number.isdecimal() and size.isdecimal():
+            return int(number), int(size)
+    return 0, 1
 
 
 def _fair_threads(local_ranks: int) -> int:
@@ -122,8 +138,7 @@ def _virtual_memory_nbytes() -> int | None:
     text = _text("OFFLOOM_VIRTUAL_MEMORY")
     if not text:
         return None
-    size = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([KMGT])I?)?B?", text.upper())
-    nbytes = int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " ")) if size else 0
+    nbytes = sizes.parse(text)
     if not nbytes:
         raise DeviceError(f"OFFLOOM_VIRTUAL_MEMORY={text!r} is not a size. Give one such as 64M or 1.5G.")
     return nbytes

@@ -71,6 +71,7 @@ class Watcher:
     allows_replays = (
         False  # if so, a repeated launch is told with the `Run` of its first, and `event` is not called
     )
+    numbers_host = True  # if not, the host may be -1, and a host construct starts no driver for its sake
     times_kernels = False  # whether `launched` should have a GPU's own measure of a Python kernel
 
     def screened(self, items: Sequence[Item], location: str) -> Sequence[Item]:
@@ -129,6 +130,8 @@ class Watcher:
 # Hot paths test this before they do anything for a watcher.
 watchers: list[Watcher] = []
 skip_watchers: list[Watcher] = []  # those that override `skipped`
+# In a compiled program, a watcher that is no recording sees a repeat of a launch if its function here asks for it.
+samplers: list[Callable[[], bool]] = []
 
 
 class _Measured(threading.local):
