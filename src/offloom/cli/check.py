@@ -7,6 +7,7 @@ import sys
 from offloom.analysis.findings import Findings
 from offloom.cli import supervisor
 from offloom.programs.refusal import Refusal
+from offloom.progress import Progress
 
 
 def run(program: str, arguments: list[str], report: str | None) -> bool:
@@ -20,8 +21,9 @@ def run(program: str, arguments: list[str], report: str | None) -> bool:
     outcome = supervisor.supervise(program, arguments, "offloom.analysis.check", None if has_devices else 1)
 
     findings = Findings()
-    for record in outcome.records:
-        findings.replay(record)
+    with Progress("Gathering the findings"):
+        for record in outcome.records:
+            findings.replay(record)
     if outcome.failure:
         findings.note(outcome.failure)
     rank = supervisor.rank()

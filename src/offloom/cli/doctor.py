@@ -4,6 +4,7 @@ import json
 
 import typer
 
+from offloom import progress
 from offloom.analysis import doctor, machine_file
 from offloom.analysis.compiled import diagnosis
 from offloom.analysis.compiled.diagnosis import Diagnosis
@@ -20,13 +21,16 @@ _VERDICTS = {"offloads": "offloads", "host": "falls back to the host", "aborts":
 def show(program: str | None, machine_path: str | None, as_json: bool) -> list[Check]:
     machine = None if machine_path is None else machine_file.read(machine_path)
     if program is not None:
-        found = diagnosis.diagnose(program, machine)
+        with progress.Progress(f"Reading {program} and its libraries"):
+            found = diagnosis.diagnose(program, machine)
         if as_json:
             print(json.dumps(diagnosis.to_json(found), indent=2))
         else:
             _program(found)
         return found.checks
-    results = doctor.review(machine) if machine else doctor.diagnose()
+    results = (
+        doctor.review(machine) if machine else progress.between(doctor.diagnose(), "Testing the devices")
+    )
     if not as_json:
         return display.diagnosis(results)
     checks = list(results)

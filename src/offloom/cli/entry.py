@@ -1,6 +1,9 @@
 """The `offloom` command. A well-formed `run` or `trace` starts here, since importing Typer would double its cost."""
 
+import os
 import sys
+
+from offloom import __version__, platforms
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
@@ -11,6 +14,9 @@ MOST_VIRTUAL = 256
 
 def main() -> None:
     command, *rest = sys.argv[1:] or [""]
+    if command == "--version":
+        print_version()
+    _or_refuse(_prepare)
     if command == "run":
         virtual = None
         if rest[:1] == ["--virtual"] and len(rest) > 1:
@@ -32,6 +38,19 @@ def main() -> None:
     from offloom.cli import main as commands
 
     commands.main()
+
+
+def print_version() -> None:
+    print("offloom", __version__)
+    sys.exit()
+
+
+def _prepare() -> None:
+    platforms.require_system()
+    if os.environ.get("OFFLOOM_LOG"):
+        from offloom.runtime import logbook
+
+        logbook.start()
 
 
 def run(program: str, arguments: list[str], virtual: int | None) -> None:

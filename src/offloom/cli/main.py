@@ -11,14 +11,29 @@ import typer
 from offloom.cli import entry
 from offloom.errors import OffloadError
 
+
+def _examples(*lines: tuple[str, str]) -> str:
+    """Return an epilog that shows each command under its purpose. The backspace stops Click from filling it."""
+    return "\b\nExamples:\n" + "\n".join(f"  # {purpose}\n  {command}" for purpose, command in lines)
+
+
 app = typer.Typer(
-    help="Find this machine's GPUs, and say why code does or does not offload to them.",
+    help="Find this machine's GPUs, say why code does or does not offload to them, "
+    "and find its mapping bugs and wasted transfers.",
+    epilog=_examples(
+        ("Will my regions run on a GPU?", "offloom doctor"),
+        ("Find a wrong map clause, with no GPU", "offloom check solve.py"),
+        ("Print each mapping and launch", "OFFLOOM_LOG=debug python solve.py"),
+        ("See a command's options and examples", "offloom trace --help"),
+    ),
+    rich_markup_mode=None,  # Rich is slow to import, and would fill the examples
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
+_OPTIONS_FIRST = {"allow_interspersed_args": False}
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -34,10 +49,7 @@ def main() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print("offloom", version("offloom"))
-        raise typer.Exit
+        entry.print_version()
 
 
 @app.callback()
@@ -49,7 +61,14 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(
+    short_help="List the devices, and why any is not used.",
+    epilog=_examples(
+        ("List this machine's", "offloom devices"),
+        ("Those that can use the host's memory", "offloom devices --requires unified_shared_memory"),
+        ("Describe a compute node, for doctor --machine", "srun offloom devices --json > node.json"),
+    ),
+)
 def devices(
     as_json: _AsJson = False,
     requires: Annotated[
@@ -77,7 +96,14 @@ def devices(
     raise typer.Exit(Exit.PROBLEM if machine.failures else Exit.ALL_WELL)
 
 
-@app.command()
+@app.command(
+    short_help="Say whether code will offload, and if not, what to type.",
+    epilog=_examples(
+        ("Test each device with a Python kernel", "offloom doctor"),
+        ("Will this program offload here?", "offloom doctor ./solve"),
+        ("And on another machine?", "offloom doctor ./solve --machine node.json"),
+    ),
+)
 def doctor(
     program: Annotated[
         str | None,
@@ -101,7 +127,15 @@ def doctor(
     raise typer.Exit(Exit.PROBLEM if any(check.status == "problem" for check in checks) else Exit.ALL_WELL)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(
+    short_help="Run a program on virtual devices.",
+    context_settings=_OPTIONS_FIRST,
+    epilog=_examples(
+        ("Run a compiled program with no GPU", "offloom run ./solve input.dat"),
+        ("Give a script two virtual devices", "offloom run --virtual 2 solve.py"),
+        ("Print each mapping and launch", "OFFLOOM_LOG=debug offloom run ./solve"),
+    ),
+)
 def run(
     program: Annotated[str, typer.Argument(help="A Python script, or a program built by GCC or Clang.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
@@ -119,7 +153,17 @@ def run(
     entry.run(program, arguments or [], virtual)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(
+    short_help="Find a program's mapping bugs, races and missing waits.",
+    context_settings=_OPTIONS_FIRST,
+    epilog=_examples(
+        ("Check a script", "offloom check solve.py"),
+        (
+            "Check a compiled program, and keep the findings",
+            "offloom check --report bugs.json ./solve input.dat",
+        ),
+    ),
+)
 def check(
     program: Annotated[str, typer.Argument(help="A Python script, or a program built by GCC or Clang.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
@@ -137,7 +181,14 @@ def check(
     raise typer.Exit(Exit.ALL_WELL if is_well else Exit.PROBLEM)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(
+    short_help="Show where a program's time and bytes went.",
+    context_settings=_OPTIONS_FIRST,
+    epilog=_examples(
+        ("Find wasted transfers", "offloom trace solve.py"),
+        ("Write a timeline for Perfetto", "offloom trace -o timeline.json ./solve input.dat"),
+    ),
+)
 def trace(
     program: Annotated[str, typer.Argument(help="A Python script, or a program built by GCC or Clang.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
@@ -150,6 +201,56 @@ def trace(
 ) -> None:
     """Run a program, and report where its time and bytes went, and which transfers were wasted."""
     entry.trace(program, arguments or [], output, report)
+
+
+_SHOW_CACHE = ("See where it is, and how full", "offloom cache show")
+_CLEAR_CACHE = ("Empty it", "offloom cache clear")
+_cache = typer.Typer(rich_markup_mode=None)
+app.add_typer(
+    _cache,
+    name="cache",
+    short_help="Show or clear the cache of compiled code.",
+    epilog=_examples(_SHOW_CACHE, _CLEAR_CACHE, ("Let it grow larger", "export OFFLOOM_CACHE_SIZE=2G")),
+)
+
+
+@_cache.callback(invoke_without_command=True)
+def _cache_alone(context: typer.Context, as_json: _AsJson = False) -> None:
+    """Show or clear the cache of compiled code. With no command, show it.
+
+    OFFLOOM_CACHE_DIR names its folder, and OFFLOOM_CACHE_SIZE its limit.
+    """
+    context.obj = as_json
+    if context.invoked_subcommand is None:
+        show(context)
+
+
+@_cache.command(epilog=_examples(_SHOW_CACHE, ("The same for a script to read", "offloom cache show --json")))
+def show(context: typer.Context, as_json: _AsJson = False) -> None:
+    """Show the cache's folder, size and limit."""
+    from offloom.cli import cache
+
+    try:
+        cache.show(as_json or context.obj)
+    except OffloadError as error:
+        _refuse(str(error))
+
+
+@_cache.command(
+    epilog=_examples(_CLEAR_CACHE, ("Empty another", "OFFLOOM_CACHE_DIR=/scratch/me offloom cache clear"))
+)
+def clear(context: typer.Context, as_json: _AsJson = False) -> None:
+    """Remove what offloom has put in the cache.
+
+    Other files in its folder stay, and so does a shim that a running program has loaded.
+    """
+    from offloom.cli import cache
+
+    try:
+        is_clear = cache.clear(as_json or context.obj)
+    except OffloadError as error:
+        _refuse(str(error))
+    raise typer.Exit(Exit.ALL_WELL if is_clear else Exit.PROBLEM)
 
 
 def _refuse(message: str) -> NoReturn:
