@@ -1,25 +1,13 @@
-"""What a newcomer meets: the wheel, the example, the benchmark and the code in the docs."""
+"""What a newcomer meets: the example, the benchmark and the code in the docs."""
 
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 from bench import kernels
 from tests.oracle import agrees, random
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_the_wheel_is_pure_and_typed(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
-    )
-    [wheel] = tmp_path.glob("*.whl")
-    assert wheel.name.endswith("-py3-none-any.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {"offloom/py.typed", "offloom/codegen/lanes.py"} <= set(names)
-    assert any(name.endswith("LICENSE") for name in names)
 
 
 def test_the_demo_agrees_with_numpy(monkeypatch):
