@@ -63,6 +63,7 @@ class Location(NamedTuple):
     line: int
     text: str = ""
     function: str = ""  # its name, if the line is compiled and so has no frame
+    function_line: int = 0
 
     def __str__(self) -> str:
         return _spelt(self.file, self.line)

@@ -137,8 +137,24 @@ def _unchain(error: BaseException) -> None:
 def _frame_at(location: Location) -> TracebackType:
     """Compiled lines have no frame. That of a generator which never starts has no caller to keep alive."""
     name, template = location.function, (lambda: (yield)).__code__
+    table = _line_table(location.line - location.function_line) + _line_table(0) * (
+        len(template.co_code) // 2 - 1
+    )
     code = template.replace(
-        co_filename=location.file, co_firstlineno=location.line, co_name=name, co_qualname=name
+        co_filename=location.file,
+        co_name=name,
+        co_qualname=name,
+        co_firstlineno=location.function_line,
+        co_linetable=table,
     )
     generator: Any = FunctionType(code, {})()
     return TracebackType(None, generator.gi_frame, 0, location.line)
+
+
+def _line_table(lines_on: int) -> bytes:
+    """CPython's entry for one instruction with no columns. Its number has a sign bit, and six bits to a byte."""
+    number, table = abs(lines_on) << 1 | (lines_on < 0), [0x80 | 13 << 3]
+    while number >= 64:
+        table.append(64 | number & 63)
+        number >>= 6
+    return bytes([*table, number])

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import offloom
-from offloom import CompileError, DirectiveError, MappingError, acc, jit, omp, pyomp
+from offloom import CompileError, DirectiveError, MappingError, acc, jit, omp, pyomp, tracebacks
 from offloom.api import runner
+from offloom.location import Location
 from offloom.runtime import tasks
 
 
@@ -109,6 +110,14 @@ def test_a_wait_shows_itself_and_then_the_line_that_failed(on_virtual):
 def test_what_cannot_be_compiled(on_host):
     assert frames(CompileError, uncompilable, np.zeros(1))[1:] == [("uncompilable", "a[0] = {1: 2}")]
     assert frames(DirectiveError, misspelt, np.zeros(1)) == [("misspelt", 'with omp("target teems"):')]
+
+
+def test_a_frame_far_into_its_function():
+    for line in 7, 38, 39, 5000:
+        error = CompileError(Location("a.py", line, "", "f", 7).describe("why"))
+        tracebacks.trim(error)
+        frame = error.__traceback__.tb_frame
+        assert (frame.f_code.co_firstlineno, frame.f_lineno, frame.f_back) == (7, line, None)
 
 
 def test_data_directives(on_virtual):

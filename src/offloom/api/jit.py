@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 
 from offloom.api import checking
 from offloom.api.runner import Runner
-from offloom.frontend import outline, source
+from offloom.frontend import listings, outline, source
 from offloom.frontend.kernel import Options
 from offloom.frontend.markers import Compiled
 from offloom.frontend.region import Region
@@ -38,16 +38,27 @@ class JitFunction(Compiled, Generic[P, R]):
                 f"@jit needs a function written with 'def', and was given {function!r}. "
                 "Put @jit directly above the 'def', below any other decorator."
             )
+        self._set_up(function, options, source.named_in_strings(function))
+
+    def _set_up(self, function: FunctionType, options: Options, nearby: dict[str, object]) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._options = function, options
-        self._lines = source.read_lines(function)  # now, as the file may be edited before the first call
-        self._nearby = source.named_in_strings(function)
+        self._function, self._options, self._nearby = function, options, nearby
+        self._listing = listings.read(function)  # now, as the file may be edited before the first call
+        self._owners: list[type] = []
+        self._attachments: dict[tuple[str, str], Any] = {}  # other functions' source, from its pickle
+        self._shared: list[tuple[FunctionType, list[Runner]]] = []  # with other loads of that pickle
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owners.append(owner)
 
     def _source(self) -> source.Source:
-        return source.find(self._function, self._lines)
+        return source.find(self._listing)
 
     @_OnFirstUse
     def _outlined(self) -> Callable[P, R]:
+        if self._shared:
+            first, self._runners = self._shared[0]
+            return outline.rebound(first, self._function, self._nearby)
         runners: list[Runner] = []
 
         def runner(region: Region) -> Runner:
@@ -57,6 +68,7 @@ class JitFunction(Compiled, Generic[P, R]):
         rewrite = checking.checker.rewrite if checking.checker else None
         outlined = outline.outline(self._function, self._source(), self._nearby, runner, rewrite)
         self._runners = runners
+        self._shared.append((outlined, runners))
         return outlined
 
     @entry
@@ -91,8 +103,26 @@ class JitFunction(Compiled, Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
-    def __reduce__(self) -> str:
-        return self.__qualname__
+    @entry
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        from offloom.api import packing, unpacking
+
+        if packing.is_importable(self):
+            return self.__qualname__
+        if not self._listing.lines:
+            self._source()  # which says why
+        return unpacking.blank, (unpacking.VERSION, type(self)), packing.Packer().pack(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from offloom.api import unpacking
+
+        unpacking.fill(self, state)
+
+    def __copy__(self) -> Self:
+        return self  # as for any function
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"<@jit function {self.__qualname__}>"
@@ -128,6 +158,8 @@ class _Method(functools.partial[R], Compiled, Generic[P, R]):
         __doc__ = property(operator.attrgetter("func.__doc__"))
 
         def __getattr__(self, name):
+            if name in ("__copy__", "__deepcopy__"):
+                raise AttributeError(name)
             return getattr(self.__func__, name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
@@ -137,6 +169,12 @@ class _Method(functools.partial[R], Compiled, Generic[P, R]):
         return f"<@jit method {self.__func__.__qualname__} of {self.__self__!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from offloom.api import packing, unpacking
+
+        packer = packing.Packer()
+        packer.attach(self.__self__)
+        if packer.attachments:
+            return unpacking.method, (unpacking.VERSION, self.__self__, self.__name__, packer.attachments)
         return getattr, (self.__self__, self.__name__)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from offloom.errors import CompileError
-from offloom.frontend import library, liveness, queries, source
+from offloom.frontend import library, listings, liveness, queries, source
 from offloom.frontend.builder import const
 from offloom.frontend.captures import Captures, scalar_type
 from offloom.frontend.constructs import Constructs
@@ -50,9 +50,10 @@ class Translator(Constructs):
     def free_variable(self, name: str) -> Bound:
         function = self.frame.function
         assert function, "all of a region's own names are inputs or locals"
+        # A module's functions can have several files: a notebook's cells, for one.
         if (
             name in self.region.hidden_writes
-            and function.value.__code__.co_filename == self.region.source.file
+            and function.value.__globals__.get("__name__") == self.region.module
         ):
             self.refuse(
                 f"'{name}' is assigned in the region, where this function cannot see it. Pass it as an argument."
@@ -201,7 +202,7 @@ class Translator(Constructs):
                     f"cannot call '{code.co_name}': it is a generator or coroutine, or takes **keywords."
                 )
             try:
-                found = source.find(function, source.read_lines(function))
+                found = source.find(listings.read(function))
             except CompileError as error:
                 self.refuse(str(error))
             self._surveys[code] = Survey(FunctionScope(function, found), is_called_in_region=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from offloom.frontend import listings
 from offloom.frontend.builder import Builder, const, python_type
 from offloom.frontend.fetching import AnyArray as AnyArray
 from offloom.frontend.fetching import Fetch as Fetch
@@ -143,7 +144,8 @@ class Captures:
 
     def _classify(self, value: Any, text: str, path: str) -> Bound:
         if isinstance(value, FunctionType):
-            self._guard(f"getattr({path}, '__code__', None) is not {self._name(value.__code__)}")
+            differs = "!=" if listings.attached(value.__code__) else "is not"  # each pickle brings a copy
+            self._guard(f"getattr({path}, '__code__', None) {differs} {self._name(value.__code__)}")
             self._guard(f"type({path}) is not {self._name(FunctionType)}")
             return Host(value, text, path)
         if isinstance(value, _BY_IDENTITY) and not isinstance(value, int):

@@ -1,14 +1,12 @@
 """Rewrites a function so that its compute regions become calls, or so that its directives vanish."""
 
-import __future__
-
 import ast
 import functools
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 
 from offloom.directives.model import DataItem
-from offloom.frontend import liveness
+from offloom.frontend import listings, liveness
 from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.region import Region
 from offloom.frontend.scope import FunctionScope
@@ -43,7 +41,7 @@ class _Rewriter(ast.NodeTransformer):
         module = ast.parse(f"def enclosing({', '.join(cells)}): pass")
         assert isinstance(module.body[0], ast.FunctionDef)
         module.body[0].body = [definition]
-        flags = original.__code__.co_flags & __future__.annotations.compiler_flag
+        flags = listings.future_flags(original.__code__)
         code = compile(ast.fix_missing_locations(module), self.source.file, "exec", flags, dont_inherit=True)
         for name in ("enclosing", definition.name):
             code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
@@ -59,6 +57,16 @@ def _in_place_of(original: FunctionType, code: CodeType, closure: tuple[CellType
     for name in functools.WRAPPER_ASSIGNMENTS:
         setattr(function, name, getattr(original, name))
     return function
+
+
+def rebound(outlined: FunctionType, function: FunctionType, nearby: dict[str, object]) -> FunctionType:
+    """An outlined function with its runners, on the variables of another function of the same code."""
+    cells = dict(zip(outlined.__code__.co_freevars, outlined.__closure__ or (), strict=True))
+    cells |= {name: CellType(value) for name, value in nearby.items()}
+    cells |= zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return _in_place_of(
+        function, outlined.__code__, tuple(map(cells.__getitem__, outlined.__code__.co_freevars))
+    )
 
 
 def _requalified(code: CodeType, name: str) -> CodeType:

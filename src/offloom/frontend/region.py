@@ -40,6 +40,7 @@ class Region:
     assigned_outputs: list[str] = field(default_factory=list)  # rebound to the last value assigned
     cells: list[str] = field(default_factory=list)  # scalars that threads share through memory
     hidden_writes: Names = _EMPTY  # assigned here, though other functions can name them
+    module: object = None  # the name of theirs
 
     @property
     def location(self) -> Location:

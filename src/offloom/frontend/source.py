@@ -4,7 +4,6 @@ import ast
 import copy
 import functools
 import inspect
-import linecache
 import os
 import re
 import time
@@ -13,7 +12,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 
 from offloom.errors import CompileError
-from offloom.location import Location
+from offloom.frontend import listings
+from offloom.location import Location, printable, shown_name
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _IMPORTED_AT = time.time()
@@ -29,7 +29,8 @@ class Source:
     enclosing: tuple[Definition, ...]  # the functions around it, outermost first
 
     def location(self, node: ast.stmt | ast.expr) -> Location:
-        return Location(self.file, node.lineno, self.lines[node.lineno - 1], self.name)
+        text = self.lines[node.lineno - 1]
+        return Location(self.file, node.lineno, text, self.name, self.definition.lineno)
 
     def mangle(self, name: str) -> str:
         return _mangle(name, self.class_name)
@@ -62,12 +63,6 @@ def mangled(expression: str, qualified_name: str) -> ast.Expression:
     return tree
 
 
-def read_lines(function: FunctionType) -> list[str]:
-    """The lines of the function's file as they are now; empty if it has none."""
-    linecache.checkcache(function.__code__.co_filename)
-    return linecache.getlines(function.__code__.co_filename, function.__globals__)
-
-
 def named_in_strings(function: FunctionType) -> dict[str, object]:
     """Variables of the call that is defining the function, which its strings mention.
 
@@ -91,16 +86,15 @@ def named_in_strings(function: FunctionType) -> dict[str, object]:
     }
 
 
-def find(function: FunctionType, lines: list[str]) -> Source:
-    code = function.__code__
+def find(listing: listings.Listing) -> Source:
+    code, lines, is_sent = listing
     if not lines:
         raise CompileError(
-            f"the source of '{code.co_name}' is not available ({code.co_filename}). "
-            "Define the function in a file or a notebook."
+            f"the source of '{code.co_name}' is not available ({printable(code.co_filename)}). {_remedy(code)}"
         )
     text = "".join(lines)
     candidates = [(node, owner) for node, owner in _definitions(text) if _defines(node, code)]
-    if not candidates or _is_stale(code, text):
+    if not candidates or (not is_sent and _is_stale(code, text)):
         raise CompileError(
             f"{code.co_filename} has changed since '{code.co_name}' was defined. "
             "Reload the module, or restart Python."
@@ -110,6 +104,27 @@ def find(function: FunctionType, lines: list[str]) -> Source:
         outer for outer, _ in _definitions(text) if outer.lineno < node.lineno <= (outer.end_lineno or 0)
     )
     return Source(code.co_name, code.co_filename, lines, copy.deepcopy(node), class_name, tuple(around))
+
+
+def _remedy(code: CodeType) -> str:
+    if code.co_filename in ("<string>", "<stdin>"):
+        return (
+            "Define the function in a file or a notebook. Python keeps no text for exec() or piped input, "
+            "nor before 3.13 for 'python -c' or its prompt, where IPython does."
+        )
+    return (
+        "Define the function in a file or a notebook. If it came in a pickle, "
+        "put @jit on it, so that its source comes too."
+    )
+
+
+def code_at(text: str, module: CodeType, name: str, line: int, column: int) -> CodeType:
+    """The code of one definition in the module that the text compiles to."""
+    nodes = [node for node, _ in _definitions(text) if node.col_offset == column]
+    codes = (
+        code for code in listings.codes_in(module) if (code.co_name, code.co_firstlineno) == (name, line)
+    )
+    return next(code for code in codes if any(_defines(node, code) for node in nodes))
 
 
 @functools.lru_cache(maxsize=16)
@@ -145,6 +160,8 @@ def _defines(node: Definition, code: CodeType) -> bool:
 
 def _is_stale(code: CodeType, text: str) -> bool:
     """Whether the file was edited while this process ran, so that it no longer gives this code."""
+    if shown_name(code.co_filename) != code.co_filename:
+        return False  # a cell, which a debugger may have written out
     try:
         if os.stat(code.co_filename).st_mtime < _IMPORTED_AT:
             return False
@@ -152,8 +169,4 @@ def _is_stale(code: CodeType, text: str) -> bool:
         return False
     if "@pytest_ar" in code.co_names:
         return False  # pytest has rewritten its asserts, so it cannot be compared
-
-    def gives(other: CodeType) -> bool:
-        return other == code or any(isinstance(c, CodeType) and gives(c) for c in other.co_consts)
-
-    return not gives(compile(text, code.co_filename, "exec", dont_inherit=True))
+    return not listings.gives(text, code)

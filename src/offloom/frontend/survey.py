@@ -11,6 +11,7 @@ from offloom.frontend.liveness import Names
 from offloom.frontend.region import Region
 from offloom.frontend.scope import FunctionScope
 
+COUNTED_CLAUSES = ("collapse", "safelen", "simdlen")  # whose values are taken at the first call
 _GEOMETRY = ("num_teams", "num_workers", "vector_length")
 
 
@@ -54,6 +55,7 @@ class Survey:
             live_after = self.liveness.after[node] | escaping
             sharing.classify(found, live_after, not is_called_in_region, self._copied_back[node])
             found.hidden_writes = found.written & escaping
+            found.module = scope.function.__globals__.get("__name__")
 
     def _construct(self, node: ast.stmt) -> Construct | None:
         if isinstance(node, ast.With) and len(node.items) > 1:  # `with a, b:` is one `with` inside another
@@ -114,7 +116,7 @@ class Survey:
                 construct, per_launch = self._with_teams(node, construct)
             if construct.is_openacc and construct.offloaded:
                 construct = self._within_data(construct)
-            counts = {key: self._count(construct, key) for key in ("collapse", "safelen", "simdlen")}
+            counts = {key: self._count(construct, key) for key in COUNTED_CLAUSES}
             if "collapse" in construct.arguments and counts["collapse"] is None:
                 raise DirectiveError("'collapse' needs a positive integer that is known by the first call.")
         found = region.shape(construct, self.scope.source, node, counts["collapse"] or 1)
