@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution, EntryPoint
 
 GROUP = "offloom.plugins"
+_LARGEST_NBYTES = 1 << 20
 
 
 def discover(threads: int, skipped: Collection[str]) -> list[Verdict]:
@@ -37,7 +38,10 @@ def discover(threads: int, skipped: Collection[str]) -> list[Verdict]:
 
 def _distributions() -> Iterator[tuple[str, "Distribution"]]:
     """Yield those that name the group. `importlib.metadata` would take longer than the rest of discovery."""
+    standard = os.path.dirname(os.__file__)
     for folder in sys.path:
+        if folder in (standard, f"{standard}/lib-dynload"):
+            continue
         try:
             names = os.listdir(folder or ".")
         except NotADirectoryError:
@@ -45,7 +49,7 @@ def _distributions() -> Iterator[tuple[str, "Distribution"]]:
             continue
         except (OSError, TypeError, ValueError):
             continue
-        for name in sorted(each for each in names if each.endswith((".dist-info", ".egg-info"))):
+        for name in sorted([each for each in names if each.endswith((".dist-info", ".egg-info"))]):
             # Most have no such file, and `access` says so without an exception.
             if os.access(file := f"{folder or '.'}/{name}/entry_points.txt", os.R_OK) and _names_group(file):
                 from importlib.metadata import Distribution
@@ -54,8 +58,12 @@ def _distributions() -> Iterator[tuple[str, "Distribution"]]:
 
 
 def _names_group(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-        return f"[{GROUP}]".encode() in file.read()
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)  # half the system calls of `open`
+        try:
+            return f"[{GROUP}]".encode() in os.read(descriptor, _LARGEST_NBYTES)
+        finally:
+            os.close(descriptor)
     return False
 
 
