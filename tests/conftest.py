@@ -40,7 +40,9 @@ def private_cache(tmp_path_factory):
 def configure(monkeypatch):
     """Start from an environment that says nothing, and give a way to set variables."""
     for name in list(os.environ):
-        if name.startswith(("OMP_", "ACC_", "GOMP_", "OMPI_", "MPI_", "MV2_", "SLURM_", "OFFLOOM_VIRTUAL_")):
+        if name.startswith(
+            ("OMP_", "ACC_", "GOMP_", "OMPI_", "MPI_", "MV2_", "PMI", "SLURM_", "OFFLOOM_VIRTUAL_")
+        ):
             monkeypatch.delenv(name)
 
     def configure(**variables):

@@ -85,6 +85,7 @@ OPEN_MPI = {"OMPI_COMM_WORLD_LOCAL_RANK": 1, "OMPI_COMM_WORLD_LOCAL_SIZE": 4}
         ({}, 16, OPEN_MPI, 16),
         ({**V2, "job/cpuset.cpus.effective": "0-6,9"}, 8, OPEN_MPI, 2),
         ({}, 64, {"MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 100}, 1),
+        ({}, 64, {"MV2_COMM_WORLD_LOCAL_RANK": 0, "MV2_COMM_WORLD_LOCAL_SIZE": 8}, 8),
         ({}, 64, {"SLURM_STEP_TASKS_PER_NODE": "4(x2),2", "SLURM_NODEID": 2}, 32),
         ({}, 64, {"SLURM_TASKS_PER_NODE": "4", "SLURM_LOCALID": 0}, 64),
     ],

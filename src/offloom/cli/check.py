@@ -30,6 +30,8 @@ def run(program: str, arguments: list[str], report: str | None) -> bool:
     sys.stderr.write(findings.text("offloom check" if rank is None else f"offloom check, rank {rank}"))
     if report is not None:
         _write(report, json.dumps({**findings.to_json(), "status": outcome.status}, indent=2) + "\n")
+    if findings and not outcome.status:
+        supervisor.outlast_other_ranks()
     return not findings and not outcome.status
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,10 +13,11 @@ from offloom.errors import OffloadError
 from offloom.programs import command
 from offloom.programs.refusal import Refusal
 from offloom.progress import Progress
-from offloom.runtime.settings import place_in_job
+from offloom.runtime.settings import place_in_job, place_on_node
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SENT_BY_TERMINAL = 0x80  # SI_KERNEL: the program has had the signal too
+_LINGER_SECONDS = 10
 
 
 class Outcome(NamedTuple):
@@ -72,10 +74,23 @@ def _become(
         os._exit(1)
 
 
+def outlast_other_ranks() -> None:
+    """Open MPI ends the job when a rank exits with a failure, which would cut the other ranks' checks short.
+
+    The wait is bounded, since they may be waiting for this one.
+    """
+    from offloom.runtime import ranks
+
+    place, deadline = place_on_node(), time.monotonic() + _LINGER_SECONDS
+    while place.size > 1 and ranks.others_are_busy(place) and time.monotonic() < deadline:
+        if signal.sigtimedwait(_PASSED_ON, 0.02):
+            return
+
+
 def rank() -> int | None:
     """Return this process's rank, if a launcher started several."""
     number, size = place_in_job()
-    return number if size > 1 else None
+    return None if size == 1 else number
 
 
 def own_path(path: str) -> str:

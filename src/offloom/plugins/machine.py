@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterator
 
 _MEMBERSHIP = "/proc/self/cgroup"
@@ -11,16 +12,22 @@ _USUAL_CACHE_NBYTES = 64 << 20
 
 def job_cpus() -> int:
     """Return the CPUs that the cgroup allows to this process and its siblings together."""
-    limits = [os.cpu_count() or 1]
+    limits = [os.cpu_count() or 1, quota()]
     for group in _groups("cpuset"):
         for listing in _words(f"{group}/cpuset.cpus.effective") or _words(f"{group}/cpuset.effective_cpus"):
             ranges = (part.split("-") for part in listing.split(","))
             limits.append(sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges))
+    return min(limits)
+
+
+def quota() -> int:
+    """Return how many CPUs' time they may use, which is a huge number if there is no limit."""
+    limits = [sys.maxsize]
     for group in _groups("cpu"):
         version_1 = _words(f"{group}/cpu.cfs_quota_us") + _words(f"{group}/cpu.cfs_period_us")
         match _words(f"{group}/cpu.max") or version_1:
-            case [quota, period] if quota.isdigit():
-                limits.append(-(-int(quota) // int(period)))
+            case [time, period] if time.isdigit():
+                limits.append(-(-int(time) // int(period)))
     return min(limits)
 
 

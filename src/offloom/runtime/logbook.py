@@ -120,7 +120,7 @@ def start() -> None:
             "info for devices and compilations only, or off."
         )
     rank, ranks = place_in_job()
-    log.prefix = f"rank {rank}: " if ranks > 1 else ""
+    log.prefix = "" if ranks == 1 else f"rank {rank}: "
     log.logger = logger = logging.getLogger("offloom")
     vars(logger)["_cache"] = _Levels()
     if level:

@@ -27,8 +27,17 @@ _LAUNCHERS = (
 _RANKS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
+    ("PMI_ID", None),  # MPICH with -pmi-port, which does not tell the size
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("PMIX_RANK", None),
 )
+
+
+class Place(NamedTuple):
+    rank: int  # on this node
+    size: int  # how many ranks are there
+    variable: str  # that the launcher gives to each of them
 
 
 class Settings(NamedTuple):
@@ -52,7 +61,7 @@ class Settings(NamedTuple):
 @functools.cache
 def settings() -> Settings:
     """Read the environment. A bad standard variable warns, as in libgomp; a bad one of ours raises."""
-    local_rank, local_ranks = _place_on_node()
+    place = place_on_node()
     num_threads = _standard_integer("OMP_NUM_THREADS", least=1, listed=True)
     return Settings(
         target_offload=_target_offload(),
@@ -66,23 +75,30 @@ def settings() -> Settings:
         virtual_devices=_virtual_devices(),
         virtual_memory_nbytes=_virtual_memory_nbytes(),
         skipped_plugins=tuple(name.strip() for name in _text("OFFLOOM_SKIP_PLUGINS").split(",")),
-        local_rank=local_rank,
-        host_threads=num_threads or _fair_threads(local_ranks),
+        local_rank=place.rank,
+        host_threads=num_threads or fair_threads(place),
     )
 
 
-def place_in_job() -> tuple[int, int]:
-    """Return this process's rank, and how many there are."""
+def place_in_job() -> tuple[int, int | None]:
+    """Return this process's rank, and how many there are if the launcher says."""
     for rank_name, size_name in _RANKS:
-        number, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
-        if number.isdecimal() and size.isdecimal():
-            return int(number), int(size)
+        if (number := os.environ.get(rank_name, "")).isdecimal():
+            if size_name is None:
+                return int(number), None
+            if (size := os.environ.get(size_name, "")).isdecimal():
+                return int(number), int(size) or 1
     return 0, 1
 
 
-def _fair_threads(local_ranks: int) -> int:
-    # A launcher that binds ranks has already divided the affinity mask, so only the job's total is shared.
-    return max(1, min(len(os.sched_getaffinity(0)), machine.job_cpus() // local_ranks))
+def fair_threads(place: Place) -> int:
+    """Return how many threads this rank may run, so that the node's ranks together do not exceed its CPUs."""
+    threads = min(len(os.sched_getaffinity(0)), machine.job_cpus() // place.size)  # if they are spread evenly
+    if place.size > 1:
+        from offloom.runtime import ranks
+
+        threads = ranks.threads(place, threads)
+    return max(1, threads)
 
 
 def _target_offload() -> Offload:
@@ -144,12 +160,12 @@ def _virtual_memory_nbytes() -> int | None:
     return nbytes
 
 
-def _place_on_node() -> tuple[int, int]:
+def place_on_node() -> Place:
     for rank_name, ranks_name in _LAUNCHERS:
         rank = _integer(_text(rank_name))
         if rank is not None:
-            return rank, _integer(_text(ranks_name)) or 1
-    return _integer(_text("SLURM_LOCALID")) or 0, _slurm_local_ranks()
+            return Place(rank, _integer(_text(ranks_name)) or 1, rank_name)
+    return Place(_integer(_text("SLURM_LOCALID")) or 0, _slurm_local_ranks(), "SLURM_LOCALID")
 
 
 def _slurm_local_ranks() -> int:

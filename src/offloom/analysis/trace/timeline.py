@@ -29,7 +29,7 @@ def write(
     program: str,
     began: float,
     rank: int,
-    ranks: int,
+    ranks: int | None,
 ) -> None:
     """`began` is the time of day at which the program was started."""
     job = {"format": FORMAT, "program": program, "ranks": ranks}
