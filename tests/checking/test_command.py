@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from offloom.analysis.findings import CHECKED_KINDS, MOST_FINDINGS, Finding, Findings
+from tests.libraries import require
 from tests.runtime.support import need
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +20,12 @@ PAGE = (ROOT / "docs/checking.md").read_text()
 EXAMPLES = re.findall(r"```python\n(.*?)```\n\n```text\n(.*?)```", PAGE, re.DOTALL)
 LOST = next(code for code, shown in EXAMPLES if "lost-write" in shown)
 CHECK = [sys.executable, "-m", "offloom", "check"]
-SMALL = {"heat.py": ["--size=150", "--steps=20"], "overlap.py": ["--samples=40000", "--blocks=4"]}
+SMALL = {
+    "heat.py": ["--size=150", "--steps=20"],
+    "overlap.py": ["--samples=40000", "--blocks=4"],
+    "all_devices.py": ["--size=24"],
+    "mpi_heat.py": ["--rows=40", "--columns=50", "--steps=5"],
+}
 
 
 def run(folder, code, *command):
@@ -44,6 +50,7 @@ def test_the_pages_examples_give_what_it_shows(tmp_path, code, shown):
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_the_examples_give_no_findings(tmp_path, example):
+    require(*["mpi4py"] * example.startswith("mpi"))
     done = run(tmp_path, "", *CHECK, ROOT / "examples" / example, *SMALL.get(example, ()))
     assert done.returncode == 0, done.stderr
     assert "no findings" in done.stderr
