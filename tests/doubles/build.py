@@ -41,6 +41,12 @@ def hsa_double() -> Path:
     return _build("libhsa-runtime64.so.1", _HERE / "hsa", hsa_header())
 
 
+@functools.cache
+def hip_double() -> Path:
+    """The same for `libamdhip64.so`, which other libraries load."""
+    return _build("libamdhip64.so", _HERE / "hip", _HERE / "common.h")
+
+
 def hsa_header() -> Path:
     """`hsa.h`, with `hsa_ext_amd.h` beside it."""
     for folder in ("/usr/include", "/opt/rocm/include"):

@@ -65,7 +65,7 @@ def test_present_arrays_device_copies_and_addresses_are_not_copied(gpu, xy):
         ("100, np.int32(2), x, y", "argument 2"),
         ("100, 1e60, x, y", "too large"),
         ("100, 2.0, x, 1.0", "argument 4 .* is a pointer"),
-        ("100, 2.0, [1], y", "Python list. Pass a NumPy array"),
+        ("100, 2.0, [1], y", "Python list. Convert it with np.asarray"),
     ],
 )
 def test_arguments_are_checked_before_anything_is_mapped(gpu, xy, arguments, message):

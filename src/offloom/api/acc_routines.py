@@ -10,6 +10,7 @@ from offloom.api import addresses, checking
 from offloom.api.addresses import Address
 from offloom.api.standard import in_regions_too, routines
 from offloom.errors import MappingError
+from offloom.frontend import tensors
 from offloom.location import callers_line
 from offloom.runtime import acc_devices, devices, memory
 from offloom.runtime.devices import Device
@@ -171,7 +172,7 @@ class DataRoutines:
         """Whether all of it is in one mapping. A length of 0 asks about the first byte."""
         if isinstance(data_arg, int) and not data_arg:
             return False
-        if bytes or (bytes is None and isinstance(data_arg, np.ndarray)):
+        if bytes or (bytes is None and isinstance(addresses.plain(data_arg), np.ndarray)):
             return _current().table.lookup(_item(data_arg, bytes).view) is not None
         return _current().table.is_present(addresses.host_view(data_arg).address)
 
@@ -229,6 +230,8 @@ def _do(
     item = _item(address, nbytes)
     item = item._replace(to_device=to_device, from_device=from_device, present=present, delete=delete)
     action([item], callers_line())
+    if from_device:
+        tensors.note_written(item.owner)
 
 
 def _copy(dest: Address, receiver: Device, src: Address, sender: Device, nbytes: int | None) -> None:

@@ -1,26 +1,54 @@
 """The addresses that routines take: integers, or arrays that stand for them."""
 
 import operator
-from typing import SupportsIndex, TypeAlias
+from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from offloom.api.arrays import named_arrays, view_of
-from offloom.api.device_array import DeviceArray
+from offloom.api.arrays import adopted, named_arrays, view_of
+from offloom.api.device_array import Borrowed, DeviceArray
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
+from offloom.frontend import foreign, tensors
 from offloom.frontend.captures import AnyArray
 from offloom.location import Location, callers_line
+from offloom.runtime import ordering
 from offloom.runtime.devices import Device
 from offloom.runtime.mappings import Item
 from offloom.runtime.memory import Place
 from offloom.runtime.views import View
 
-Address: TypeAlias = AnyArray | SupportsIndex
+
+class SupportsDLPack(Protocol):
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+
+class SupportsCudaArrayInterface(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+class SupportsBuffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+Address: TypeAlias = AnyArray | SupportsIndex | SupportsDLPack | SupportsCudaArrayInterface | SupportsBuffer
+
+
+def plain(address: Address, *, lasting: bool = False) -> AnyArray | SupportsIndex:
+    """Another library's array as NumPy's or as a `DeviceArray`. A tensor of one integer is an array too."""
+    found = adopted(address, "the array", lasting=lasting)
+    if isinstance(found, foreign.GpuArray):
+        return Borrowed(found, "array", callers_line())
+    if not isinstance(found, SupportsIndex):
+        problem = f"a {type(found).__name__} is not an array or an address"
+        raise MappingError(f"{callers_line()}: {problem}. Convert it with {foreign.conversion(found, 'x')}.")
+    return found
 
 
 def host_view(address: Address) -> View:
     """The elements of an array, or the byte at an address. A device's copy names the array that it copies."""
+    address = plain(address)
     if isinstance(address, np.ndarray):
         return view_of(address)
     return address._view if isinstance(address, DeviceArray) else View(operator.index(address), (), (), 1)
@@ -32,6 +60,7 @@ def host_item(address: Address, nbytes: int | None, openacc: bool) -> Item:
     def refuse(problem: str) -> MappingError:
         return MappingError(f"{callers_line()}: {problem}.")
 
+    address = plain(address, lasting=True)
     if isinstance(address, DeviceArray):
         raise refuse(f"{address!r} is device memory. Give the host's array")
     if isinstance(address, np.ndarray):
@@ -44,10 +73,6 @@ def host_item(address: Address, nbytes: int | None, openacc: bool) -> Item:
                 f"the array does not start with a run of {nbytes} bytes. Give a slice of it and no length"
             )
         return item._replace(view=View(item.view.address, (operator.index(nbytes),), (1,), 1))
-    if not isinstance(address, SupportsIndex):
-        raise refuse(
-            f"a {type(address).__name__} is not an array or an address. Convert it with np.asarray()"
-        )
     if nbytes is None:
         raise refuse("an address needs a length in bytes. Give one, or give an array")
     start, nbytes = operator.index(address), operator.index(nbytes)
@@ -63,7 +88,10 @@ def place(address: Address, offset: int, device: Device, *, written: bool, opena
         side = "destination" if written else "source"
         return MappingError(f"{callers_line()}: cannot copy: the {side} {problem}.")
 
-    offset = operator.index(offset)
+    given, offset = address, operator.index(offset)
+    address = plain(given, lasting=ordering.is_deferring())
+    if written:
+        tensors.note_written(given)
     if isinstance(address, np.ndarray):
         if not device.shares_memory:
             raise refuse(
@@ -80,7 +108,12 @@ def place(address: Address, offset: int, device: Device, *, written: bool, opena
     elif isinstance(address, DeviceArray):
         if address._device is not device:
             raise refuse(f"is on device {address.device_num}, but its device is given as {device.number}")
+        if isinstance(address, Borrowed) and written and not address._writeable:
+            raise refuse("is read-only")
+        if isinstance(address, Borrowed) and ordering.is_deferring():
+            raise refuse("is another library's, which would not wait for a queue. Leave out '_async'")
         base = int(address)
+        address._await_others()
     else:
         return Place(device, operator.index(address), offset)
     view = host_view(address)

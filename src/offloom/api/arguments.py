@@ -1,11 +1,13 @@
 """Python values as the bytes of a foreign kernel's parameters."""
 
 import struct
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 
 from offloom.api.device_array import DeviceArray
+from offloom.frontend.foreign import conversion
 from offloom.plugins.signatures import Parameter, ParameterKind
 
 _ADDRESS_NBYTES = 8
@@ -47,6 +49,8 @@ def encode(value: Any, parameter: Parameter) -> bytes:
     if value is None or isinstance(value, np.ndarray | DeviceArray):
         if kind not in _TAKE_ADDRESSES or nbytes != _ADDRESS_NBYTES:
             raise Mismatch("None" if value is None else "an array")
+        if value is not None and not value.dtype.isnative:
+            raise Mismatch("a byte-swapped array. Convert it with .astype(x.dtype.newbyteorder('='))")
         return address(int(value) if isinstance(value, DeviceArray) else 0)
     if isinstance(value, np.generic | bytes):
         return _sized(value, kind, nbytes)
@@ -61,6 +65,8 @@ def encode(value: Any, parameter: Parameter) -> bytes:
         return _floats([value], nbytes)
     if isinstance(value, complex) and kind in ("value", "bytes") and nbytes in (8, 16):
         return _floats([value.real, value.imag], nbytes // 2)
+    if isinstance(value, Sized) and not isinstance(value, str | dict):
+        raise Mismatch(f"a Python {type(value).__name__}. Convert it with {conversion(value, 'x')}")
     hint = "" if isinstance(value, int | float | complex) else ". Pass a NumPy array, a number or bytes"
     raise Mismatch(f"a Python {type(value).__name__}{hint}")
 

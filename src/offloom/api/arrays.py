@@ -10,9 +10,10 @@ import numpy as np
 from offloom.api import checking
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
+from offloom.frontend import foreign
 from offloom.frontend.captures import AnyArray
-from offloom.frontend.markers import DeviceMemory
-from offloom.location import Location
+from offloom.frontend.markers import DeviceMemory, Unusable
+from offloom.location import Location, callers_line
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
 
@@ -71,8 +72,26 @@ class Named(NamedTuple):
     section: Section | None  # None: all of it
 
 
+def adopted(value: Any, name: str, location: Location | None = None, *, lasting: bool = False) -> Any:
+    """`foreign.adopt`, with an error for the user. With no location, the error is at the caller's line."""
+    try:
+        return foreign.adopt(value, lasting)
+    except Unusable as problem:
+        message = f"{name} {problem}."
+        raise MappingError(
+            location.describe(message) if location else f"{callers_line()}: {message}"
+        ) from None
+
+
 def named_arrays(clause: DataItem, value: Any, key: tuple[Any] | None, location: Location) -> list[Named]:
-    """The arrays of one item of a data clause. `key` holds its subscript. A scalar has none."""
+    """The arrays of one item of a data clause. `key` holds its subscript.
+
+    A scalar has none, and nor has another library's array on a GPU, which is used where it is.
+    """
+    if type(value) is not np.ndarray:
+        value = adopted(value, f"the array '{clause.variable}'", location, lasting=True)
+    if isinstance(value, foreign.GpuArray):
+        return []
     if isinstance(value, DeviceMemory):
         fix = "deviceptr" if clause.openacc else "has_device_addr"
         message = f"cannot map '{clause.variable}', which is on a device already. Name it in '{fix}' instead."
@@ -80,7 +99,7 @@ def named_arrays(clause: DataItem, value: Any, key: tuple[Any] | None, location:
     if key is not None and not isinstance(value, np.ndarray):
         is_sliced = isinstance(key[0], slice)
         if not hasattr(value, "__getitem__") or (
-            is_sliced and not all(isinstance(v, np.ndarray) for v in value[key[0]])
+            is_sliced and not _are_arrays(value[key[0]], clause.variable, location)
         ):
             raise _not_mappable(clause.variable, value, location)
         return _whole(clause, clause.text, value[key[0]], location)
@@ -98,14 +117,19 @@ def named_arrays(clause: DataItem, value: Any, key: tuple[Any] | None, location:
     ]
 
 
+def _are_arrays(values: Any, name: str, location: Location) -> bool:
+    found = (adopted(value, f"an array in '{name}'", location) for value in values)
+    return all(isinstance(value, np.ndarray | foreign.GpuArray) for value in found)
+
+
 def _whole(clause: DataItem, name: str, value: Any, location: Location) -> list[Named]:
+    if type(value) is not np.ndarray:
+        value = adopted(value, f"the array '{name}'", location, lasting=True)
     if isinstance(value, np.ndarray):
         return [_named(clause, name, name, value, None, location)]
-    if value is None or isinstance(value, int | float | complex | np.generic):
+    if value is None or isinstance(value, int | float | complex | np.generic | foreign.GpuArray):
         return []
-    if isinstance(value, tuple) or (
-        isinstance(value, list) and all(isinstance(v, np.ndarray) for v in value)
-    ):
+    if isinstance(value, tuple) or (isinstance(value, list) and _are_arrays(value, name, location)):
         return [
             found
             for k, inner in enumerate(value)
@@ -116,7 +140,11 @@ def _whole(clause: DataItem, name: str, value: Any, location: Location) -> list[
 
 def _not_mappable(name: str, value: object, location: Location) -> MappingError:
     is_container = hasattr(value, "__len__") and not isinstance(value, dict)
-    fix = "Convert it with np.asarray() first" if is_container else "Name the arrays in it instead"
+    fix = (
+        f"Convert it with {foreign.conversion(value, name)} first"
+        if is_container
+        else "Name the arrays in it instead"
+    )
     return MappingError(location.describe(f"cannot map '{name}', which is a {type(value).__name__}. {fix}."))
 
 
@@ -125,9 +153,8 @@ def _named(
 ) -> Named:
     if array.dtype.hasobject or isinstance(array, getattr(vars(np).get("ma"), "MaskedArray", ())):
         what = "holds Python objects" if array.dtype.hasobject else "is a masked array"
-        raise MappingError(
-            location.describe(f"cannot map '{name}', which {what}. Use a plain array of numbers.")
-        )
+        fix = "a plain array of numbers" if array.dtype.hasobject else foreign.conversion(array, variable)
+        raise MappingError(location.describe(f"cannot map '{name}', which {what}. Use {fix}."))
     view = view_of(array) if section is None else section_of(view_of(array), section)
     readonly = not array.flags.writeable
     item = Item(

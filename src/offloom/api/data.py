@@ -12,6 +12,7 @@ from offloom.api.arrays import named_arrays
 from offloom.api.device_array import DeviceArray, check_pointer, on_device
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
 from offloom.errors import DirectiveError
+from offloom.frontend import tensors
 from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.outline import KEY
 from offloom.frontend.source import mangled
@@ -73,6 +74,7 @@ class _DataRegion(Directive):
         except Exception:
             if error is None:
                 raise
+        _note_copied_back(self._items)
 
 
 class _UsingRegion(_DataRegion):
@@ -175,7 +177,14 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
     action = {Kind.ENTER_DATA: table.enter_data, Kind.EXIT_DATA: table.exit_data, Kind.UPDATE: table.update}
     with timing:
         action[construct.kind](items, str(location))
+    _note_copied_back(items)
     return Directive()
+
+
+def _note_copied_back(items: list[Item]) -> None:
+    for item in items:
+        if item.from_device:
+            tensors.note_written(item.owner)
 
 
 def _without_threads(construct: Construct) -> Directive:

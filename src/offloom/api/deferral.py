@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from offloom.api import clauses
-from offloom.api.arrays import named_arrays
+from offloom.api.arrays import adopted, named_arrays
 from offloom.api.planner import Launch
 from offloom.api.program import Program
 from offloom.directives.model import Construct, DataItem, Kind
@@ -141,6 +141,8 @@ def _keeping(alive: object, run: Callable[[], object]) -> None:
 def _dependences(
     clause: DataItem, value: Any, key: tuple[Any] | None, writes: bool, location: Location
 ) -> Iterator[Access]:
+    if isinstance(array := adopted(value, f"the array '{clause.variable}'", location), np.ndarray):
+        value = array
     if isinstance(value, np.ndarray):
         [named] = named_arrays(clause, value, key, location)
         if footprint := named.item.view.footprint():
@@ -149,7 +151,7 @@ def _dependences(
         # An element is a variable, and if it holds an array it stands for that too.
         for k in _positions(clause, len(value), key, location):
             yield Access(id(value), writes, span(k, k + 1))
-            if isinstance(value[k], np.ndarray | list | tuple):
+            if _holds_arrays(value[k], clause, location):
                 yield from _dependences(clause, value[k], None, writes, location)
     elif key is not None:
         try:
@@ -157,13 +159,17 @@ def _dependences(
         except (LookupError, TypeError) as error:
             raise DirectiveError(location.describe(f"cannot depend on '{clause.text}': {error!r}.")) from None
         yield Access(token, writes)
-        if isinstance(element, np.ndarray | list | tuple):
+        if _holds_arrays(element, clause, location):
             yield from _dependences(clause, element, None, writes, location)
     else:
         # `self.x` here may be `solver.x` there. One name for two variables costs only some overlap.
         yield ordering.variable(clause.variable.rpartition(".")[2], writes=writes)
         if not (value is None or isinstance(value, int | float | complex | str | bytes | np.generic)):
             yield Access(id(value), writes)
+
+
+def _holds_arrays(value: object, clause: DataItem, location: Location) -> bool:
+    return isinstance(adopted(value, f"an array in '{clause.variable}'", location), np.ndarray | list | tuple)
 
 
 def _positions(clause: DataItem, length: int, key: tuple[Any] | None, location: Location) -> Iterable[int]:

@@ -2,38 +2,27 @@
 
 import operator
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from offloom.api import checking
-from offloom.api.arrays import named_arrays, view_of
+from offloom.api.arrays import adopted, named_arrays, view_of
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend import dlpack
 from offloom.frontend.captures import AnyArray
+from offloom.frontend.foreign import Alias, GpuArray, alias_of, way_to_host
 from offloom.frontend.markers import DeviceMemory
 from offloom.location import Location, callers_line
-from offloom.runtime import memory, ordering, tasks
+from offloom.runtime import devices, memory, ordering, tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
 from offloom.tracebacks import entry
 
 _DEVICE_TYPES = {"nvidia": dlpack.DeviceType.CUDA, "amd": dlpack.DeviceType.ROCM}
-
-
-class Alias(np.ndarray[Any, np.dtype[Any]]):
-    """Carries a `DeviceArray` through a launch. Not even a debugger may read its elements."""
-
-    origin: "DeviceArray"
-
-    def __repr__(self) -> str:
-        return repr(self.origin)
-
-    __str__ = __repr__
 
 
 class DeviceArray(DeviceMemory):
@@ -181,33 +170,16 @@ class DeviceArray(DeviceMemory):
             self._device.backend.wait_for_others()
 
     def _alias(self, address: int | None = None) -> Alias:
-        _, shape, strides, _ = self._view
-        address = self._view.address if address is None else address
-        data = address or id(self), not self._writeable  # an empty array may be at 0, which NumPy refuses
-        layout = {
-            "version": 3,
-            "data": data,
-            "shape": shape,
-            "strides": strides,
-            "typestr": f"V{self.itemsize}",
-        }
-        alias = np.asarray(SimpleNamespace(__array_interface__=layout)).view(self.dtype, Alias)
-        alias.origin = self
-        return alias
+        view = self._view if address is None else self._view._replace(address=address)
+        return alias_of(self, view, self.dtype, self._writeable)
 
     def _item(self, view: View) -> Item | None:
         """What a region that uses it must hold in the present table."""
         return None
 
-    def _check_usable(self, name: str, device: Device, location: Location) -> None:
-        if device is not self._device:
-            here = "the host" if device.is_host else f"device {device.number}"
-            message = f"'{name}' is on device {self.device_num}, but this construct runs on {here}."
-            raise MappingError(
-                location.describe(f"{message} Run it on device {self.device_num}, or copy the data.")
-            )
-        int(self)
-        self._await_others()
+    def _fix(self, name: str, openacc: bool) -> str:
+        """For a construct on another device."""
+        return f"Run it on device {self.device_num}, or copy the data."
 
 
 class _Copy(DeviceArray):
@@ -245,16 +217,75 @@ class _Copy(DeviceArray):
         return f"<'{self._mapped.name}' on device {self.device_num}: shape {self.shape}, {self.dtype}>"
 
 
+class Borrowed(DeviceArray):
+    """Another library's array on a GPU, for one construct or routine. `name` is for messages."""
+
+    def __init__(self, array: GpuArray, name: str, where: str, wanted: Device | None = None) -> None:
+        is_empty = 0 in array.view.shape  # it has no memory, so any device will do
+        device = (wanted or devices.select(None, where)) if is_empty else _holder(array, name, where)
+        self._describe(array.view, array.dtype, device, where)
+        self._array, self._writeable, self._block = array, array.writeable, None
+
+    def _await_others(self) -> None:
+        for stream in self._array.streams if self.size else ():
+            self._device.backend.wait_for_others(stream)
+
+    def _fix(self, name: str, openacc: bool) -> str:
+        alike = [device for device in devices.devices() if device.kind == self._device.kind]
+        type_ = "radeon" if self._device.kind == "amd" else self._device.kind
+        choice = (
+            f"acc.set_device_num({alike.index(self._device)}, acc.device_{type_})"
+            if openacc
+            else f"'target device({self.device_num})'"
+        )
+        return f"Run it there with {choice}, or pass {way_to_host(self._array.source, name)}."
+
+
+def _holder(array: GpuArray, name: str, where: str) -> Device:
+    """The library's number for a GPU is not ours: we leave some out, and count two vendors' together."""
+    alike = [device for device in devices.devices() if device.kind == array.kind]
+    for device in alike:
+        backend = device.backend
+        if (
+            backend.owns(array.view.address)
+            if array.number is None
+            else backend.number_for_others() == array.number
+        ):
+            return device
+    interface = "CUDA" if array.kind == "nvidia" else "HIP"
+    place = f"a {interface} device" if array.number is None else f"{interface} device {array.number}"
+    problem = f"is on {place}, which is not one of offloom's devices"
+    if alike and array.number is None:
+        problem = f"is at {array.view.address:#x}, which is not memory of any of offloom's devices"
+    raise MappingError(
+        f"{where}: '{name}' {problem}. Run `offloom doctor` to see why, or pass {way_to_host(array.source, name)}."
+    )
+
+
+def usable(memory: DeviceMemory, name: str, device: Device, location: Location, openacc: bool) -> DeviceArray:
+    """The array, once it is known to be on the device, and other libraries' work on it has ended."""
+    array = Borrowed(memory, name, str(location), device) if isinstance(memory, GpuArray) else memory
+    assert isinstance(array, DeviceArray)
+    if device is not array._device:
+        here = "the host" if device.is_host else f"device {device.number}"
+        message = f"'{name}' is on device {array.device_num}, but this construct runs on {here}."
+        raise MappingError(location.describe(f"{message} {array._fix(name, openacc)}"))
+    int(array)
+    array._await_others()
+    return array
+
+
 def check_pointer(
     clause: DataItem, value: Any, key: tuple[Any] | None, device: Device, location: Location
 ) -> None:
     """Checks an item of `deviceptr`, `is_device_ptr` or `has_device_addr`."""
     if key is not None and isinstance(value, list | tuple | dict):
         value = value[key[0]]
-    if isinstance(value, DeviceArray):
-        value._check_usable(clause.variable, device, location)
+    array = adopted(value, f"the array '{clause.variable}'", location)
+    if isinstance(array, DeviceMemory):
+        usable(array, clause.variable, device, location, clause.openacc)
     elif not (
-        isinstance(value, int | np.integer) or (isinstance(value, np.ndarray) and device.shares_memory)
+        isinstance(value, int | np.integer) or (isinstance(array, np.ndarray) and device.shares_memory)
     ):
         fix = "'host_data use_device'" if clause.openacc else "'target data use_device_addr'"
         message = (
@@ -276,12 +307,16 @@ def on_device(
     """The device's side of one item of the clause. With `whole`, of the array that the item is a section of."""
     if key is not None and isinstance(value, list | tuple | dict) and not whole:
         value, key = value[key[0]], None
+    given, value = value, adopted(value, f"the array '{clause.variable}'", location, lasting=True)
+    if isinstance(value, GpuArray):
+        usable(value, clause.variable, device, location, clause.openacc)
+        return given if whole or key is None else given[key[0]]
     if isinstance(value, np.ndarray):
         [named] = named_arrays(clause, value, key, location)
         mapped = named.item._replace(implicit=True)  # one section of it will do, as for a region
         array: AnyArray = value if whole or key is None else value[_keeping_a_view(key[0])]
         if if_present and device.table.translate(mapped, str(location)) is None:
-            return array
+            return given if array is value else array
         copy = _Copy(view_of(array), array.dtype, device, mapped, str(location))
         checking.given_out(int(copy))  # raises if it is absent
         return copy

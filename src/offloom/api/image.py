@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from offloom.api import arguments
-from offloom.api.arrays import named_arrays
-from offloom.api.device_array import DeviceArray
+from offloom.api.arrays import adopted, named_arrays
+from offloom.api.device_array import Borrowed, DeviceArray
 from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
+from offloom.frontend import foreign, tensors
 from offloom.location import Location, callers_line, printable
 from offloom.plugins.signatures import Parameter, Signature
 from offloom.runtime import devices, images, ordering, tasks, watching
@@ -93,6 +94,8 @@ class Image:
             raise
         for k in range(len(items)):
             held.note_written(k)
+        for value in args:
+            tensors.note_written(value)
         chosen.table.exit(held, where)
 
 
@@ -110,7 +113,11 @@ def _pack(
         )
     block = bytearray(max((each.offset + each.nbytes for each in parameters), default=0))
     offsets, items = [], []
-    for position, (parameter, value) in enumerate(zip(parameters, args, strict=True), 1):
+    for position, (parameter, given) in enumerate(zip(parameters, args, strict=True), 1):
+        # Bytes are a structure, passed by value.
+        value = given if isinstance(given, bytes) else adopted(given, _label(parameter, position))
+        if isinstance(value, foreign.GpuArray):
+            value = Borrowed(value, printable(parameter.name) or f"argument {position}", where, device)
         try:
             if isinstance(value, DeviceArray) and value.device_num != device.number:
                 raise arguments.Mismatch(f"an array on device {value.device_num}, not {device.number}")
@@ -119,6 +126,8 @@ def _pack(
             raise LaunchError(
                 f"{prefix}: {_label(parameter, position)} is {arguments.describe(parameter)}, but is given {mismatch}."
             ) from None
+        if isinstance(value, DeviceArray):
+            value._await_others()
         if isinstance(value, np.ndarray):
             offsets.append(parameter.offset)
             items.append(_item(value, printable(parameter.name) or f"argument {position}", where))

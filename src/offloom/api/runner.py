@@ -1,17 +1,21 @@
 """What stands in a `@jit` function in place of a compute region: it picks a device, maps and launches."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from offloom.api import clauses as values
 from offloom.api import deferral
 from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
-from offloom.api.device_array import Alias, check_pointer
+from offloom.api.device_array import DeviceArray, check_pointer, usable
 from offloom.api.planner import Launch
 from offloom.api.program import Call, Program
 from offloom.directives.model import Level
 from offloom.errors import CompileError, MappingError
 from offloom.frontend.captures import AnyArray
+from offloom.frontend.foreign import Alias, GpuArray, adopter
 from offloom.frontend.kernel import Options, translate
 from offloom.frontend.parallel import ANY_LANES
 from offloom.frontend.region import Region
@@ -44,9 +48,39 @@ class Runner:
         self._first_clause = self._first_item + 2 * len(list(region.construct.items()))
         self._launches = 0
         self._shortcuts: dict[tuple[Program, bool], Shortcuts | None] = {}
-        self.launch: Callable[..., Sequence[object]] = self._launch  # until the launcher stands before it
+        self._mapped = range(self._first_item, self._first_item + 2 * len(region.construct.data), 2)
+        self._adopters: dict[type, Callable[[Any], Any]] = {}
+        self._maps_foreign = False
+        self._fastest: Callable[..., Sequence[object]] = self._launch  # until the launcher stands before it
+        self.launch = self._fastest
+
+    def _adopting(self, *given: Any) -> Sequence[object]:
+        """Stands first once a data clause has named another library's array, which the launcher cannot read."""
+        values = list(given)
+        for k in self._mapped:
+            values[k] = self._on_host(values[k])
+        return self._fastest(*values)
+
+    def _names_foreign(self, given: tuple[Any, ...]) -> bool:
+        return any(self._on_host(given[k]) is not given[k] for k in self._mapped)
+
+    def _on_host(self, value: Any) -> Any:
+        """Other libraries' arrays on the host as NumPy's. The rest is left for `named_arrays` to judge."""
+        kind = type(value)
+        if kind is np.ndarray:
+            return value
+        if kind is tuple or kind is list:
+            parts = kind(map(self._on_host, value))
+            return value if all(map(operator.is_, parts, value)) else parts
+        if kind not in self._adopters:
+            self._adopters[kind] = adopter(value, self.region.construct.nowait)
+        array = self._adopters[kind](value)
+        return array if isinstance(array, np.ndarray) else value
 
     def _launch(self, *given: Any) -> Sequence[object]:
+        if self._mapped and not self._maps_foreign and self._names_foreign(given):
+            self._maps_foreign, self.launch = True, self._adopting
+            return self._adopting(*given)
         first, last = self._first_item, self._first_clause
         inputs = given[:first]
         data = (
@@ -59,19 +93,25 @@ class Runner:
         else:
             program, fetched = self._specialise(inputs)
         if self._is_ordered:
-            with self._timing(program, data, clauses):
+            with self._timing(program, fetched[0], data, clauses):
                 outputs = self._run(program, *fetched, data, clauses, given)
         else:
             outputs = self._run(program, *fetched, data, clauses, given)
         return program.with_cells(outputs, fetched[0]) if program.cells else outputs
 
     def _timing(
-        self, program: Program, data: Sequence[tuple[Any, Any]], clauses: dict[str, Any]
+        self,
+        program: Program,
+        arrays: Sequence[Any],
+        data: Sequence[tuple[Any, Any]],
+        clauses: dict[str, Any],
     ) -> deferral.Timing:
         region = self.region
         depends = data[len(data) - len(region.construct.depends) :]
+        # The library that owns an array knows nothing of our tasks, and would not wait for one.
+        borrows = any(isinstance(arrays[k].origin, GpuArray) for k in program.in_place)
         return deferral.timing(
-            region.construct, clauses, depends, region.location, must_finish=program.rebinds
+            region.construct, clauses, depends, region.location, must_finish=program.rebinds or borrows
         )
 
     def _run(
@@ -143,7 +183,8 @@ class Runner:
 
             self._shortcuts[kind] = shortcuts.for_program(*kind)
             if found := [each for each in list(self._shortcuts.values()) if each]:
-                self.launch = shortcuts.before(self._launch, found[::-1])
+                self._fastest = shortcuts.before(self._launch, found[::-1])
+                self.launch = self._adopting if self._maps_foreign else self._fastest
         if own := self._shortcuts[kind]:
             own.learn(call, launch, held, uses)
 
@@ -172,7 +213,7 @@ class Runner:
     ) -> None:
         construct, location = self.region.construct, self.region.location
         for k in program.in_place:
-            arrays[k].origin._check_usable(program.kernel.arrays[k].name, device, location)
+            usable(arrays[k].origin, program.kernel.arrays[k].name, device, location, construct.is_openacc)
         for clause, given in zip(construct.device_pointers, data[len(construct.data) :], strict=False):
             check_pointer(clause, *given, device, location)
 
@@ -213,7 +254,7 @@ def _items(
     for k in program.accessed:
         array = arrays[k]
         if isinstance(array, Alias):
-            if mapped := array.origin._item(views[k]):
+            if isinstance(array.origin, DeviceArray) and (mapped := array.origin._item(views[k])):
                 places.append((k, len(items), None))
                 items.append(mapped._replace(openacc=construct.is_openacc))
             continue

@@ -14,7 +14,7 @@ import numpy as np
 from offloom.errors import CompileError
 from offloom.frontend import library, listings, liveness, queries, source
 from offloom.frontend.builder import const
-from offloom.frontend.captures import Captures, scalar_type
+from offloom.frontend.captures import Captures, conversion_hint, scalar_type
 from offloom.frontend.constructs import Constructs
 from offloom.frontend.expressions import SCALAR_METHODS, Frame, is_tuple
 from offloom.frontend.joins import RESULT
@@ -153,7 +153,8 @@ class Translator(Constructs):
             path = value.path and f"len({value.path})"
             return self.captures.capture(len(value.value), f"len({value.text})", path)
         if not is_tuple(value):
-            self.refuse(f"len() needs an array or a tuple, and this is {describe(value)}.")
+            hint = conversion_hint(value)
+            self.refuse(f"len() needs an array or a tuple, and this is {describe(value)}.{hint}")
         return const(len(self.items(value)))
 
     def _fold(self, name: str, start: int, values: Bound, /) -> Bound:

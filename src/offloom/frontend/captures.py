@@ -5,18 +5,18 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from offloom.frontend import listings
+from offloom.frontend import foreign, listings, tensors
 from offloom.frontend.builder import Builder, const, python_type
 from offloom.frontend.fetching import AnyArray as AnyArray
 from offloom.frontend.fetching import Fetch as Fetch
 from offloom.frontend.fetching import Line
-from offloom.frontend.markers import DeviceMemory
+from offloom.frontend.markers import DeviceMemory, Unusable
 from offloom.frontend.values import Bound, Complex, Composite, Host, Method, Span, View
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
@@ -45,7 +45,11 @@ def _wrapping(name: str, type_: Scalar) -> Callable[..., int]:
 
 
 def _snapshot(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else value
+    try:
+        array = foreign.adopt(value)
+    except Unusable:  # it is refused when it is captured
+        return value
+    return array.copy() if isinstance(array, np.ndarray) else value
 
 
 def scalar_type(dtype: np.dtype[Any]) -> Scalar | None:
@@ -73,19 +77,25 @@ def new_array(
     return None
 
 
-def array_problem(array: AnyArray) -> str | None:
+def array_problem(array: AnyArray, name: str) -> str | None:
     """Why the array's memory does not mean what a kernel would take it to mean."""
-    if type(array).__getitem__ not in (
+    if type(array).__setitem__ is not np.ndarray.__setitem__ or type(array).__getitem__ not in (
         np.ndarray.__getitem__,
         np.memmap.__getitem__,
         np.recarray.__getitem__,
     ):
-        return f"is a {type(array).__name__}, which indexes in its own way. Pass np.asarray() of it"
+        return f"is a {type(array).__name__}, which indexes in its own way. Pass {foreign.conversion(array, name)}"
     if not array.dtype.isnative and not array.dtype.names:
         return f"is byte-swapped ({array.dtype.str}). Convert it with .astype('{array.dtype.name}')"
     if new_array("", array.dtype, (), False) is None:
         return f"has the dtype {array.dtype}. Use bool, an integer, float32, float64, complex, or records"
     return None
+
+
+def conversion_hint(value: Bound) -> str:
+    """A sentence to add, where a Python object stands in the place of an array."""
+    fix = foreign.conversion(value.value, value.text) if isinstance(value, Host) else ""
+    return fix and f" Convert it with {fix} before the region."
 
 
 def _part_of(value: object) -> Scalar | None:
@@ -107,6 +117,8 @@ class Captures:
         self._seen: dict[str, Bound] = {}
         self.made: dict[str, ir.Array] = {}
         self.fields: list[ir.Array] = []  # of the arrays above; the planner works out where they are
+        self.is_deferred = False  # whether Python may go on while the kernel runs
+        self._sources: dict[ir.Array, Host] = {}  # the objects of other libraries that arrays stand for
         self._samples: dict[ir.Array, AnyArray] = {}
         self._foreseen: dict[ir.Value, tuple[str, int] | None] = {}
         self._now: dict[ir.Value, tuple[str, int]] = {}  # each integer parameter's path and present value
@@ -154,6 +166,16 @@ class Captures:
             return Host(value, text, None if fixed else path)
         is_leaf = isinstance(value, np.ndarray | np.generic | int | float)
         self._guard(f"type({path}) is not {self._name(type(value))}", path if is_leaf else None)
+        try:
+            adopted = foreign.adopt(value, self.is_deferred)
+        except Unusable as problem:
+            self._builder.refuse(f"the array '{text}' {problem}.")
+        if adopted is not value:
+            adopt = self._name(foreign.adopter(value, self.is_deferred))
+            view = self.capture(adopted, text, f"{adopt}({path})")
+            assert isinstance(view, View)
+            self._sources[view.array] = Host(value, text, path)
+            return view
         if isinstance(value, DeviceMemory):
             self._lines.append(Line(f"{path} = {path}._alias()"))
             value = value._alias()
@@ -189,7 +211,7 @@ class Captures:
         array = new_array(
             text, value.dtype, tuple(ir.Param(PY_INT) for _ in value.shape), value.flags.writeable
         )
-        if (problem := array_problem(value)) or array is None:
+        if (problem := array_problem(value, text)) or array is None:
             self._builder.refuse(f"the array '{text}' {problem}.")
         dtype = self._name(value.dtype)
         self._guard(
@@ -201,6 +223,12 @@ class Captures:
         self.arrays[array] = path
         self._now |= {n: (f"{path}.shape[{k}]", value.shape[k]) for k, n in enumerate(array.shape)}
         return View(array, (), tuple(Span(axis, length) for axis, length in enumerate(array.shape)))
+
+    def source_of(self, view: View) -> Host | None:
+        """The object that a whole array stands for, if it is of a class that may have attributes of its own."""
+        source = self._sources.get(view.array)
+        is_whole = view in self._seen.values()
+        return source if source and is_whole and not tensors.is_tensor(source.value) else None
 
     def hidden(self, name: str, element: Scalar, initial: str = "0") -> ir.Array:
         """One element of memory that each launch makes afresh, from a Python expression."""
@@ -298,7 +326,12 @@ class Captures:
             self._builder.refuse(f"the name '{name}' is not defined.")
         return self.capture(value, name, path and f"{path}.{source}")
 
-    def fetch(self, arrays: list[ir.Array]) -> Fetch:
+    def fetch(self, arrays: list[ir.Array], written: Collection[ir.Array]) -> Fetch:
+        wholes = {array.whole for array in written}
+        for array, source in self._sources.items():
+            if array in wholes and tensors.is_tensor(source.value):
+                self._lines.append(Line(f"{self._name(tensors.counter())}({source.path})"))
         self._samples.clear()
+        self._sources.clear()
         paths = [self.arrays[array] for array in arrays if array in self.arrays]
         return Fetch(self.arguments, self._lines, self._constants, paths, list(self.scalars.values()))

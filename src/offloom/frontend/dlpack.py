@@ -96,11 +96,11 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itertools.accumulate(reversed(shape), operator.mul, initial=itemsize))[-2::-1]
 
 
-def request(producer: Any, stream: int | None) -> object:
-    """A capsule of the producer's own memory, which is ready for work that is put on `stream`."""
+def request(producer: Any) -> object:
+    """A capsule of the producer's own memory, which on a GPU is ready for work on the legacy default stream."""
     with contextlib.suppress(TypeError):  # from a producer older than DLPack 1.0
-        return producer.__dlpack__(stream=stream, max_version=VERSION, copy=False)
-    return producer.__dlpack__() if stream is None else producer.__dlpack__(stream=stream)
+        return producer.__dlpack__(stream=None, max_version=VERSION, copy=False)
+    return producer.__dlpack__(stream=None)  # with no `stream`, PyTorch orders nothing
 
 
 def read(capsule: object) -> Contents:

@@ -13,7 +13,7 @@ import numpy as np
 from offloom.frontend import indexing
 from offloom.frontend.arithmetic import Arithmetic
 from offloom.frontend.builder import const
-from offloom.frontend.captures import Captures
+from offloom.frontend.captures import Captures, conversion_hint
 from offloom.frontend.joins import RESULT
 from offloom.frontend.liveness import Liveness, Names
 from offloom.frontend.region import Region
@@ -289,6 +289,8 @@ class Expressions(Arithmetic):
                 return self.cast(number, PY_INT if number.type == PY_BOOL else number.type)
             case ir.Value() as number, _ if name in SCALAR_METHODS:
                 return Method(Host(getattr(np.generic, name), name), number)
+            case View() as view, _ if source := self.captures.source_of(view):
+                return self.attribute(source, name)
         self.refuse(f"'.{name}' of {describe(value)} is not supported in a region.")
 
     def keys(self, node: ast.expr) -> list[Bound | indexing.Slice]:
@@ -325,7 +327,7 @@ class Expressions(Arithmetic):
             if isinstance(key, Host) and isinstance(key.value, str):
                 return self.captures.item(base, str(key.value))
         if more or not is_tuple(base):
-            hint = " Convert it with np.asarray() before the region." if isinstance(base, Host) else ""
+            hint = conversion_hint(base)
             self.refuse(f"cannot index {describe(base)} like this in a region.{hint}")
         return self._tuple_item(self.items(base), key, ast.unparse(node.value))
 

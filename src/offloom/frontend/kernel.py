@@ -115,7 +115,7 @@ class _Outermost:
             )
         return Translation(
             kernel,
-            b.captures.fetch(kernel.arrays),
+            b.captures.fetch(kernel.arrays, kernel.written_arrays()),
             cells,
             self.hidden | set(b.captures.made.values()),
             _flat_has_threads(region) if is_flat else bool(kernel.forks),
@@ -127,6 +127,7 @@ class _Outermost:
         named = construct.named().union(
             construct.visible, region.per_launch, (item.variable for item in construct.items())
         )
+        b.captures.is_deferred = construct.nowait and construct.offloaded
         for name, value, argument in zip(region.inputs, inputs, b.captures.arguments, strict=True):
             if (
                 name in region.per_launch.union(construct.sharing[Sharing.FIRSTPRIVATE])

@@ -25,5 +25,9 @@ class DeviceMemory(ABC):
         """A NumPy array of the same layout, whose elements the host must not touch."""
 
 
+class Unusable(Exception):
+    """Another library's array cannot be used as it is. The text follows its name, and ends with the fix."""
+
+
 class Compiled:
     """A `@jit` function. A region that calls one inlines its `__wrapped__`."""

@@ -1,0 +1,25 @@
+/* A test double of the three calls of libamdhip64 that offloom makes. It only counts the waits for each device. */
+#pragma GCC visibility push(default)
+
+enum { DEVICES = 8, INVALID_DEVICE = 101 };
+
+static _Thread_local int current;
+static int waits[DEVICES];
+
+int hipGetDevice(int *device) {
+    *device = current;
+    return 0;
+}
+
+int hipSetDevice(int device) {
+    if (device < 0 || device >= DEVICES) return INVALID_DEVICE;
+    current = device;
+    return 0;
+}
+
+int hipDeviceSynchronize(void) {
+    waits[current]++;
+    return 0;
+}
+
+int hip_double_waits(int device) { return waits[device]; }
