@@ -78,6 +78,19 @@ def to_keep(error: BaseException) -> BaseException:
     return blame(error, _location(error) or Location("", 0)).with_traceback(None)
 
 
+def start_at(script: str) -> None:
+    """For an error that is ending the process: leaves out the frames that ran the script."""
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        own = (each for each in _entries(error) if each.tb_frame.f_code.co_filename == script)
+        trace = next(own, None if isinstance(error, SyntaxError) else trace)
+        show(kind, error.with_traceback(trace), trace)
+
+    if not _shows_all():
+        sys.excepthook = hook
+
+
 def _shows_all() -> bool:
     return os.environ.get("OFFLOOM_TRACEBACK") == "full"
 

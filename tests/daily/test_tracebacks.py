@@ -2,6 +2,9 @@ import gc
 import importlib
 import pickle
 import pkgutil
+import re
+import subprocess
+import sys
 import traceback
 import weakref
 
@@ -186,6 +189,13 @@ def test_an_error_leaves_no_cycle_that_holds_an_array(on_host):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_script_under_offloom_run_shows_only_its_own_frames(tmp_path):
+    (tmp_path / "a.py").write_text("from offloom import omp\nomp('target teems')\n")
+    command = [sys.executable, "-m", "offloom", "run", "a.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and re.findall(r'File ".*/(.*)", line (\d+)', done.stderr) == [("a.py", "2")]
 
 
 def test_every_exception_class_survives_pickling():

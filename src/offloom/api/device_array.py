@@ -109,6 +109,7 @@ class DeviceArray(DeviceMemory):
     def __repr__(self) -> str:
         return f"<{self._view.address:#x} on device {self.device_num}: shape {self.shape}, {self.dtype}>"
 
+    @entry
     def __dlpack_device__(self) -> tuple[int, int]:
         device = self._device
         if device.kind in ("host", "virtual"):
@@ -120,6 +121,7 @@ class DeviceArray(DeviceMemory):
             )
         return int(_DEVICE_TYPES[device.kind]), number
 
+    @entry
     def __dlpack__(
         self,
         *,
@@ -138,6 +140,7 @@ class DeviceArray(DeviceMemory):
         return dlpack.capsule_of(self._alias(address), device, max_version)
 
     @property
+    @entry
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._device.kind != "nvidia":
             raise AttributeError(f"{self!r} is not on an NVIDIA GPU. Use DLPack for it.")

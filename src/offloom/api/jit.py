@@ -1,6 +1,7 @@
 """The `@jit` decorator."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -166,7 +167,8 @@ class _Method(functools.partial[R], Compiled, Generic[P, R]):
         return self  # it is bound already
 
     def __repr__(self) -> str:
-        return f"<@jit method {self.__func__.__qualname__} of {self.__self__!r}>"
+        # From Python 3.13, `help` shows this and not the signature.
+        return f"<@jit method {self.__qualname__}{inspect.signature(self.__wrapped__)} of {self.__self__!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         from offloom.api import packing, unpacking

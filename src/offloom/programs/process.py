@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
+from offloom import tracebacks
 from offloom.errors import OffloadError
 from offloom.programs.refusal import Refusal
 
@@ -78,4 +79,9 @@ def run_script() -> None:
     del sys.argv[0]
     sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     start()
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    script = sys.argv[0]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception:
+        tracebacks.start_at(script)
+        raise
