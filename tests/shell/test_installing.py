@@ -23,6 +23,7 @@ PYTHONS = re.findall(r"Python :: (3\.\d+)", str(PROJECT["classifiers"]))
 # What depends most on Python's syntax trees and objects, on NumPy's rules, and on LLVM.
 KERNELS = ["names", "control", "variables", "messages", "records", "atomic", "openacc"]
 SLICE = [*(f"tests/kernels/test_{name}.py" for name in KERNELS), "tests/test_launcher.py"]
+SLICE += ["tests/daily/test_tracebacks.py"]
 
 
 def call(*command, status=0, cwd=None, **variables):
@@ -120,7 +121,7 @@ def test_everything_works_once_installed(tmp_path, monkeypatch, version, source)
         assert "no-image" in call(command, "doctor", program, "--json", status=1)
         assert "virtual device" in call(command, "run", "--virtual", "1", *demo)
         assert "offloom check" in call(command, "check", *demo)
-        assert "relax" in call(command, "trace", *demo)
+        assert "heat.py:" in call(command, "trace", *demo)
         assert "Install gcc, or set CC" in call(command, "run", program, status=2)
 
     assert call(command, "run", program, OFFLOOM_LOG=1).count(": launch ") == 50
