@@ -23,7 +23,10 @@ PYTHONS = re.findall(r"Python :: (3\.\d+)", str(PROJECT["classifiers"]))
 # What depends most on Python's syntax trees and objects, on NumPy's rules, and on LLVM.
 KERNELS = ["names", "control", "variables", "messages", "records", "atomic", "openacc"]
 SLICE = [*(f"tests/kernels/test_{name}.py" for name in KERNELS), "tests/test_launcher.py"]
-SLICE += ["tests/daily/test_tracebacks.py"]
+SLICE += [
+    "tests/kernels/test_rewrites.py::test_loads_and_stores_of_one_row_keep_their_order"
+]  # stalled LLVM 20
+SLICE += [f"tests/daily/test_{name}.py" for name in ("tracebacks", "tables")]
 
 
 def call(*command, status=0, cwd=None, **variables):

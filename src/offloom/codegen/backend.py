@@ -25,6 +25,7 @@ class UnreadableLibrary(CompileError):
 
 # Level 2 takes quadratic time to share loads, which `specialise.py` has done for a CPU's kernel anyway.
 MAX_THOROUGH_LINES = 12_000
+_MAX_ANALYSED_ACCESSES = 300
 
 
 class Target(NamedTuple):
@@ -87,8 +88,27 @@ def optimised(
         sweep.add_global_dead_code_eliminate_pass()
         sweep.run(module, builder)
         builder = binding.create_pass_builder(target_machine, options)
-    builder.getModulePassManager().run(module, builder)
+    if target.in_process and not vectorize and _would_stall(text):
+        _simplify(module, target_machine, options)
+    else:
+        builder.getModulePassManager().run(module, builder)
     return module
+
+
+def _would_stall(text: str) -> bool:
+    """LLVM 20 takes minutes to analyse the dependences of a loop with hundreds of accesses. No option stops it."""
+    is_llvm_20: bool = binding.llvm_version_info[0] == 20
+    return is_llvm_20 and text.count(" load ") + text.count("store ") > _MAX_ANALYSED_ACCESSES
+
+
+def _simplify(module: Any, target_machine: Any, options: Any) -> None:
+    """The first half of the optimiser, which has no such analysis. Level 0 inlines, and splits coroutines."""
+    least = binding.create_pass_builder(target_machine, binding.create_pipeline_tuning_options(speed_level=0))
+    least.getModulePassManager().run(module, least)
+    for function in module.functions:
+        if not function.is_declaration:
+            builder = binding.create_pass_builder(target_machine, options)
+            builder.getFunctionPassManager().run(function, builder)
 
 
 def compiled_quickly(text: str, target: Target, level: int) -> bytes:
