@@ -130,10 +130,20 @@ assert acc.get_property_string(1, acc.device_plugin, acc.property_vendor) == "sc
 acc.set_device_num(1, acc.device_plugin)
 address = int(acc.copyin(a := np.ones(9)))
 assert any(line.startswith(f"{address:x}-") and "(deleted)" in line for line in open("/proc/self/maps"))
+with acc("host_data use_device(a)") as there:
+    assert np.from_dlpack(there).ctypes.data == address
+with omp("target data map(to: a) use_device_addr(a) device(1)") as there:
+    try:
+        there.__dlpack_device__()
+    except BufferError as error:
+        print(str(error)[:33])
 """
     driver = {"LD_LIBRARY_PATH": str(need(build.cuda_double)), "CUDA_VISIBLE_DEVICES": "0"}
     shown = script(site, source, **driver)
-    assert shown == "[(1, 'plugin', 'own driver'), (2, 'plugin', 'scratch files')] nvidia\n"
+    assert (
+        shown
+        == "[(1, 'plugin', 'own driver'), (2, 'plugin', 'scratch files')] nvidia\nDLPack has no name for own driver\n"
+    )
 
 
 def test_the_commands_show_the_pages_plugin(site):

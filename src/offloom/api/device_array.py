@@ -112,10 +112,14 @@ class DeviceArray(DeviceMemory):
     @entry
     def __dlpack_device__(self) -> tuple[int, int]:
         device = self._device
-        if device.kind in ("host", "virtual"):
+        if device.info.code == "native":
             return int(dlpack.DeviceType.CPU), 0
+        if device.kind == "plugin":
+            raise BufferError(
+                f"DLPack has no name for {device.name}, a plugin's GPU. Pass int() of {self!r}."
+            )
         number = device.backend.number_for_others()
-        if device.kind not in _DEVICE_TYPES or number is None:
+        if number is None:
             raise BufferError(
                 f"Other libraries cannot see the device of {self!r}. Unset HIP_VISIBLE_DEVICES, or pass int() of it."
             )
