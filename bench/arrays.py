@@ -11,7 +11,7 @@ import numpy as np
 from bench.kernels import triad
 from offloom import jit
 
-CALLS = 5000
+CALLS, ROUNDS = 2000, 100
 
 
 def makers() -> dict[str, Callable[[], Any]]:
@@ -29,13 +29,17 @@ def makers() -> dict[str, Callable[[], Any]]:
 def main() -> None:
     expected = np.ones(16)
     triad.py_func(np.ones(16), np.ones(16), expected)
-    for name, make in makers().items():
-        fresh = jit(triad.__wrapped__)  # or each kind would pay for trying those before it
-        names = {"triad": fresh, "a": make(), "b": make(), "c": make()}
-        seconds = min(timeit.repeat("triad(b, c, a)", globals=names, number=CALLS, repeat=9)) / CALLS
+    # Each kind has a function of its own, or it would pay for trying those before it.
+    entrants = {
+        name: {"triad": jit(triad.__wrapped__), "a": make(), "b": make(), "c": make()}
+        for name, make in makers().items()
+    }
+    timers = [timeit.Timer("triad(b, c, a)", globals=names) for names in entrants.values()]
+    rounds = [[timer.timeit(CALLS) / CALLS for timer in timers] for _ in range(ROUNDS)]
+    for (name, names), seconds in zip(entrants.items(), zip(*rounds, strict=True), strict=True):
         if names["a"].tolist() != expected.tolist():
             raise SystemExit(f"The result for {name} is wrong.")
-        print(f"{name:14}{seconds * 1e6:6.2f} µs")
+        print(f"{name:14}{min(seconds) * 1e6:6.2f} µs")
 
 
 if __name__ == "__main__":

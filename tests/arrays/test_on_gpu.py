@@ -136,6 +136,14 @@ def test_another_librarys_work_on_a_copy_precedes_ours(run):
                 scale(a, device=1)
                 cuda.start_copy(take(a), values[:1])
             assert a.tolist() == [1, 4, 6, 8]
+            with omp("target data device(1) map(tofrom: a) use_device_addr(a)") as copy:
+                for _ in range(8):  # the launcher learns it, under the host's name
+                    scale(a, device=1)
+                cuda.start_copy(address := take(copy), values)
+                scale(a, device=1)
+                cuda.start_copy(address, values[:1])
+                omp("target update device(1) from(a)")
+                assert a.tolist() == [1, 4, 6, 8]
         a = np.zeros((3, 4), "f4")
         with omp("target data map(to: a) use_device_addr(a[:, ::2])") as part:
             assert part.__cuda_array_interface__ == {

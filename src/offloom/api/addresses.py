@@ -6,7 +6,7 @@ from typing import Any, Protocol, SupportsIndex, TypeAlias
 import numpy as np
 
 from offloom.api.arrays import adopted, named_arrays, view_of
-from offloom.api.device_array import Borrowed, DeviceArray
+from offloom.api.device_array import Borrowed, DeviceArray, await_borrowers
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend import foreign, tensors
@@ -66,6 +66,7 @@ def host_item(address: Address, nbytes: int | None, openacc: bool) -> Item:
     if isinstance(address, np.ndarray):
         clause = DataItem("", f"{address.dtype}{list(address.shape)}", None, openacc=openacc)
         item = named_arrays(clause, address, None, Location.parse(callers_line()))[0].item
+        await_borrowers([item])
         if nbytes is None or nbytes == address.nbytes:
             return item
         if not (address.flags.forc and 0 <= nbytes < address.nbytes):

@@ -9,7 +9,7 @@ from typing import Any
 
 from offloom.api import clauses, deferral, frames
 from offloom.api.arrays import named_arrays
-from offloom.api.device_array import DeviceArray, check_pointer, on_device
+from offloom.api.device_array import await_borrowers, check_pointer, on_device, take_back
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
 from offloom.errors import DirectiveError
 from offloom.frontend import tensors
@@ -124,9 +124,7 @@ class _UsingRegion(_DataRegion):
         back = {name: value for name, _, _ in swaps for _, value, copy in swaps if now.get(name) is copy}
         frames.assign(frame, back)
         try:
-            for copy in self._copies.pop():
-                if isinstance(copy, DeviceArray):
-                    copy._await_others()
+            take_back(self._copies.pop())
         finally:
             super().__exit__(kind, error, trace)
 
@@ -169,6 +167,7 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
         for clause in construct.data
         for found in named_arrays(clause, *names.item(clause), location)
     ]
+    await_borrowers(items)
     if construct.device_uses:
         return _UsingRegion(device, items, location, construct, names)
     if construct.kind is Kind.DATA:

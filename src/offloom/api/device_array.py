@@ -25,6 +25,10 @@ from offloom.tracebacks import entry
 _DEVICE_TYPES = {"nvidia": dlpack.DeviceType.CUDA, "amd": dlpack.DeviceType.ROCM}
 
 
+# The copies on GPUs that other libraries have taken, until the constructs that named them end.
+lent: "set[_Copy]" = set()
+
+
 class DeviceArray(DeviceMemory):
     """Device memory as a typed array, which a region uses in place. `int()` gives the address of element 0.
 
@@ -196,6 +200,7 @@ class _Copy(DeviceArray):
     def __init__(self, view: View, dtype: np.dtype[Any], device: Device, mapped: Item, where: str) -> None:
         self._describe(view, dtype, device, where)
         self._mapped, self._writeable = mapped, not mapped.readonly
+        self._is_named = True  # by a construct that has not ended
 
     @entry
     def __index__(self) -> int:
@@ -210,6 +215,12 @@ class _Copy(DeviceArray):
             )
         return address + self._view.address - self._mapped.view.address
 
+    def _lend(self, *, is_awaited: bool) -> int:
+        address = super()._lend(is_awaited=is_awaited)
+        if self._is_lent and self._is_named and self._device.kind in _DEVICE_TYPES:
+            lent.add(self)
+        return address
+
     def _item(self, view: View) -> Item | None:
         return self._mapped._replace(view=view, present=True)
 
@@ -222,6 +233,23 @@ class _Copy(DeviceArray):
 
     def __repr__(self) -> str:
         return f"<'{self._mapped.name}' on device {self.device_num}: shape {self.shape}, {self.dtype}>"
+
+
+def await_borrowers(items: Sequence[Item]) -> None:
+    """Waits for other libraries' work on the copies of these host arrays."""
+    for copy in list(lent):
+        if any(item.view.overlaps(copy._view) for item in items):
+            copy._await_others()
+
+
+def take_back(copies: Sequence[object]) -> None:
+    """Ends what `on_device` began, once other libraries' work on its results has ended."""
+    own = [copy for copy in copies if isinstance(copy, _Copy)]
+    lent.difference_update(own)
+    for copy in own:
+        copy._is_named = False
+    for copy in own:
+        copy._await_others()
 
 
 class Borrowed(DeviceArray):

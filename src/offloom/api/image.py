@@ -9,7 +9,7 @@ import numpy as np
 
 from offloom.api import arguments
 from offloom.api.arrays import adopted, named_arrays
-from offloom.api.device_array import Borrowed, DeviceArray
+from offloom.api.device_array import Borrowed, DeviceArray, await_borrowers
 from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
 from offloom.frontend import foreign, tensors
@@ -80,6 +80,7 @@ class Image:
             watching.start_kernel(chosen.backend, function, bytes(block), *shape)
             chosen.backend.wait()  # so that a fault is laid at the door of this launch
 
+        await_borrowers(items)
         held = chosen.table.enter(items, where)
         try:
             tasks.wait(ordering.uses(held.mappings))

@@ -9,7 +9,7 @@ import numpy as np
 from offloom.api import clauses as values
 from offloom.api import deferral
 from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
-from offloom.api.device_array import DeviceArray, check_pointer, usable
+from offloom.api.device_array import DeviceArray, await_borrowers, check_pointer, lent, usable
 from offloom.api.planner import Launch
 from offloom.api.program import Call, Program
 from offloom.directives.model import Level
@@ -150,6 +150,8 @@ class Runner:
             return outputs
 
         items, places = _items(program, arrays, views, named)
+        if lent:
+            await_borrowers(items)
         held = device.table.enter(items, self._where)
         try:
             views, sections = _on_device(views, items, places, held)

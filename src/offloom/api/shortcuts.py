@@ -5,12 +5,13 @@ A launch is handed over only after it has succeeded in Python, under a signature
 
 import ctypes
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from offloom.api.arrays import view_of
+from offloom.api.device_array import lent
 from offloom.api.planner import Launch, Plan
 from offloom.api.program import Call, Program
 from offloom.codegen import launcher, objects
@@ -42,7 +43,10 @@ class Shortcuts:
         self._size = leaves.size
         self._deciding = {leaves.scalars[k] for k in program.deciding}
         others = [False, True] * len(list(region.construct.items())) + [True] * len(region.launch_arguments())
-        empty = (recordings, pending, unreported) if region.construct.offloaded else (recordings,)
+        empty: tuple[Sized, ...] = (
+            (recordings, pending, unreported) if region.construct.offloaded else (recordings,)
+        )
+        empty += (lent,) if is_mapped else ()
 
         def shortcut(exact: Collection[int]) -> Shortcut:
             recipe = bytes([*(k in exact for k in range(leaves.size)), *others, is_mapped])

@@ -1,8 +1,10 @@
 """Other libraries' arrays, as NumPy arrays over the same memory or as descriptions of a GPU's."""
 
 import ctypes
+import mmap
 import operator
 import sys
+from array import array as PythonArray
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,6 +23,7 @@ _LEGACY_STREAM = 1  # in both protocols, and in CUDA's driver
 _ON_HOST = (DeviceType.CPU, DeviceType.CUDA_HOST, DeviceType.ROCM_HOST)
 _VENDORS = {DeviceType.CUDA: "nvidia", DeviceType.CUDA_MANAGED: "nvidia", DeviceType.ROCM: "amd"}
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # whatever their capsules say
+_PLAIN_BUFFERS = (PythonArray, bytearray, bytes, mmap.mmap)  # of native numbers, whatever they hold
 # Some of these have a buffer, but none is another library's array.
 _OTHERS = (
     *(np.ndarray, np.generic, int, float, complex, str, tuple, list, dict, type, type(None)),
@@ -103,6 +106,8 @@ def adopt(value: Any, lasting: bool = False) -> Any:
 def adopter(value: object, lasting: bool) -> Callable[[Any], Any]:
     """`adopt` for values of this one's type, at each launch. What is unusable gives None."""
     quick = tensors.quick_way(value) if tensors.is_tensor(value) and not lasting else None
+    if type(value) in _PLAIN_BUFFERS:
+        quick = _of_plain_buffer
 
     def attempt(value: Any) -> Any:
         if quick and (array := quick(value)) is not None:
@@ -113,6 +118,13 @@ def adopter(value: object, lasting: bool) -> Callable[[Any], Any]:
             return None
 
     return attempt
+
+
+def _of_plain_buffer(value: Any) -> AnyArray | None:
+    try:
+        return np.asarray(memoryview(value))
+    except ValueError:
+        return None
 
 
 def conversion(value: object, name: str) -> str:
