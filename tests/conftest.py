@@ -1,6 +1,7 @@
 import itertools
 import os
 import subprocess
+import threading
 import zlib
 
 import pytest
@@ -90,8 +91,9 @@ def on_nvidia(configure, monkeypatch, request, tmp_path):
 
     def compile_for_both(kernel, facts, info):
         image = compile_kernel(kernel, facts, info)
-        (tmp_path / "kernel.ptx").write_bytes(image.code)
-        command = [need(build.ptxas), "-O0", f"-arch={info.isa}", "kernel.ptx"]
+        name = f"kernel-{threading.get_ident()}.ptx"
+        (tmp_path / name).write_bytes(image.code)
+        command = [need(build.ptxas), "-O0", f"-arch={info.isa}", name]
         subprocess.run(command, cwd=tmp_path, check=True)
         try:
             amdgpu.compile_kernel(kernel, facts, amd_gpu(next(targets)))
