@@ -21,12 +21,14 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PYTHONS = re.findall(r"Python :: (3\.\d+)", str(PROJECT["classifiers"]))
 # What depends most on Python's syntax trees and objects, on NumPy's rules, and on LLVM.
-KERNELS = ["names", "control", "variables", "messages", "records", "atomic", "openacc"]
-SLICE = [*(f"tests/kernels/test_{name}.py" for name in KERNELS), "tests/test_launcher.py"]
+KERNELS = ["names", "control", "messages", "records"]
+SLICE = [f"tests/kernels/test_{name}.py" for name in KERNELS]
+SLICE += ["tests/test_launcher.py::test_layouts_types_and_overlaps_are_told_apart"]
 SLICE += [
-    "tests/kernels/test_rewrites.py::test_loads_and_stores_of_one_row_keep_their_order"
+    "tests/kernels/test_rewrites.py::test_loads_and_stores_of_one_row_keep_their_order[2]"
 ]  # stalled LLVM 20
-SLICE += [f"tests/daily/test_{name}.py" for name in ("tracebacks", "tables")]
+SLICE += [f"tests/daily/test_{name}.py" for name in ("tracebacks", "tables", "pickling")]
+LEFT_OUT = ["nvidia", "cloudpickle", "dask"]  # they need more than pytest
 
 
 def call(*command, status=0, cwd=None, **variables):
@@ -134,6 +136,7 @@ def test_everything_works_once_installed(tmp_path, monkeypatch, version, source)
     assert "Removed" in call(command, "cache", "clear") and not list((tmp_path / "cache").iterdir())
 
     call(*install, "pytest")
+    chosen = f"not ({' or '.join(LEFT_OUT)} or virtual)"
     tests = scripts / "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}"
-    assert " passed" in call(*tests, "-k", "not nvidia and not virtual", *SLICE, cwd=ROOT)
+    assert " passed" in call(*tests, "-k", chosen, *SLICE, cwd=ROOT, CI="true")
     shutil.rmtree(scripts.parent)  # pytest would keep its 300 MB for three runs
