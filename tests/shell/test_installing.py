@@ -24,9 +24,8 @@ PYTHONS = re.findall(r"Python :: (3\.\d+)", str(PROJECT["classifiers"]))
 KERNELS = ["names", "control", "messages", "records"]
 SLICE = [f"tests/kernels/test_{name}.py" for name in KERNELS]
 SLICE += ["tests/test_launcher.py::test_layouts_types_and_overlaps_are_told_apart"]
-SLICE += [
-    "tests/kernels/test_rewrites.py::test_loads_and_stores_of_one_row_keep_their_order[2]"
-]  # stalled LLVM 20
+# LLVM 20's full optimiser stalls on this one.
+SLICE += ["tests/kernels/test_rewrites.py::test_loads_and_stores_of_one_row_keep_their_order[2]"]
 SLICE += [f"tests/daily/test_{name}.py" for name in ("tracebacks", "tables", "pickling")]
 LEFT_OUT = ["nvidia", "cloudpickle", "dask"]  # they need more than pytest
 
