@@ -22,7 +22,7 @@ RUN_ELSEWHERE = {
     "images.md": "tests/runtime/test_image_launch.py",
     "tracing.md": "tests/trace/test_command.py",
 }
-_LIBRARIES = {"dask", "jax", "mpi4py", "numba", "pandas", "torch"}
+_LIBRARIES = {"cloudpickle", "dask", "jax", "mpi4py", "numba", "pandas", "torch"}
 _FILE = re.compile(r"# (\w+\.py)\n")
 
 

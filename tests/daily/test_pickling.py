@@ -133,8 +133,7 @@ def test_multiprocessing_after_the_parent_has_launched(tmp_path):
         assert total(big) == 2 << 20
         for method in "fork", "spawn", "forkserver":
             with multiprocessing.get_context(method).Pool(1) as pool:
-                for SCALE in 3.0, 2.0:
-                    assert pool.map(total, [big, big[:4]]) == [SCALE * len(big), SCALE * 4], method
+                assert pool.map(total, [big, big[:4]]) == [SCALE * len(big), SCALE * 4], method
                 assert pool.apply(closure(7, big[:1]), [np.zeros(1)]) == 7
                 assert pool.apply(Model(3).apply, [np.array([4.0])]) == [24]
                 try:
@@ -144,6 +143,39 @@ def test_multiprocessing_after_the_parent_has_launched(tmp_path):
                 else:
                     raise AssertionError
     """)  # fmt: skip
+
+
+def test_a_process_with_the_same_script_uses_its_own_function_and_globals(tmp_path):
+    run(tmp_path, textwrap.dedent("""
+        import multiprocessing, pickle, threading
+        from offloom import jit
+        SCALE, LOCK, BIG = 1, threading.Lock(), bytes(1 << 20)
+
+        def start(scale):
+            global SCALE
+            SCALE = scale
+
+        @jit
+        def scaled(x):
+            return SCALE * x + BIG[0]
+
+        @jit
+        def locked(x):
+            with LOCK:
+                return SCALE * x
+
+        if __name__ == "__main__":
+            @jit
+            def guarded(x):
+                return SCALE * x
+
+            for function in scaled, locked, guarded:
+                assert pickle.loads(pickle.dumps(function)) is function
+            for method, expected in ("fork", [7, 7, 7]), ("spawn", [7, 7, 1]):  # spawn's worker lacks `guarded`
+                with multiprocessing.get_context(method).Pool(1, start, [7]) as pool:
+                    assert [pool.apply(f, [1]) for f in (scaled, locked, guarded)] == expected, method
+            assert len(multiprocessing.reduction.ForkingPickler.dumps(scaled)) < 100
+    """))  # fmt: skip
 
 
 def test_a_dask_cluster(tmp_path):
@@ -177,7 +209,7 @@ def test_a_stored_pickle_still_loads(on_host):
 
 
 def test_a_later_format_is_refused():
-    load, (version, cls), _ = sender.closure(1, None).__reduce__()
+    load, (version, cls, _), _ = sender.closure(1, None).__reduce__()
     with pytest.raises(pickle.UnpicklingError, match="format 2.*Upgrade offloom"):
         load(version + 1, cls)
 

@@ -106,18 +106,15 @@ class JitFunction(Compiled, Generic[P, R]):
 
     @entry
     def __reduce__(self) -> str | tuple[Any, ...]:
-        from offloom.api import packing, unpacking
+        from offloom.api import packing
 
-        if packing.is_importable(self):
-            return self.__qualname__
-        if not self._listing.lines:
-            self._source()  # which says why
-        return unpacking.blank, (unpacking.VERSION, type(self)), packing.Packer().pack(self)
+        return packing.reduce(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from offloom.api import unpacking
 
-        unpacking.fill(self, state)
+        if not vars(self):  # else it is this process's own
+            unpacking.fill(self, state)
 
     def __copy__(self) -> Self:
         return self  # as for any function

@@ -6,18 +6,22 @@ import dis
 import functools
 import importlib.util
 import marshal
+import pickle
 import re
 import sys
+import threading
 from collections.abc import Hashable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from offloom.api import unpacking
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend import listings, liveness, source
 from offloom.frontend.listings import Listing
 from offloom.frontend.markers import Compiled
 from offloom.frontend.scope import FunctionScope
 from offloom.frontend.survey import COUNTED_CLAUSES
+from offloom.location import callers_frame
 
 Packed = tuple[Any, ...]  # a tag, and what `unpacking` needs for it
 
@@ -46,9 +50,44 @@ def is_importable(thing: Any) -> bool:
     )()
     if any(f"{name}.".startswith(f"{each}.") for each in by_value):
         return False
-    for part in () if is_module else thing.__qualname__.split("."):
-        found = getattr(found, part, None)
-    return found is thing
+    return (found if is_module else unpacking.named(found, thing.__qualname__)) is thing
+
+
+def reduce(function: Any) -> str | tuple[Any, ...]:
+    """Each pickler has its habit for what `__main__` defines, on which programs rely. This keeps to it."""
+    name: str = function.__qualname__
+    if is_importable(function):
+        return name
+    main, pickler = sys.modules.get("__main__"), str(callers_frame().f_globals.get("__name__"))
+    has_name, is_cloud = unpacking.named(main, name) is function, "cloudpickle" in pickler
+    found = _reading(function._listing).source
+    if not found and not has_name:
+        function._source()  # which says why
+    # Its workers have this script's top level. Forked ones may share large globals, which must not be copied.
+    is_known = pickler == "multiprocessing.reduction" and hasattr(main, "__file__")
+    if not found or (has_name and is_known and not found.definition.col_offset):
+        return name
+    state = Packer().pack(function)
+    if has_name and not _can_send(state, sys.modules[pickler] if is_cloud else pickle):
+        return name
+    own = (name, listings.fingerprint(function._listing.code)) if has_name and not is_cloud else None
+    return unpacking.blank, (unpacking.VERSION, type(function), own), state
+
+
+_trying = threading.local()
+
+
+def _can_send(state: object, pickler: Any) -> bool:
+    if vars(_trying):  # the state leads back to a function
+        return True
+    _trying.now = True
+    try:
+        pickler.dumps(state, protocol=5, buffer_callback=lambda buffer: False)  # which copies no array
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError):
+        return False
+    finally:
+        del _trying.now
+    return True
 
 
 class _Reading(NamedTuple):

@@ -13,6 +13,7 @@ import importlib.util
 import linecache
 import marshal
 import pickle
+import sys
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -30,9 +31,19 @@ _CONTAINERS: dict[str, Callable[[list[Any]], object]] = {
 }
 
 
-def blank(version: int, cls: type) -> object:
-    """It exists before its state is loaded, as that may lead back to it."""
+def named(module: object, qualified_name: str) -> Any:
+    return functools.reduce(lambda found, part: getattr(found, part, None), qualified_name.split("."), module)
+
+
+def blank(version: int, cls: type, own: tuple[str, str] | None = None) -> object:
+    """It exists before its state is loaded, as that may lead back to it.
+
+    `own` is a name and a fingerprint. If `__main__` has that very function, it is used, with its globals.
+    """
     _check(version)
+    found = own and named(sys.modules.get("__main__"), own[0])
+    if own and type(found) is cls and listings.fingerprint(vars(found)["_listing"].code) == own[1]:
+        return found
     return object.__new__(cls)
 
 
