@@ -10,7 +10,7 @@ from offloom.api import addresses, checking
 from offloom.api.addresses import Address
 from offloom.api.standard import in_regions_too, routines
 from offloom.errors import MappingError
-from offloom.frontend import tensors
+from offloom.frontend.inputs import tensors
 from offloom.location import callers_line
 from offloom.runtime import acc_devices, devices, memory
 from offloom.runtime.devices import Device

@@ -9,8 +9,8 @@ from offloom.api.arrays import adopted, named_arrays, view_of
 from offloom.api.device_array import Borrowed, DeviceArray, await_borrowers
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
-from offloom.frontend import foreign, tensors
-from offloom.frontend.captures import AnyArray
+from offloom.frontend.inputs import foreign, tensors
+from offloom.frontend.inputs.captures import AnyArray
 from offloom.location import Location, callers_line
 from offloom.runtime import ordering
 from offloom.runtime.devices import Device

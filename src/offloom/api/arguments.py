@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from offloom.api.device_array import DeviceArray
-from offloom.frontend.foreign import conversion
+from offloom.frontend.inputs.foreign import conversion
 from offloom.plugins.signatures import Parameter, ParameterKind
 
 _ADDRESS_NBYTES = 8

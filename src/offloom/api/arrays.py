@@ -10,8 +10,8 @@ import numpy as np
 from offloom.api import checking
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
-from offloom.frontend import foreign
-from offloom.frontend.captures import AnyArray
+from offloom.frontend.inputs import foreign
+from offloom.frontend.inputs.captures import AnyArray
 from offloom.frontend.markers import DeviceMemory, Unusable
 from offloom.location import Location, callers_line
 from offloom.runtime.present import Item

@@ -12,10 +12,10 @@ from offloom.api.arrays import named_arrays
 from offloom.api.device_array import await_borrowers, check_pointer, on_device, take_back
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
 from offloom.errors import DirectiveError
-from offloom.frontend import tensors
+from offloom.frontend.inputs import tensors
 from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.outline import KEY
-from offloom.frontend.source import mangled
+from offloom.frontend.reading.source import mangled
 from offloom.location import Location, callers_frame
 from offloom.runtime import devices, ordering
 from offloom.runtime.devices import Device

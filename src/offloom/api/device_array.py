@@ -11,9 +11,9 @@ from offloom.api import checking
 from offloom.api.arrays import adopted, named_arrays, view_of
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
-from offloom.frontend import dlpack
-from offloom.frontend.captures import AnyArray
-from offloom.frontend.foreign import Alias, GpuArray, alias_of, way_to_host
+from offloom.frontend.inputs import dlpack
+from offloom.frontend.inputs.captures import AnyArray
+from offloom.frontend.inputs.foreign import Alias, GpuArray, alias_of, way_to_host
 from offloom.frontend.markers import DeviceMemory
 from offloom.location import Location, callers_line
 from offloom.runtime import devices, memory, ordering, tasks

@@ -8,7 +8,7 @@ from offloom.api.runner import Runner
 from offloom.codegen import amdgpu, explanation, native, nvptx
 from offloom.codegen.abi import Facts, Layout
 from offloom.codegen.processor import host_processor
-from offloom.frontend.values import Composite
+from offloom.frontend.building.values import Composite
 from offloom.ir import nodes as ir
 from offloom.location import printable
 from offloom.plugins.base import DeviceInfo

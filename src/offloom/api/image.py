@@ -12,7 +12,7 @@ from offloom.api.arrays import adopted, named_arrays
 from offloom.api.device_array import Borrowed, DeviceArray, await_borrowers
 from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
-from offloom.frontend import foreign, tensors
+from offloom.frontend.inputs import foreign, tensors
 from offloom.location import Location, callers_line, printable
 from offloom.plugins.signatures import Parameter, Signature
 from offloom.runtime import devices, images, ordering, tasks, watching

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 
 from offloom.api import checking
 from offloom.api.runner import Runner
-from offloom.frontend import listings, outline, source
+from offloom.frontend import outline
 from offloom.frontend.kernel import Options
 from offloom.frontend.markers import Compiled
-from offloom.frontend.region import Region
+from offloom.frontend.reading import listings, source
+from offloom.frontend.regions.region import Region
 from offloom.tracebacks import entry
 
 P = ParamSpec("P")

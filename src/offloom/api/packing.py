@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 from offloom.api import unpacking
 from offloom.errors import CompileError, DirectiveError
-from offloom.frontend import listings, liveness, source
-from offloom.frontend.listings import Listing
 from offloom.frontend.markers import Compiled
-from offloom.frontend.scope import FunctionScope
-from offloom.frontend.survey import COUNTED_CLAUSES
+from offloom.frontend.reading import listings, liveness, source
+from offloom.frontend.reading.listings import Listing
+from offloom.frontend.reading.scope import FunctionScope
+from offloom.frontend.regions.survey import COUNTED_CLAUSES
 from offloom.location import callers_frame
 
 Packed = tuple[Any, ...]  # a tag, and what `unpacking` needs for it

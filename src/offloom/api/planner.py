@@ -17,8 +17,8 @@ from offloom.codegen.workers import MAX_WORKERS
 from offloom.codegen.workload import Workload
 from offloom.errors import CompileError, LaunchError
 from offloom.frontend.kernel import Translation
-from offloom.frontend.parallel import ANY_LANES
-from offloom.frontend.region import Region
+from offloom.frontend.parallelism.parallel import ANY_LANES
+from offloom.frontend.regions.region import Region
 from offloom.ir import nodes as ir
 from offloom.plugins.base import Backend, Function
 from offloom.runtime import acc_devices, devices, geometry, mailbox

@@ -15,10 +15,10 @@ from offloom.api.planner import Launch, Plan, Planner, record
 from offloom.api.transcript import Failure, Transcript, error_at
 from offloom.codegen.abi import Report
 from offloom.codegen.workers import pool
-from offloom.frontend.captures import AnyArray, numpy_type
+from offloom.frontend.inputs.captures import AnyArray, numpy_type
 from offloom.frontend.kernel import Translation
 from offloom.frontend.outline import UNASSIGNED
-from offloom.frontend.region import Region
+from offloom.frontend.regions.region import Region
 from offloom.ir import nodes as ir
 from offloom.runtime import devices, watching
 from offloom.runtime.events import recordings

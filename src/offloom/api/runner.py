@@ -14,11 +14,11 @@ from offloom.api.planner import Launch
 from offloom.api.program import Call, Program
 from offloom.directives.model import Level
 from offloom.errors import CompileError, MappingError
-from offloom.frontend.captures import AnyArray
-from offloom.frontend.foreign import Alias, GpuArray, adopter
+from offloom.frontend.inputs.captures import AnyArray
+from offloom.frontend.inputs.foreign import Alias, GpuArray, adopter
 from offloom.frontend.kernel import Options, translate
-from offloom.frontend.parallel import ANY_LANES
-from offloom.frontend.region import Region
+from offloom.frontend.parallelism.parallel import ANY_LANES
+from offloom.frontend.regions.region import Region
 from offloom.runtime import controls, devices, stamps
 from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings

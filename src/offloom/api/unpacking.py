@@ -18,9 +18,9 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from offloom.frontend import listings, source
 from offloom.frontend.kernel import Options
-from offloom.frontend.listings import Excerpt
+from offloom.frontend.reading import listings, source
+from offloom.frontend.reading.listings import Excerpt
 
 VERSION = 1
 _CONTAINERS: dict[str, Callable[[list[Any]], object]] = {

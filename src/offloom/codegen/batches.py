@@ -6,7 +6,7 @@ from offloom.codegen import abi
 from offloom.codegen.abi import Facts
 from offloom.codegen.numbering import Numbering
 from offloom.codegen.strides import Access, Strides
-from offloom.frontend.parallel import ANY_LANES
+from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.ir import nodes as ir
 
 MAX_SIZE = 4

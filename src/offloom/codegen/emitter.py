@@ -8,7 +8,7 @@ from typing import NamedTuple
 from offloom.codegen import abi, operations
 from offloom.codegen.abi import Facts, Header, Layout, Report
 from offloom.codegen.llvm import I1, I8, I64, Function, Reg, Slot, constant, i64, memory_type, register_type
-from offloom.frontend.builder import template
+from offloom.frontend.building.builder import template
 from offloom.ir import nodes as ir
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from offloom.codegen.abi import Facts
 from offloom.codegen.dependence import Dependence, accumulation
 from offloom.codegen.strides import Strides
-from offloom.frontend.parallel import ANY_LANES
+from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 

@@ -13,7 +13,7 @@ from offloom.codegen.emitter import Landing
 from offloom.codegen.llvm import I1, I32, I64, Reg, Slot, constant, i64, register_type, sequence
 from offloom.codegen.strides import Strides
 from offloom.codegen.teams import TeamEmitter
-from offloom.frontend.joins import is_cheap
+from offloom.frontend.building.joins import is_cheap
 from offloom.ir import nodes as ir
 
 _FEW_RESULTS = 3

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from offloom.codegen.numbering import Numbering
-from offloom.frontend.arithmetic import MIRRORED
+from offloom.frontend.sequential.arithmetic import MIRRORED
 from offloom.ir import nodes as ir
 
 # From the arrays' shapes and the scalars to: `Facts.proven`; the trip count of the loop that teams

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from offloom.codegen import operations
 from offloom.codegen.emitter import Emitter
 from offloom.codegen.llvm import I1, I8, I32, I64, Reg, Slot, constant, i32, i64, register_type
-from offloom.frontend.builder import template
+from offloom.frontend.building.builder import template
 from offloom.ir import nodes as ir
 
 

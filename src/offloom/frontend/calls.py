@@ -12,18 +12,20 @@ from typing import Any
 import numpy as np
 
 from offloom.errors import CompileError
-from offloom.frontend import library, listings, liveness, queries, source
-from offloom.frontend.builder import const
-from offloom.frontend.captures import Captures, conversion_hint, scalar_type
-from offloom.frontend.constructs import Constructs
-from offloom.frontend.expressions import SCALAR_METHODS, Frame, is_tuple
-from offloom.frontend.joins import RESULT
+from offloom.frontend.building.builder import const
+from offloom.frontend.building.joins import RESULT
+from offloom.frontend.building.values import NONE, Bound, Environment, Host, Method, View, describe
+from offloom.frontend.inputs.captures import Captures, conversion_hint, scalar_type
 from offloom.frontend.markers import QUERIES, Compiled
-from offloom.frontend.places import Place
-from offloom.frontend.region import Region
-from offloom.frontend.scope import FunctionScope
-from offloom.frontend.survey import Survey
-from offloom.frontend.values import NONE, Bound, Environment, Host, Method, View, describe
+from offloom.frontend.parallelism import queries
+from offloom.frontend.parallelism.constructs import Constructs
+from offloom.frontend.parallelism.places import Place
+from offloom.frontend.reading import listings, liveness, source
+from offloom.frontend.reading.scope import FunctionScope
+from offloom.frontend.regions.region import Region
+from offloom.frontend.regions.survey import Survey
+from offloom.frontend.sequential import library
+from offloom.frontend.sequential.expressions import SCALAR_METHODS, Frame, is_tuple
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, Scalar
 
@@ -33,7 +35,7 @@ _FLOAT_WORDS = ("inf", "+inf", "-inf", "infinity", "-infinity", "nan", "Inf", "-
 _FOREIGN = {*sys.stdlib_module_names, "numpy", "scipy", "offloom"}
 
 
-class Translator(Constructs):
+class Calls(Constructs):
     def __init__(
         self, region: Region, frame: Frame, boundscheck: bool, cell_types: dict[Hashable, Scalar]
     ) -> None:

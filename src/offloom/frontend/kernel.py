@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError, DirectiveError
-from offloom.frontend import liveness, reductions, sharing
-from offloom.frontend.builder import Unreachable, const
-from offloom.frontend.captures import Fetch
-from offloom.frontend.constructs import holds_parallel_loop
-from offloom.frontend.expressions import Frame
-from offloom.frontend.joins import leaves
-from offloom.frontend.messages import Messages, Wording
-from offloom.frontend.places import NeedsTeams, Place, Widened
-from offloom.frontend.region import Region
-from offloom.frontend.values import Environment, Number, View
+from offloom.frontend.building.builder import Unreachable, const
+from offloom.frontend.building.joins import leaves
+from offloom.frontend.building.values import Environment, Number, View
+from offloom.frontend.compound.messages import Messages, Wording
+from offloom.frontend.inputs.captures import Fetch
+from offloom.frontend.parallelism import reductions
+from offloom.frontend.parallelism.constructs import holds_parallel_loop
+from offloom.frontend.parallelism.places import NeedsTeams, Place, Widened
+from offloom.frontend.reading import liveness
+from offloom.frontend.regions import sharing
+from offloom.frontend.regions.region import Region
+from offloom.frontend.sequential.expressions import Frame
 from offloom.ir import nodes as ir
 from offloom.ir import teams
 from offloom.ir.prune import prune

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 
 from offloom.directives.model import DataItem
-from offloom.frontend import listings, liveness
 from offloom.frontend.markers import KEY_NAME
-from offloom.frontend.region import Region
-from offloom.frontend.scope import FunctionScope
-from offloom.frontend.source import Source
-from offloom.frontend.survey import Survey
+from offloom.frontend.reading import listings, liveness
+from offloom.frontend.reading.scope import FunctionScope
+from offloom.frontend.reading.source import Source
+from offloom.frontend.regions.region import Region
+from offloom.frontend.regions.survey import Survey
 from offloom.tracebacks import trim_launch
 
 UNASSIGNED = object()  # the value of an output that no iteration assigned

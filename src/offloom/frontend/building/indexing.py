@@ -1,0 +1,103 @@
+"""Elements and views of arrays."""
+
+from typing import NamedTuple
+
+from offloom.frontend.building.builder import Builder, Wide, const, template
+from offloom.frontend.building.values import Bound, Composite, Host, Span, View, describe
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_INT
+
+
+class Slice(NamedTuple):
+    start: ir.Value | None
+    stop: ir.Value | None
+    step: ir.Value | None
+
+
+_WHOLE = Slice(None, None, None)
+
+
+def integer(b: Builder, value: Bound, role: str) -> ir.Value:
+    if isinstance(value, Wide):
+        b.refuse(f"{role} must fit in 64 bits.")
+    if isinstance(value, View) and not value.spans:
+        value = load(b, value)
+    if not isinstance(value, ir.Value) or not value.type.is_integer:
+        hint = " Convert it with int()." if isinstance(value, ir.Value) else ""
+        b.refuse(f"{role} must be an integer, and this is {describe(value)}.{hint}")
+    return b.cast(value, PY_INT)
+
+
+def position(b: Builder, index: Bound, length: ir.Value, what: str) -> ir.Value:
+    raw = integer(b, index, "an index")
+    wraps = (index.array.element if isinstance(index, View) else getattr(index, "type", PY_INT)).kind == "i"
+    site = b.site(IndexError, f"index {{0}} is out of bounds for {template(what)} with size {{1}}")
+    return b.add(ir.Index(PY_INT, raw, length, wraps, site if b.boundscheck else None))
+
+
+def subscript(b: Builder, view: View, keys: list[Bound | Slice], name: str) -> View:
+    dots = [k for k, key in enumerate(keys) if isinstance(key, Host) and key.value is Ellipsis]
+    at = dots[0] if dots else len(keys)
+    missing = len(view.spans) - len(keys) + len(dots[:1])
+    if missing < 0:
+        b.refuse(f"too many indices for '{name}', which is {len(view.spans)}-D.")
+    fixed, spans = list(view.fixed), []
+    for k, (span, key) in enumerate(
+        zip(view.spans, [*keys[:at], *[_WHOLE] * missing, *keys[at + 1 :]], strict=True)
+    ):
+        if isinstance(key, Slice):
+            spans.append(span if key == _WHOLE else _slice(b, span, key))
+        else:
+            fixed.append(
+                (span.axis, _in_array(b, span, position(b, key, span.length, f"axis {k} of '{name}'")))
+            )
+    return View(view.array, tuple(sorted(fixed, key=lambda pair: pair[0])), tuple(spans))
+
+
+def unchecked(b: Builder, view: View, indices: list[ir.Value]) -> View:
+    """An element, by indices that are certainly in range."""
+    picked = ((span.axis, _in_array(b, span, index)) for span, index in zip(view.spans, indices, strict=True))
+    return View(view.array, tuple(sorted((*view.fixed, *picked), key=lambda pair: pair[0])), ())
+
+
+def _in_array(b: Builder, span: Span, index: ir.Value) -> ir.Value:
+    if span.start is None or span.step is None:
+        return index
+    return b.op("add", PY_INT, span.start, b.op("mul", PY_INT, index, span.step))
+
+
+def _slice(b: Builder, span: Span, key: Slice) -> Span:
+    """As `slice.indices` does it."""
+    step = key.step or const(1)
+    b.check(b.test("ne", step, 0), ValueError, "slice step cannot be zero")
+    forward, last = b.test("gt", step, 0), b.op("sub", PY_INT, span.length, const(1))
+    least, greatest = b.select(forward, const(0), const(-1)), b.select(forward, span.length, last)
+
+    def clip(bound: ir.Value) -> ir.Value:
+        wrapped = b.select(b.test("lt", bound, 0), b.op("add", PY_INT, bound, span.length), bound)
+        return b.op("min", PY_INT, b.op("max", PY_INT, wrapped, least), greatest)
+
+    start = clip(key.start) if key.start else b.select(forward, least, greatest)
+    stop = clip(key.stop) if key.stop else b.select(forward, greatest, least)
+    length = b.op("trips", PY_INT, start, stop, step)
+    return Span(
+        span.axis, length, _in_array(b, span, start), b.op("mul", PY_INT, step, span.step or const(1))
+    )
+
+
+def _require_real(b: Builder, view: View) -> None:
+    if isinstance(view.array, Composite):
+        b.refuse(f"a real number is needed here, and this is {describe(view)}.")
+
+
+def load(b: Builder, view: View) -> ir.Value:
+    _require_real(b, view)
+    return b.add(ir.Load(view.array.element, view.array, tuple(index for _, index in view.fixed), b.location))
+
+
+def store(b: Builder, view: View, value: ir.Value) -> None:
+    _require_real(b, view)
+    array = view.array
+    if not array.writeable:
+        b.fail(ValueError, f"cannot write to '{array.name}', which is read-only. Pass a copy of it")
+    b.add(ir.Store(array, tuple(index for _, index in view.fixed), b.cast(value, array.element), b.location))

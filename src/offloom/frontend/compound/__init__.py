@@ -1,0 +1,1 @@
+"""Translates values of several parts, by overriding what is done for real numbers."""

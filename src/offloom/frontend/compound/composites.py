@@ -1,0 +1,233 @@
+"""Arrays of complex numbers and of records, which the IR sees only as their real fields."""
+
+import ast
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from offloom.frontend.building import indexing
+from offloom.frontend.building.builder import const
+from offloom.frontend.building.values import (
+    Bound,
+    Complex,
+    Composite,
+    Host,
+    Number,
+    Span,
+    View,
+    describe,
+    parts,
+)
+from offloom.frontend.compound.complex_numbers import ComplexNumbers
+from offloom.frontend.inputs.captures import new_array, numpy_type
+from offloom.frontend.regions.region import Region
+from offloom.ir import nodes as ir
+
+_PARTS = ("real", "imag")
+
+
+def element_dtype(array: ir.Array) -> np.dtype[Any]:
+    return array.dtype if isinstance(array, Composite) else numpy_type(array.element)
+
+
+def is_record(value: Bound) -> bool:
+    """Whether it is one record, or an array of them."""
+    return isinstance(value, View) and element_dtype(value.array).names is not None
+
+
+def is_complex(view: View) -> bool:
+    return element_dtype(view.array).kind == "c"
+
+
+def complex_array(like: ir.Array) -> Composite:
+    """An array of the kernel's own, whose parts are two arrays like this one."""
+    dtype = np.dtype(f"c{2 * like.element.nbytes}")
+    return Composite(like.name, like.element, like.shape, True, like.space, dtype=dtype)
+
+
+class Composites(ComplexNumbers):
+    def field(self, view: View, name: str) -> View:
+        parent = view.array
+        if not isinstance(parent, Composite):
+            self.refuse(f"'{parent.name}' is not a structured array, so it has no field {name!r}.")
+        if name not in parent.fields:
+            parent.fields[name] = self._new_field(parent, name)
+        array = parent.fields[name]
+        inner = (Span(axis, array.shape[axis]) for axis in range(len(parent.shape), len(array.shape)))
+        return View(array, view.fixed, (*view.spans, *inner))
+
+    def _new_field(self, parent: Composite, name: str) -> ir.Array:
+        if parent.dtype.fields is None:
+            dtype, offset = numpy_type(parent.element), _PARTS.index(name) * parent.element.nbytes
+        elif name in parent.dtype.fields:
+            dtype, offset = parent.dtype.fields[name][:2]
+        else:
+            self.refuse(f"'{parent.name}' has no field {name!r}. It has {', '.join(parent.dtype.fields)}.")
+        block = np.empty((), dtype)  # NumPy turns a sub-array's shape into axes
+        text = f"{parent.name}[{name!r}]" if parent.dtype.names else parent.name
+        array = new_array(text, block.dtype, (*parent.shape, *map(const, block.shape)), parent.writeable)
+        if array is None:
+            self.refuse(f"{text} has the dtype {block.dtype}. A region can use numbers in native byte order.")
+        whole, start, shape, strides = parent.within or ir.Field(parent, 0, (), ())
+        array.within = ir.Field(whole, start + offset, shape + block.shape, strides + block.strides)
+        array.space = parent.space
+        if isinstance(array, Composite):
+            array.has_attributes = parent.has_attributes
+        elif array.space is ir.Space.ARGUMENT:
+            self.captures.fields.append(array)
+        return array
+
+    def real_views(self, view: View) -> list[View]:
+        if is_record(view):
+            self.refuse(f"a number is needed here, and '{view.array.name}' holds records. Name a field.")
+        return [self.field(view, name) for name in _PARTS] if is_complex(view) else [view]
+
+    def read(self, element: View) -> Number:
+        values = [indexing.load(self, view) for view in self.real_views(element)]
+        return Complex(*values) if is_complex(element) else values[0]
+
+    def write(self, element: View, number: Number) -> None:
+        if element.array.space is ir.Space.ARGUMENT:
+            self.captures.assume_writeable_as_now(element.array)
+        views, number = self.real_views(element), self.convert(number, element_dtype(element.array))
+        for view, value in zip(views, parts(number), strict=True):
+            indexing.store(self, view, value)
+
+    def picked(self, view: View) -> Bound:
+        """What indexing gives: a number's value, but a reference to a record or an array."""
+        return view if view.spans or is_record(view) else self.read(view)
+
+    def numeric(self, value: Bound) -> Number:
+        return self.read(value) if isinstance(value, View) and not value.spans else super().numeric(value)
+
+    def element(self, base: View, node: ast.Subscript) -> View:
+        keys = self.keys(node.slice)
+        self.locate(node)
+        names = element_dtype(base.array).names or ()
+        match keys:
+            case [Host(value=str() as name)]:
+                if not names:
+                    self.refuse(
+                        f"'{base.array.name}' is not a structured array, so it has no field {name!r}."
+                    )
+                return self.field(base, name)
+            case [ir.Const(value=int() as k)] if not base.spans and -len(names) <= k < len(names):
+                return self.field(base, names[k])
+        return indexing.subscript(self, base, keys, ast.unparse(node.value))
+
+    def named_part(self, view: View, name: str) -> View | None:
+        """The field or the complex part that an attribute stands for, if any."""
+        if is_complex(view) and name in _PARTS:
+            return self.field(view, name)
+        array = view.array
+        if not isinstance(array, Composite) or name not in (array.dtype.names or ()):
+            return None
+        if hasattr(np.recarray if view.spans else np.record, name):
+            self.refuse(f"'.{name}' is NumPy's own attribute, and not the field. Write [{name!r}].")
+        if not array.has_attributes:
+            self.refuse(f"'{array.name}' is not a recarray, so it has no '.{name}'. Write [{name!r}].")
+        return self.field(view, name)
+
+    def attribute(self, value: Bound, name: str) -> Bound:
+        if isinstance(value, View) and (part := self.named_part(value, name)):
+            return self.picked(part)
+        if isinstance(value, View) and name == "dtype":
+            return Host(element_dtype(value.array), f"{value.array.name}.dtype")
+        if isinstance(value, View) and name == "real" and not is_record(value):
+            return value
+        return super().attribute(value, name)
+
+    # Each thread's or team's copy of a complex array is a copy of each part.
+
+    def make_copies(self, region: Region, per_team: bool, with_reductions: bool = True) -> dict[str, View]:
+        named = self.arrays_in_clauses(region)
+        self.location = region.location
+        for name, view in named.items():
+            if is_record(view):
+                self.refuse(f"'{name}' holds records, and cannot be copied for each thread. Use its fields.")
+            if is_complex(view) and region.construct.reductions.get(name, "add") != "add":
+                self.refuse(f"'{name}' is a complex array, so its reduction must be '+'.")
+        with self._as_parts(named, "real"):
+            copies = super().make_copies(region, per_team, with_reductions)
+        with self._as_parts(named, "imag"):
+            imaginary = super().make_copies(region, per_team, with_reductions)
+        for name, imag in imaginary.items():
+            array = complex_array(imag.array)
+            array.fields = {"real": copies[name].array, "imag": imag.array}
+            for k, part in enumerate(array.fields.values()):
+                part.within = ir.Field(array, k * part.element.nbytes, (), ())
+            copies[name] = dataclasses.replace(imag, array=array)
+        return copies
+
+    def combine_copies(self, region: Region, copies: dict[str, View], per_team: bool) -> None:
+        targets = {name: view for name in copies if isinstance(view := self.frame.variables.get(name), View)}
+        for part in _PARTS:
+            with self._as_parts(targets, part):
+                super().combine_copies(region, self._parts(copies, part), per_team)
+
+    def _parts(self, views: dict[str, View], part: str) -> dict[str, View]:
+        return {
+            name: self._part(view, part) for name, view in views.items() if is_complex(view) or part == "real"
+        }
+
+    def _part(self, view: View, part: str) -> View:
+        return self.field(view, part) if is_complex(view) else view
+
+    @contextlib.contextmanager
+    def _as_parts(self, views: dict[str, View], part: str) -> Iterator[None]:
+        before = self.frame.variables
+        self.frame.variables = {n: v for n, v in before.items() if n not in views} | self._parts(views, part)
+        try:
+            yield
+        finally:
+            self.frame.variables = before
+
+    def destination(self, target: ast.expr) -> View:
+        base = self.expression(target.value) if isinstance(target, ast.Subscript) else None
+        view = (
+            self.element(base, target)
+            if isinstance(base, View) and isinstance(target, ast.Subscript)
+            else None
+        )
+        if view is None or view.spans or isinstance(view.array, Composite):
+            self.refuse(
+                f"'atomic' works on a real number or element, and this is {describe(view or base or ())}. "
+                "It can also add to a complex element, with '+=' or '-='."
+            )
+        if view.array.space is ir.Space.ARGUMENT:
+            self.captures.assume_writeable_as_now(view.array)
+        return view
+
+    def _atomic(self, region: Region) -> None:
+        """Additions commute, so the parts of a complex element need not change together."""
+        match region.body:
+            case [ast.AugAssign(ast.Subscript() as target, ast.Add() | ast.Sub() as op, operand)]:
+                if not self._is_complex_element(target):
+                    return super()._atomic(region)
+            case _:
+                return super()._atomic(region)
+        base = self.expression(target.value)
+        assert isinstance(base, View)
+        element, change = self.element(base, target), self.numeric(self.expression(operand))
+        if not element.array.writeable or element.array.space is ir.Space.PRIVATE:
+            return self.write(element, self.numeric(self.operate(op, self.read(element), change)))
+        if element.array.space is ir.Space.ARGUMENT:
+            self.captures.assume_writeable_as_now(element.array)
+        change = self.as_complex(change, element.array.element)
+        for view, part in zip(self.real_views(element), parts(change), strict=True):
+            amount = part if isinstance(op, ast.Add) else self.unary("neg", part)
+            indices = tuple(index for _, index in view.fixed)
+            ordered = region.construct.arguments.get("ordered") == "True"
+            self.add(ir.Atomic(part.type, view.array, indices, region.location, "add", (amount,), ordered))
+
+    def _is_complex_element(self, target: ast.Subscript) -> bool:
+        before, view = self.frame.variables, None
+        self.frame.variables = dict(before)
+        with self.into([]):
+            base = self.expression(target.value)
+            view = self.element(base, target) if isinstance(base, View) else None
+        self.frame.variables = before
+        return view is not None and is_complex(view) and not view.spans

@@ -1,0 +1,1 @@
+"""What a kernel takes from Python at each launch, other libraries' arrays included."""

@@ -1,0 +1,338 @@
+"""What a kernel takes from Python, and what it assumes of that."""
+
+import cmath
+import enum
+import functools
+import math
+import operator
+from collections.abc import Callable, Collection
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from offloom.frontend.building.builder import Builder, const, python_type
+from offloom.frontend.building.values import Bound, Complex, Composite, Host, Method, Span, View
+from offloom.frontend.inputs import foreign, tensors
+from offloom.frontend.inputs.fetching import AnyArray as AnyArray
+from offloom.frontend.inputs.fetching import Fetch as Fetch
+from offloom.frontend.inputs.fetching import Line
+from offloom.frontend.markers import DeviceMemory, Unusable
+from offloom.frontend.reading import listings
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
+
+_FIXED_MODULES = (math, cmath, np, np.linalg)
+_BY_IDENTITY = (type, ModuleType, BuiltinFunctionType, np.ufunc, enum.Enum, type(None), type(np.clip))
+_BY_VALUE = (str, np.dtype)
+
+_FORESEEN: dict[str, Callable[..., int]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    "cast": int,
+    "min": min,
+    "max": max,
+    **{name: getattr(operator, name) for name in ir.COMPARISONS},
+    "floordiv": lambda x, y: x // (y or 1),
+    "mod": lambda x, y: x % (y or 1),
+    "select": lambda condition, x, y: x if condition else y,
+    "trips": lambda start, stop, step: max(0, -((start - stop) // (step or 1))),
+}
+_LONGEST_EXPRESSION = 2000
+
+
+@functools.cache
+def _wrapping(name: str, type_: Scalar) -> Callable[..., int]:
+    return lambda *args: type_.wrap(_FORESEEN[name](*args))
+
+
+def _snapshot(value: Any) -> Any:
+    try:
+        array = foreign.adopt(value)
+    except Unusable:  # it is refused when it is captured
+        return value
+    return array.copy() if isinstance(array, np.ndarray) else value
+
+
+def scalar_type(dtype: np.dtype[Any]) -> Scalar | None:
+    if not dtype.isnative or dtype.char not in "?bBhHiIlLqQfd":
+        return None
+    return Scalar(dtype.kind, 8 * dtype.itemsize)  # type: ignore[arg-type]
+
+
+def numpy_type(type_: Scalar) -> np.dtype[Any]:
+    return np.dtype(f"{type_.kind}{type_.nbytes}")
+
+
+def part_type(dtype: np.dtype[Any]) -> Scalar | None:
+    """The type of a complex dtype's parts."""
+    return Scalar("f", 4 * dtype.itemsize) if dtype.isnative and dtype.char in "FD" else None
+
+
+def new_array(
+    name: str, dtype: np.dtype[Any], shape: tuple[ir.Value, ...], writeable: bool
+) -> ir.Array | None:
+    if element := scalar_type(dtype):
+        return ir.Array(name, element, shape, writeable)
+    if part_type(dtype) or (dtype.names and not dtype.hasobject):
+        return Composite(name, part_type(dtype) or Scalar("u", 8), shape, writeable, dtype=dtype)
+    return None
+
+
+def array_problem(array: AnyArray, name: str) -> str | None:
+    """Why the array's memory does not mean what a kernel would take it to mean."""
+    if type(array).__setitem__ is not np.ndarray.__setitem__ or type(array).__getitem__ not in (
+        np.ndarray.__getitem__,
+        np.memmap.__getitem__,
+        np.recarray.__getitem__,
+    ):
+        return f"is a {type(array).__name__}, which indexes in its own way. Pass {foreign.conversion(array, name)}"
+    if not array.dtype.isnative and not array.dtype.names:
+        return f"is byte-swapped ({array.dtype.str}). Convert it with .astype('{array.dtype.name}')"
+    if new_array("", array.dtype, (), False) is None:
+        return f"has the dtype {array.dtype}. Use bool, an integer, float32, float64, complex, or records"
+    return None
+
+
+def conversion_hint(value: Bound) -> str:
+    """A sentence to add, where a Python object stands in the place of an array."""
+    fix = foreign.conversion(value.value, value.text) if isinstance(value, Host) else ""
+    return fix and f" Convert it with {fix} before the region."
+
+
+def _part_of(value: object) -> Scalar | None:
+    if isinstance(value, np.generic):
+        return part_type(value.dtype)
+    return PY_FLOAT if isinstance(value, complex) else None
+
+
+class Captures:
+    """Each value is read through a path from the region's inputs, and guarded by what the kernel assumes."""
+
+    def __init__(self, builder: Builder, inputs: list[str]) -> None:
+        self._builder = builder
+        self.arguments = [f"a{k}" for k in range(len(inputs))]
+        self.arrays: dict[ir.Array, str] = {}
+        self.scalars: dict[ir.Param, str] = {}
+        self._lines: list[Line] = []
+        self._constants: dict[str, object] = {}
+        self._seen: dict[str, Bound] = {}
+        self.made: dict[str, ir.Array] = {}
+        self.fields: list[ir.Array] = []  # of the arrays above; the planner works out where they are
+        self.is_deferred = False  # whether Python may go on while the kernel runs
+        self._sources: dict[ir.Array, Host] = {}  # the objects of other libraries that arrays stand for
+        self._samples: dict[ir.Array, AnyArray] = {}
+        self._foreseen: dict[ir.Value, tuple[str, int] | None] = {}
+        self._now: dict[ir.Value, tuple[str, int]] = {}  # each integer parameter's path and present value
+
+    def _name(self, value: object) -> str:
+        known = (name for name, constant in self._constants.items() if constant is value)
+        name = next(known, f"c{len(self._constants)}")
+        self._constants[name] = value
+        return name
+
+    def _guard(self, fails: str, about: str | None = None) -> None:
+        if (line := Line(f"if {fails}: return None", about)) not in self._lines:
+            self._lines.append(line)
+
+    def capture(self, value: Any, text: str, expression: str | None) -> Bound:
+        """`value` as the kernel sees it. With no expression to fetch it again, it is a constant."""
+        if expression is None:
+            return self._constant(value, text)
+        if expression not in self._seen:
+            path = f"v{len(self._lines)}"
+            line = f"{path} = {expression}"
+            is_input = expression in self.arguments
+            self._lines.append(Line(line, path, self.arguments.index(expression)) if is_input else Line(line))
+            self._seen[expression] = self._classify(value, text, path)
+        return self._seen[expression]
+
+    def _constant(self, value: Any, text: str) -> Bound:
+        if isinstance(value, np.generic) and (type_ := scalar_type(value.dtype)):
+            return const(value.item(), type_)
+        if part := _part_of(value):
+            return Complex(const(value.real, part), const(value.imag, part))
+        if isinstance(value, int | float):
+            return self._builder.literal(value)
+        return Host(value, text)
+
+    def _classify(self, value: Any, text: str, path: str) -> Bound:
+        if isinstance(value, FunctionType):
+            differs = "!=" if listings.attached(value.__code__) else "is not"  # each pickle brings a copy
+            self._guard(f"getattr({path}, '__code__', None) {differs} {self._name(value.__code__)}")
+            self._guard(f"type({path}) is not {self._name(FunctionType)}")
+            return Host(value, text, path)
+        if isinstance(value, _BY_IDENTITY) and not isinstance(value, int):
+            self._guard(f"{path} is not {self._name(value)}", path)
+            fixed = isinstance(value, enum.Enum) or value in _FIXED_MODULES or not hasattr(value, "__dict__")
+            return Host(value, text, None if fixed else path)
+        is_leaf = isinstance(value, np.ndarray | np.generic | int | float)
+        self._guard(f"type({path}) is not {self._name(type(value))}", path if is_leaf else None)
+        try:
+            adopted = foreign.adopt(value, self.is_deferred)
+        except Unusable as problem:
+            self._builder.refuse(f"the array '{text}' {problem}.")
+        if adopted is not value:
+            adopt = self._name(foreign.adopter(value, self.is_deferred))
+            view = self.capture(adopted, text, f"{adopt}({path})")
+            assert isinstance(view, View)
+            self._sources[view.array] = Host(value, text, path)
+            return view
+        if isinstance(value, DeviceMemory):
+            self._lines.append(Line(f"{path} = {path}._alias()"))
+            value = value._alias()
+        if isinstance(value, np.ndarray):
+            return self._array(value, text, path)
+        if isinstance(value, _BY_VALUE) or (isinstance(value, int) and python_type(value) is None):
+            self._guard(f"{path} != {self._name(value)}")
+            return self._constant(value, text)
+        if part := _part_of(value):
+            number = Complex(ir.Param(part), ir.Param(part))
+            self.scalars |= {number.real: f"{path}.real", number.imag: f"{path}.imag"}  # type: ignore[dict-item]
+            return number
+        if isinstance(value, np.generic | int | float):
+            return self._scalar(value, text, path)
+        if isinstance(value, tuple):
+            self._guard(f"len({path}) != {len(value)}")
+        return Host(value, text, path)
+
+    def _scalar(self, value: Any, text: str, path: str) -> ir.Param:
+        type_ = scalar_type(value.dtype) if isinstance(value, np.generic) else python_type(value)
+        if type_ is None:
+            self._builder.refuse(f"'{text}' is a {type(value).__name__}. Use a float32 or a float64.")
+        if type_.weak and type_.is_integer:
+            least = type_.limits[0] if type_ == PY_INT else PY_INT.limits[1] + 1
+            self._guard(f"not {least} <= {path} <= {type_.limits[1]}", path)
+        param = ir.Param(type_)
+        if type_.is_integer:
+            self._now[param] = path, int(value)
+        self.scalars[param] = path if type_.weak or type_.is_float else f"int({path})"
+        return param
+
+    def _array(self, value: AnyArray, text: str, path: str) -> View:
+        array = new_array(
+            text, value.dtype, tuple(ir.Param(PY_INT) for _ in value.shape), value.flags.writeable
+        )
+        if (problem := array_problem(value, text)) or array is None:
+            self._builder.refuse(f"the array '{text}' {problem}.")
+        dtype = self._name(value.dtype)
+        self._guard(
+            f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}", path
+        )
+        if isinstance(array, Composite):
+            array.has_attributes = isinstance(value, np.recarray) or value.dtype.type is np.record
+        self._samples[array] = value
+        self.arrays[array] = path
+        self._now |= {n: (f"{path}.shape[{k}]", value.shape[k]) for k, n in enumerate(array.shape)}
+        return View(array, (), tuple(Span(axis, length) for axis, length in enumerate(array.shape)))
+
+    def source_of(self, view: View) -> Host | None:
+        """The object that a whole array stands for, if it is of a class that may have attributes of its own."""
+        source = self._sources.get(view.array)
+        is_whole = view in self._seen.values()
+        return source if source and is_whole and not tensors.is_tensor(source.value) else None
+
+    def hidden(self, name: str, element: Scalar, initial: str = "0") -> ir.Array:
+        """One element of memory that each launch makes afresh, from a Python expression."""
+        if name not in self.made:
+            array = self.made[name] = ir.Array(name, element, (), True)
+            dtype = self._name(numpy_type(element))
+            self.arrays[array] = (
+                f"{self._name(np.zeros)}((), {dtype})"
+                if initial == "0"
+                else f"{self._name(np.array)}({initial}).astype({dtype})"
+            )
+        return self.made[name]
+
+    def snapshot(self, value: Any, expression: str) -> tuple[Any, str]:
+        """An array as the host has it now, whatever the device holds. Other values stay as they are."""
+        return _snapshot(value), f"{self._name(_snapshot)}({expression})"
+
+    def foresee(self, value: ir.Value) -> tuple[str, int] | None:
+        """An expression by which the host can compute an integer, and its value now. Nothing is assumed."""
+        if value not in self._foreseen:
+            self._foreseen[value] = self._foresee(value)
+        return self._foreseen[value]
+
+    def _foresee(self, value: ir.Value) -> tuple[str, int] | None:
+        if isinstance(value, ir.Const):
+            return None if value.type.is_float else (str(int(value.value)), int(value.value))
+        if not isinstance(value, ir.Op) or value.name not in _FORESEEN or value.type.is_float:
+            return self._now.get(value)
+        args = [found for arg in value.args if (found := self.foresee(arg))]
+        if len(args) != len(value.args) or sum(len(text) for text, _ in args) > _LONGEST_EXPRESSION:
+            return None
+        if value.type.is_bool and value.name == "cast":
+            return args[0]
+        operation = _wrapping(value.name, value.type)
+        texts, values = zip(*args, strict=True)
+        return f"{self._name(operation)}({', '.join(texts)})", operation(*values)
+
+    def assume(self, condition: str) -> None:
+        self._guard(f"not ({condition})")
+
+    def may_overlap(self, first: ir.Array, second: ir.Array) -> bool:
+        """Whether two different arguments may share memory. If not, the kernel is only for those that do not."""
+        if first not in self._samples or second not in self._samples:
+            return False
+        if np.may_share_memory(self._samples[first], self._samples[second]):
+            return True
+        self.assume(f"not {self._name(np.may_share_memory)}({self.arrays[first]}, {self.arrays[second]})")
+        return False
+
+    def assume_writeable_as_now(self, array: ir.Array) -> None:
+        array = array.whole
+        self._guard(f"{self.arrays[array]}.flags.writeable is not {array.writeable}", self.arrays[array])
+
+    def getter(self, host: Host, name: str) -> Bound | None:
+        """A property's function. It must run in the kernel, as the host's arrays may be out of date."""
+        found = getattr(type(host.value), name, None)
+        if not (host.path and isinstance(found, property) and isinstance(found.fget, FunctionType)):
+            return None
+        return self.capture(found.fget, f"{host.text}.{name}", f"type({host.path}).{name}.fget")
+
+    def attribute(self, host: Host, name: str) -> Bound:
+        text = f"{host.text}.{name}"
+        try:
+            value = getattr(host.value, name)
+        except AttributeError as error:
+            self._builder.refuse(f"cannot read '{text}': {error}.")
+        if isinstance(value, MethodType) and value.__self__ is host.value and host.path:
+            self._guard(f"getattr({host.path}.{name}, '__self__', None) is not {host.path}")
+            function = self.capture(value.__func__, text, f"{host.path}.{name}.__func__")
+            assert isinstance(function, Host)
+            return Method(function, host)
+        return self.capture(value, text, host.path and f"{host.path}.{name}")
+
+    def item(self, host: Host, key: int | str) -> Bound:
+        text = f"{host.text}[{key!r}]"
+        try:
+            value = host.value[key]
+        except (LookupError, TypeError) as error:
+            self._builder.refuse(f"cannot read {text}: {error!r}.")
+        return self.capture(value, text, host.path and f"{host.path}[{key!r}]")
+
+    def free_variable(self, function: Host, name: str) -> Bound:
+        """A closure variable, global or builtin of a function."""
+        code, path = function.value.__code__, function.path
+        try:
+            if name in code.co_freevars:
+                k = code.co_freevars.index(name)
+                value, source = function.value.__closure__[k].cell_contents, f"__closure__[{k}].cell_contents"
+            elif name in function.value.__globals__:
+                value, source = function.value.__globals__[name], f"__globals__[{name!r}]"
+            else:
+                value = function.value.__builtins__[name]
+                source = f"__globals__.get({name!r}, {self._name(value)})"
+        except (KeyError, ValueError):
+            self._builder.refuse(f"the name '{name}' is not defined.")
+        return self.capture(value, name, path and f"{path}.{source}")
+
+    def fetch(self, arrays: list[ir.Array], written: Collection[ir.Array]) -> Fetch:
+        wholes = {array.whole for array in written}
+        for array, source in self._sources.items():
+            if array in wholes and tensors.is_tensor(source.value):
+                self._lines.append(Line(f"{self._name(tensors.counter())}({source.path})"))
+        self._samples.clear()
+        self._sources.clear()
+        paths = [self.arrays[array] for array in arrays if array in self.arrays]
+        return Fetch(self.arguments, self._lines, self._constants, paths, list(self.scalars.values()))

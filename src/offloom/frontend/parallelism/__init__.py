@@ -1,0 +1,1 @@
+"""Translates constructs: their levels, private and shared memory, reductions and synchronisation."""

@@ -1,0 +1,172 @@
+"""Finds the syntax tree of a live function."""
+
+import ast
+import copy
+import functools
+import inspect
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+
+from offloom.errors import CompileError
+from offloom.frontend.reading import listings
+from offloom.location import Location, printable, shown_name
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_IMPORTED_AT = time.time()
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    file: str
+    lines: list[str]
+    definition: Definition  # the caller's own copy
+    class_name: str | None
+    enclosing: tuple[Definition, ...]  # the functions around it, outermost first
+
+    def location(self, node: ast.stmt | ast.expr) -> Location:
+        text = self.lines[node.lineno - 1]
+        return Location(self.file, node.lineno, text, self.name, self.definition.lineno)
+
+    def mangle(self, name: str) -> str:
+        return _mangle(name, self.class_name)
+
+    def mangle_tree(self, tree: ast.AST) -> None:
+        _mangle_tree(tree, self.class_name)
+
+
+def _mangle(name: str, class_name: str | None) -> str:
+    """The name that Python gives to `__name` inside a class."""
+    prefix = (class_name or "").lstrip("_")
+    return f"_{prefix}{name}" if prefix and name.startswith("__") and not name.endswith("__") else name
+
+
+def _mangle_tree(tree: ast.AST, class_name: str | None) -> None:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = _mangle(node.id, class_name)
+        elif isinstance(node, ast.Attribute):
+            node.attr = _mangle(node.attr, class_name)
+        elif isinstance(node, ast.arg):
+            node.arg = _mangle(node.arg, class_name)
+
+
+def mangled(expression: str, qualified_name: str) -> ast.Expression:
+    """The expression as it reads inside the function of that name."""
+    tree = ast.parse(expression, mode="eval")
+    classes = re.sub(r"[^.]+\.<locals>\.", "", qualified_name).split(".")[:-1]
+    _mangle_tree(tree, classes[-1] if classes else None)
+    return tree
+
+
+def named_in_strings(function: FunctionType) -> dict[str, object]:
+    """Variables of the call that is defining the function, which its strings mention.
+
+    Python keeps no closure for a name that stands only in a directive's text, so this is the one chance.
+    """
+    code, frame = function.__code__, inspect.currentframe()
+    while frame and not any(constant is code for constant in frame.f_code.co_consts):
+        frame = frame.f_back
+    while (
+        frame and not frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_locals is not frame.f_globals
+    ):
+        frame = frame.f_back  # out of a class body
+    if frame is None or frame.f_locals is frame.f_globals:
+        return {}
+    texts = [value for value in (*code.co_consts, *frame.f_locals.values()) if isinstance(value, str)]
+    words = set(re.findall(r"\w+", " ".join(text for text in texts if "(" in text)))
+    return {
+        name: value
+        for name, value in frame.f_locals.items()
+        if name in words and name not in code.co_freevars
+    }
+
+
+def find(listing: listings.Listing) -> Source:
+    code, lines, is_sent = listing
+    if not lines:
+        raise CompileError(
+            f"the source of '{code.co_name}' is not available ({printable(code.co_filename)}). {_remedy(code)}"
+        )
+    text = "".join(lines)
+    candidates = [(node, owner) for node, owner in _definitions(text) if _defines(node, code)]
+    if not candidates or (not is_sent and _is_stale(code, text)):
+        raise CompileError(
+            f"{code.co_filename} has changed since '{code.co_name}' was defined. "
+            "Reload the module, or restart Python."
+        )
+    node, class_name = candidates[-1]  # the innermost
+    around = (
+        outer for outer, _ in _definitions(text) if outer.lineno < node.lineno <= (outer.end_lineno or 0)
+    )
+    return Source(code.co_name, code.co_filename, lines, copy.deepcopy(node), class_name, tuple(around))
+
+
+def _remedy(code: CodeType) -> str:
+    if code.co_filename in ("<string>", "<stdin>"):
+        return (
+            "Define the function in a file or a notebook. Python keeps no text for exec() or piped input, "
+            "nor before 3.13 for 'python -c' or its prompt, where IPython does."
+        )
+    return (
+        "Define the function in a file or a notebook. If it came in a pickle, "
+        "put @jit on it, so that its source comes too."
+    )
+
+
+def code_at(text: str, module: CodeType, name: str, line: int, column: int) -> CodeType:
+    """The code of one definition in the module that the text compiles to."""
+    nodes = [node for node, _ in _definitions(text) if node.col_offset == column]
+    codes = (
+        code for code in listings.codes_in(module) if (code.co_name, code.co_firstlineno) == (name, line)
+    )
+    return next(code for code in codes if any(_defines(node, code) for node in nodes))
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> list[tuple[Definition, str | None]]:
+    def search(parent: ast.AST, owner: str | None) -> Iterator[tuple[Definition, str | None]]:
+        for node in ast.iter_child_nodes(parent):
+            if isinstance(node, Definition):
+                yield node, owner
+            if "lambda" in text or not isinstance(node, ast.expr):
+                yield from search(node, node.name if isinstance(node, ast.ClassDef) else owner)
+
+    try:
+        return list(search(ast.parse(text), None))
+    except SyntaxError:
+        return []
+
+
+def _defines(node: Definition, code: CodeType) -> bool:
+    if not isinstance(node, ast.Lambda):
+        first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
+    if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
+        return False
+    # One line can hold several lambdas.
+    start = (node.body.lineno, node.body.col_offset)
+    end = (node.body.end_lineno or 0, node.body.end_col_offset or 0)
+    return all(
+        start <= (line, column or 0) and (last_line, last_column) <= end
+        for line, last_line, column, last_column in code.co_positions()
+        if line and last_line and last_column
+    )
+
+
+def _is_stale(code: CodeType, text: str) -> bool:
+    """Whether the file was edited while this process ran, so that it no longer gives this code."""
+    if shown_name(code.co_filename) != code.co_filename:
+        return False  # a cell, which a debugger may have written out
+    try:
+        if os.stat(code.co_filename).st_mtime < _IMPORTED_AT:
+            return False
+    except OSError:
+        return False
+    if "@pytest_ar" in code.co_names:
+        return False  # pytest has rewritten its asserts, so it cannot be compared
+    return not listings.gives(text, code)

@@ -1,0 +1,114 @@
+"""Rewrites OpenACC's `kernels` as a sequence of ordinary regions."""
+
+import ast
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+from offloom.directives.model import Construct, DataItem, Kind, Level
+from offloom.directives.scanner import split
+from offloom.frontend.markers import KEY_NAME
+from offloom.frontend.reading import liveness
+from offloom.frontend.regions import region
+
+Lookup = Callable[[ast.stmt], Construct | None]
+
+
+def expand(node: ast.With, kernels: Construct, lookup: Lookup) -> tuple[ast.stmt, dict[ast.stmt, Construct]]:
+    """Gives what to put in the node's place, and the constructs of the regions in that."""
+    parts: dict[ast.stmt, Construct] = {}
+    first_lines: list[str] = []
+    if not kernels.is_loop:
+        kernels = _steadied(kernels, node, first_lines)
+
+    def add(body: list[ast.stmt], loop: Construct | None, like: ast.stmt) -> None:
+        construct = copy.deepcopy(loop or Construct("", Kind.COMPUTE, is_openacc=True))
+        construct.name, construct.kind, construct.offloaded = "kernels", Kind.COMPUTE, True
+        construct.data, construct.device_pointers = kernels.data, kernels.device_pointers
+        construct.nowait, construct.default_map = kernels.nowait, kernels.default_map | {"scalar": "tofrom"}
+        construct.arguments = kernels.arguments | construct.arguments
+        construct.unproven = construct.is_loop and construct.form != "independent"
+        if construct.is_loop and construct.form != "seq":
+            construct.opens = Level.TEAM
+        parts[ast.copy_location(ast.With(node.items, body), like)] = construct
+
+    def loop_of(statement: ast.stmt) -> Construct | None:
+        if isinstance(statement, ast.For):
+            has_directive = any(lookup(inner) for inner in ast.walk(statement) if isinstance(inner, ast.stmt))
+            can_share = region.is_canonical(statement) and not any(region.jumps(statement.body, ast.Break))
+            plain = Construct("loop", Kind.COMPUTE, is_openacc=True, is_loop=True, automatic=True)
+            return plain if can_share and not has_directive else None
+        found = lookup(statement)
+        return found if found and found.name == "loop" and found.is_openacc and found.form != "seq" else None
+
+    if kernels.is_loop:
+        add(node.body, kernels, node)
+    else:
+        for is_loop, group in itertools.groupby(region.statements(node.body), lambda s: bool(loop_of(s))):
+            statements = list(group)
+            for statement in statements if is_loop else ():
+                add(
+                    statement.body if isinstance(statement, ast.With) else [statement],
+                    loop_of(statement),
+                    statement,
+                )
+            if not is_loop:
+                add(statements, None, statements[0])
+    if not parts:
+        add(node.body, None, node)
+    whole = next(iter(parts))
+    if len(parts) > 1:  # they name the same data again, and find it present
+        whole = ast.copy_location(ast.With(_data_directive(node, kernels), list(parts)), node)
+    if first_lines:
+        before = ast.parse("\n".join(first_lines))
+        for inner in ast.walk(before):
+            ast.copy_location(inner, node.items[0].context_expr)
+        whole = ast.copy_location(ast.If(ast.Constant(True), [*before.body, whole], []), node)
+    return whole, parts
+
+
+def _steadied(kernels: Construct, node: ast.With, lines: list[str]) -> Construct:
+    """Each part evaluates the clauses. What could change meanwhile goes into variables, by adding to `lines`."""
+    assigned = liveness.assigned(node.body)
+
+    def steady(text: str) -> str | None:
+        tree = ast.parse(text)
+        if not (liveness.read([tree]) & assigned or any(isinstance(n, ast.Call) for n in ast.walk(tree))):
+            return None
+        name = f"_clause_{node.lineno}_{len(lines)}"
+        lines.append(f"{name} = {text}")
+        return name
+
+    arguments = {key: steady(text) or text for key, text in kernels.arguments.items() if key != "waits"}
+    if "waits" in kernels.arguments:
+        queues = split(kernels.arguments["waits"][1:-1], ",")
+        arguments["waits"] = f"({''.join(f'{steady(queue) or queue},' for queue in queues if queue)})"
+    data = []
+    for item in kernels.data:
+        if item.section and (key := steady(f"{KEY_NAME}[{item.section}][0]")):
+            data.append(dataclasses.replace(item, text=f"{item.variable}[{key}]", section=key))
+        elif item.text not in assigned:  # a scalar is copied with no clause, and may have no value yet
+            data.append(item)
+    return dataclasses.replace(kernels, arguments=arguments, data=data)
+
+
+def _clause(item: DataItem) -> str:
+    if item.present or item.no_create:
+        return "present" if item.present else "no_create"
+    return (("create", "copyout"), ("copyin", "copy"))[item.to_device][item.from_device]
+
+
+def _data_directive(node: ast.With, kernels: Construct) -> list[ast.withitem]:
+    """What keeps the construct's data on the device from one of its regions to the next."""
+    call, arguments = node.items[0].context_expr, kernels.arguments
+    assert isinstance(call, ast.Call)
+    words = ["data", *(f"{_clause(item)}({item.text})" for item in kernels.data)]
+    words += [] if kernels.data else ["default(none)"]
+    words += [f"if({arguments['if_target']})"] if "if_target" in arguments else []
+    words += ["async" + (f"({arguments['queue']})" if "queue" in arguments else "")] if kernels.nowait else []
+    words += (
+        ["wait" + arguments["waits"].replace(",)", ")").replace("()", "")] if "waits" in arguments else []
+    )
+    directive = ast.Call(call.func, [ast.Constant(" ".join(words))], [])
+    return [ast.withitem(ast.fix_missing_locations(ast.copy_location(directive, call)))]

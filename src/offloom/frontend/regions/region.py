@@ -1,0 +1,269 @@
+"""A construct with its body, before types are known."""
+
+import ast
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from offloom.directives.model import SYNCHRONISING, Construct, Kind, Level, Sharing
+from offloom.errors import CompileError, DirectiveError
+from offloom.frontend.reading import liveness
+from offloom.frontend.reading.liveness import Liveness, Names
+from offloom.frontend.reading.source import Source
+from offloom.frontend.regions import atomic_forms
+from offloom.location import Location
+
+# Clauses that the kernel evaluates, or the compiler. The host evaluates the others of an outermost construct.
+_NOT_AT_LAUNCH = ("collapse", "chunk", "team_chunk", "simdlen")
+_EMPTY: Names = frozenset()
+
+
+@dataclass(eq=False)
+class Region:
+    construct: Construct
+    source: Source
+    node: ast.With | ast.Expr
+    loops: list[ast.For]  # the ones whose iterations are shared out
+    body: list[ast.stmt]  # of the innermost of those
+    parent: "Region | None" = None
+    nested: dict[ast.stmt, "Region"] = field(default_factory=dict)
+    atomic: atomic_forms.Form | None = None
+    max_lanes: int | None = None  # from `safelen` or `simdlen`, where it is known already
+    bound_before: Names = _EMPTY  # may have a value where it starts
+    per_launch: Names = _EMPTY  # private to a `target`, and so shared by the `teams` that is merged with it
+    inherited: set[str] = field(default_factory=set)  # reductions that only a construct around it names
+    published: Names = _EMPTY  # what must be in shared memory although the body never reads it first
+
+    # What `sharing.classify` decides
+    live_after: Names = _EMPTY
+    inputs: list[str] = field(default_factory=list)  # read from outside
+    carried: list[str] = field(default_factory=list)  # each thread passes these from iteration to iteration
+    assigned_outputs: list[str] = field(default_factory=list)  # rebound to the last value assigned
+    cells: list[str] = field(default_factory=list)  # scalars that threads share through memory
+    hidden_writes: Names = _EMPTY  # assigned here, though other functions can name them
+    module: object = None  # the name of theirs
+
+    @property
+    def location(self) -> Location:
+        return self.source.location(self.node)
+
+    @property
+    def outputs(self) -> list[str]:
+        return [*self.construct.reductions, *self.assigned_outputs]
+
+    @property
+    def is_synchronising(self) -> bool:
+        return self.construct.kind in SYNCHRONISING
+
+    @property
+    def is_bare_fork(self) -> bool:
+        return Level.THREAD in self.construct.opens and not self.construct.is_loop
+
+    def launch_arguments(self) -> dict[str, str]:
+        return {key: text for key, text in self.construct.arguments.items() if key not in _NOT_AT_LAUNCH}
+
+    def reconsider(self) -> None:
+        """Forgets what was worked out, here and in the constructs around it, from fields that have changed."""
+        for region in self, *self.ancestors():
+            for name, member in vars(Region).items():
+                if isinstance(member, functools.cached_property):
+                    vars(region).pop(name, None)
+
+    def descendants(self) -> Iterator["Region"]:
+        for child in self.nested.values():
+            yield child
+            yield from child.descendants()
+
+    def ancestors(self) -> Iterator["Region"]:
+        if self.parent:
+            yield self.parent
+            yield from self.parent.ancestors()
+
+    @functools.cached_property
+    def loop_variables(self) -> Names:
+        return liveness.assigned(loop.target for loop in self.loops)
+
+    @functools.cached_property
+    def privatised(self) -> Names:
+        """The names whose values outside it are untouched by what it assigns."""
+        sharing = self.construct.sharing
+        own = {*sharing[Sharing.PRIVATE], *sharing[Sharing.FIRSTPRIVATE]}
+        return frozenset(own.difference(sharing[Sharing.LASTPRIVATE]))
+
+    @property
+    def own_names(self) -> Names:
+        """Those that never mean a shared scalar inside it."""
+        construct = self.construct
+        return self.privatised.union(
+            self.loop_variables, construct.reductions, construct.sharing[Sharing.LASTPRIVATE]
+        )
+
+    @functools.cached_property
+    def direct(self) -> Names:
+        """What it assigns, other than in the loops and forks inside it."""
+        inner = (child.direct - child.privatised for child in self.nested.values() if child.is_synchronising)
+        return liveness.assigned(self.body, skip=self.nested).union(self.loop_variables, *inner)
+
+    @functools.cached_property
+    def written(self) -> Names:
+        return self.direct.union(*(child.written - child.privatised for child in self.nested.values()))
+
+    @functools.cached_property
+    def synchronised(self) -> Names:
+        """What is assigned under an `atomic`, `critical`, `single` or `masked`, for other threads to see."""
+        if self.atomic:
+            return self.written & liveness.read([self.atomic.target])
+        if self.construct.kind is Kind.CRITICAL:
+            return self.written & (self.bound_before | self.read_first)
+        if self.is_synchronising:
+            return self.written
+        return _EMPTY.union(
+            *(c.synchronised - c.privatised - set(c.construct.reductions) for c in self.nested.values())
+        )
+
+    def liveness(self, body: list[ast.stmt], at_end: Names = _EMPTY, loops_run: bool = False) -> Liveness:
+        return liveness_with(self.nested, body, at_end, loops_run)
+
+    @functools.cached_property
+    def read_first(self) -> Names:
+        """What some path through the body reads before it assigns it."""
+        return self.liveness(self.body).on_entry - self.loop_variables | self.published
+
+    @functools.cached_property
+    def exposed(self) -> Names:
+        """What the body takes from outside. Other early reads are checked when they happen."""
+        early = self.liveness(self.body, loops_run=True).on_entry if self.loops else self.read_first
+        if self.is_bare_fork:
+            early = early & self.own_names | self._before_as_a_team(self.published)
+        else:
+            early |= self.published
+        return self.read_first - self.written | early & self.bound_before - self.loop_variables
+
+    def _before_as_a_team(self, at_end: Names) -> Names:
+        """What is live at its start, given that some thread runs each `single` and unfiltered `masked`."""
+
+        def summarize(node: ast.stmt, live: Names) -> Names | None:
+            if (child := self.nested.get(node)) is None:
+                return None
+            is_sure = child.is_synchronising and "filter" not in child.construct.arguments
+            return child.live_before(live - (child.always_assigned - child.privatised) if is_sure else live)
+
+        return Liveness(self.body, at_end, summarize).on_entry
+
+    @property
+    def restarted(self) -> Names:
+        """Reductions to which each thread or team simply assigns its part, as in `total = mine`."""
+        named = self.construct.reductions.keys() - self.inherited
+        return (self.direct - self.read_first) & named if self.construct.opens and not self.loops else _EMPTY
+
+    @functools.cached_property
+    def always_assigned(self) -> Names:
+        return self.written - (self.liveness(self.body, self.written, True).on_entry - self.loop_variables)
+
+    @functools.cached_property
+    def header_reads(self) -> Names:
+        """What the kernel reads to set up its loop."""
+        chunks = (ast.parse(text) for key, text in self.construct.arguments.items() if key.endswith("chunk"))
+        return liveness.read([*(loop.iter for loop in self.loops), *chunks])
+
+    def live_before(self, live: Names) -> Names:
+        construct = self.construct
+        # A loop may be empty, and not every thread enters a `single` or `masked`.
+        may_skip = self.loops or construct.kind in (Kind.SINGLE, Kind.MASKED)
+        killed = _EMPTY if may_skip else self.always_assigned
+        if self.is_bare_fork:
+            killed |= self.synchronised - self._before_as_a_team(self.synchronised)
+        killed -= self.privatised | self.per_launch
+        reads = self.read_first if self.is_synchronising else self.exposed
+        reads -= self.written.intersection(construct.sharing[Sharing.PRIVATE])
+        return (live - killed).union(reads, self.header_reads, clause_reads(construct), construct.reductions)
+
+
+def liveness_with(
+    regions: dict[ast.stmt, Region],
+    body: list[ast.stmt],
+    at_end: Names = _EMPTY,
+    loops_run: bool = False,
+    also_reads: dict[ast.stmt, Names] | None = None,
+) -> Liveness:
+    def summarize(node: ast.stmt, live: Names) -> Names | None:
+        return regions[node].live_before(live) if node in regions else None
+
+    return Liveness(body, at_end, summarize, also_reads, loops_run)
+
+
+def clause_reads(construct: Construct) -> Names:
+    """The variables whose values a directive's text uses. To map a scalar is not to read it."""
+    sections = (item.text for item in construct.items() if item.section is not None)
+    return liveness.read(ast.parse(text) for text in (*construct.arguments.values(), *sections))
+
+
+def statements(body: list[ast.stmt]) -> list[ast.stmt]:
+    """Those that do something."""
+    return [statement for statement in body if not _is_inert(statement)]
+
+
+def shape(construct: Construct, source: Source, node: ast.With | ast.Expr, collapse: int) -> Region:
+    """Separates the loops that the directive applies to from their body."""
+    location = source.location(node)
+    whole = body = node.body if isinstance(node, ast.With) else []
+    if construct.kind is Kind.BARRIER and statements(body):
+        raise DirectiveError(
+            location.describe("'barrier' has no body. Write it as a statement: omp('barrier')")
+        )
+    if construct.kind is not Kind.BARRIER and not body:
+        raise DirectiveError(location.describe(f"'{construct.name}' needs a body. Write it in a 'with'."))
+    loops: list[ast.For] = []
+    for depth in range(collapse if construct.is_loop else 0):
+        code = statements(body)
+        loop = code[0] if len(code) == 1 else None
+        if not isinstance(loop, ast.For) or not is_canonical(loop):
+            needs = f"it needs {collapse} nested loops" if depth else "it needs one loop"
+            message = f"{needs} like 'for i in range(n):', with no other statement beside."
+            raise DirectiveError(location.describe(f"cannot apply '{construct.name}': {message}"))
+        if construct.form != "seq":
+            _refuse_jumps(source, loop.body, ast.Break, "'break' cannot leave a parallel loop")
+        # A range that depends on an outer index runs in order, inside the iterations that are shared out.
+        if len(loops) == depth and not liveness.read([loop.iter]) & liveness.assigned(
+            o.target for o in loops
+        ):
+            loops.append(loop)
+        body = loop.body
+    if not loops:
+        _refuse_jumps(source, whole, (ast.Break, ast.Continue), "control cannot jump out of a construct")
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Return | ast.Yield | ast.YieldFrom | ast.Await):
+            raise CompileError(source.location(inner).describe("control cannot jump out of a region."))
+    region = Region(construct, source, node, loops, loops[-1].body if loops else whole)
+    if construct.kind is Kind.ATOMIC:
+        region.atomic = atomic_forms.recognise(construct.form or "update", statements(whole), location)
+    return region
+
+
+def is_canonical(loop: ast.For) -> bool:
+    callee = loop.iter.func if isinstance(loop.iter, ast.Call) else None
+    is_range = callee is not None and ast.unparse(callee).endswith("range")
+    return is_range and not loop.orelse and isinstance(loop.target, ast.Name)
+
+
+def jumps(body: list[ast.stmt], kinds: type | tuple[type, ...]) -> Iterator[ast.stmt]:
+    """The `break` or `continue` statements that would leave the body."""
+    for statement in body:
+        if isinstance(statement, kinds):
+            yield statement
+        if isinstance(statement, ast.If | ast.With):
+            yield from jumps(statement.body, kinds)
+        if isinstance(statement, ast.If | ast.For | ast.While):
+            yield from jumps(statement.orelse, kinds)
+
+
+def _refuse_jumps(source: Source, body: list[ast.stmt], kinds: type | tuple[type, ...], message: str) -> None:
+    for jump in jumps(body, kinds):
+        raise DirectiveError(
+            source.location(jump).describe(f"{message}. Set a flag, and test it afterwards.")
+        )
+
+
+def _is_inert(statement: ast.stmt) -> bool:
+    is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_text or isinstance(statement, ast.Pass)

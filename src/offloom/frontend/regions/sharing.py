@@ -1,0 +1,338 @@
+"""What becomes of each scalar that a construct assigns, and which writes would be lost or raced over."""
+
+import ast
+
+from offloom.directives.model import SYNCHRONISING, Kind, Level, Sharing
+from offloom.errors import CompileError, DirectiveError
+from offloom.frontend.reading import liveness
+from offloom.frontend.reading.liveness import Names
+from offloom.frontend.regions import writers
+from offloom.frontend.regions.region import Region
+
+_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "+",
+    ast.Sub: "+",
+    ast.Mult: "*",
+    ast.BitAnd: "&",
+    ast.BitOr: "|",
+    ast.BitXor: "^",
+    ast.And: "and",
+    ast.Or: "or",
+}
+
+
+def publish(region: Region, live_after: Names) -> None:
+    """Finds the scalars whose final value depends on which thread writes last, in time and not in loop order."""
+    construct, live_after = region.construct, live_after - region.per_launch
+    if region.is_bare_fork or (region.loops and not runs_in_order(region)) or Level.TEAM in construct.opens:
+        guarded = writers.guarded(region)
+        own = {*region.privatised, *construct.reductions, *construct.sharing[Sharing.LASTPRIVATE]}
+        for name in region.written - own - region.loop_variables:
+            stores = writers.stores(region.body, name, skip=guarded)
+            is_wanted = name in live_after and name in region.synchronised and not stores
+            if name in live_after - region.synchronised - region.always_assigned and not stores:
+                _check_companions(region, name)
+            if region.is_bare_fork and name in region.direct:
+                is_wanted |= name in construct.sharing[Sharing.SHARED] or (
+                    name in live_after - region.always_assigned
+                    and name not in liveness.read(region.body)
+                    and len(writers.stores(region.body, name)) > 1
+                )
+            region.published |= {name} if is_wanted else set()
+        region.reconsider()
+    at_end = (
+        live_after if region.is_synchronising else live_after - region.privatised - region.always_assigned
+    )
+    live = region.liveness(region.body, at_end | region.published | (live_after & region.synchronised))
+    for node, child in region.nested.items():
+        publish(child, live.after[node])
+
+
+def _check_companions(region: Region, name: str) -> None:
+    """Refuses what a `critical` sets beside a shared scalar, if memory could not show that it never did."""
+    for inner in region.descendants():
+        if inner.construct.kind is Kind.CRITICAL and name in inner.written and inner.synchronised:
+            raise _error(
+                region, name, "is shared by the threads that assign it. Assign it before the region."
+            )
+
+
+def classify(region: Region, live_after: Names, is_outermost: bool, copied_back: Names = frozenset()) -> None:
+    """Also classifies the constructs inside it. `copied_back` names what data clauses bring back."""
+    region.live_after = at_end = live_after - region.per_launch
+    if not region.is_synchronising:
+        _check_names(region)
+        _Classifier(region, is_outermost, copied_back).run()
+        at_end = frozenset([*region.carried, *region.outputs])
+    live = region.liveness(region.body, at_end)
+    for node, child in region.nested.items():
+        classify(child, live.after[node], is_outermost=False)
+
+
+def _check_names(region: Region) -> None:
+    for name in sorted(region.written & region.header_reads - region.loop_variables - region.privatised):
+        if name in region.exposed | region.live_after:
+            raise _error(region, name, "is assigned in the loop whose range it sets. Use another name.")
+    for name in sorted(region.loop_variables & liveness.assigned(region.body)):
+        problem = "is the index of a parallel loop, and cannot be assigned in it. Use another name."
+        raise DirectiveError(str(_error(region, name, problem)))
+    for name in sorted(region.loop_variables.intersection(region.construct.reductions)):
+        raise DirectiveError(region.location.describe(f"the loop variable '{name}' cannot be a reduction."))
+
+
+def enclosing(region: Region) -> Region | None:
+    return next((outer for outer in region.ancestors() if not outer.is_synchronising), None)
+
+
+def continues_its_threads(region: Region) -> bool:
+    """Whether it only gives out iterations to teams or threads that already have variables of their own."""
+    construct, outer = region.construct, enclosing(region)
+    if construct.opens or construct.offloaded or construct.is_openacc:
+        return False
+    if construct.automatic:
+        return outer is not None and outer.is_bare_fork
+    return bool(construct.shares & (Level.TEAM | Level.THREAD))
+
+
+def runs_in_order(region: Region) -> bool:
+    construct = region.construct
+    is_serial = any(each.construct.serial for each in (region, *region.ancestors()))
+    return construct.is_loop and (construct.form == "seq" or construct.unproven or is_serial)
+
+
+class _Classifier:
+    def __init__(self, region: Region, is_outermost: bool, copied_back: Names) -> None:
+        self.region, self.construct, self.is_outermost = region, region.construct, is_outermost
+        self.sharing = region.construct.sharing
+        self.copied_back = copied_back.union(item.text for item in self.construct.data if item.from_device)
+        if self.construct.default_map.get("scalar") in ("from", "tofrom"):
+            self.copied_back |= region.live_after
+        self.copied_back -= region.per_launch
+        self.inputs = set(region.exposed - region.written | region.header_reads).union(
+            self.construct.reductions
+        )
+
+    def run(self) -> None:
+        region, skipped = self.region, {*self.construct.reductions, *self.sharing[Sharing.PRIVATE]}
+        for name in sorted(region.written - skipped):
+            if name in region.own_names - region.loop_variables or not self.is_outer_cell(name):
+                self.variable(name)
+            elif self.is_temporary(name):
+                self.output(name)
+                self.sharing[Sharing.PRIVATE].append(name)
+                region.reconsider()
+            else:
+                self.check_updates(name)
+        region.inputs = sorted(self.inputs)
+
+    def is_outer_cell(self, name: str) -> bool:
+        for outer in self.region.ancestors():
+            if name in outer.cells or name in outer.privatised or name in outer.construct.reductions:
+                return name in outer.cells
+        return False
+
+    def is_temporary(self, name: str) -> bool:
+        """Whether each iteration assigns it before reading it, which makes even a shared name private."""
+        region = self.region
+        return (
+            bool(region.loops)
+            and not runs_in_order(region)
+            and name in region.always_assigned & liveness.read(region.body)
+            and name not in region.read_first.union(region.synchronised, self.construct.named())
+        )
+
+    def check_updates(self, name: str) -> None:
+        """A scalar in shared memory may be updated by several threads only under `atomic` or the like."""
+        region, levels = self.region, _side_by_side(self.region)
+        updates = [use for use in _unordered_stores(region, name, Level.TEAM in levels) if use.is_update]
+        if region.is_bare_fork and name in self.sharing[Sharing.SHARED]:
+            updates = [use for use in updates if not use.is_conditional]
+        if not all(writers.by_one(region, updates, level) for level in levels) and not (
+            region.loops and writers.by_one_iteration(region, name)
+        ):
+            raise self.race(name, "is updated by several threads at once", updates[0].node)
+
+    def variable(self, name: str) -> None:
+        region, construct = self.region, self.construct
+        is_exposed, is_live = name in region.exposed, name in region.live_after
+        if is_exposed:
+            self.inputs.add(name)
+        if self.is_own(name) or (runs_in_order(region) and not self.is_outermost):
+            region.carried += [name] if is_exposed or is_live else []
+            return
+        if self.is_cell(name):
+            region.cells.append(name)
+            self.check_updates(name)
+        elif self.is_raced_by_teams(name):
+            raise self.race(name, "is read by teams while others assign it")
+        elif is_exposed and construct.is_loop:
+            if name not in self.sharing[Sharing.FIRSTPRIVATE] and not runs_in_order(region):
+                raise self.race(name, "passes from one iteration to the next")
+            region.carried.append(name)
+        elif is_exposed and region.is_bare_fork and name not in region.privatised:
+            if name in region.direct or any(use.is_update for use in _unordered_stores(region, name)):
+                raise self.race(name, "is read by threads while others assign it")
+            region.carried.append(name)  # only the loops inside set it, to one value for all threads
+        elif (
+            name
+            not in liveness.assigned(_plain_assignments(region)) | region.bound_before | region.loop_variables
+        ):
+            raise _error(region, name, "is updated before it has a value. Assign it before the region.")
+        self.output(name)
+
+    def is_own(self, name: str) -> bool:
+        """Whether each team or thread that enters the loop has a variable of this name already."""
+        region, outer = self.region, enclosing(self.region)
+        if (
+            not continues_its_threads(region)
+            or name in region.loop_variables
+            or name in self.construct.named()
+        ):
+            return False
+        if outer is None:
+            return name in region.bound_before
+        is_own = name in outer.privatised or name in outer.construct.reductions
+        if not is_own and name in outer.direct and name in outer.assigned_outputs and name in region.exposed:
+            raise self.race(name, "passes from one iteration to the next")
+        return is_own or (name in outer.direct and name not in outer.assigned_outputs)
+
+    def is_cell(self, name: str) -> bool:
+        region, construct = self.region, self.construct
+        if name in region.privatised or name in self.sharing[Sharing.LASTPRIVATE]:
+            return False
+        if name not in region.read_first:
+            return False
+        if region.is_bare_fork:
+            stores = _unordered_stores(region, name)
+            is_meant = name in region.published.union(self.sharing[Sharing.SHARED]) or (
+                name in region.exposed
+                and (writers.has_one(region, Level.THREAD) or writers.by_one(region, stores, Level.THREAD))
+            )
+            return name in region.synchronised or (is_meant and bool(stores))
+        if not construct.is_loop and Level.TEAM not in construct.opens:
+            return False
+        if name in region.synchronised or name not in region.exposed or runs_in_order(region):
+            return name in region.synchronised and name in region.bound_before | region.published
+        if construct.is_loop:
+            return writers.by_one_iteration(region, name)
+        stores = _stores_by_every_team(region, name)
+        return bool(stores) and writers.by_one(region, stores, Level.TEAM)
+
+    def is_raced_by_teams(self, name: str) -> bool:
+        """An OpenACC gang has its own scalars. Teams share theirs, which matters if the value is kept."""
+        region, construct = self.region, self.construct
+        return (
+            Level.TEAM in construct.opens
+            and not (construct.is_loop or construct.is_openacc or writers.has_one(region, Level.TEAM))
+            and name in region.exposed & region.live_after - region.privatised
+            and bool(_stores_by_every_team(region, name))
+        )
+
+    def output(self, name: str) -> None:
+        region, construct = self.region, self.construct
+        if name in self.sharing[Sharing.LASTPRIVATE] or name in self.copied_back:
+            region.assigned_outputs.append(name)
+        if name in region.assigned_outputs or name in region.privatised or name not in region.live_after:
+            return
+        # What each iteration or thread assigns for its own use is private. Other writes are to the shared name.
+        is_private = name in region.always_assigned and name not in region.cells
+        if not construct.is_loop:
+            is_private = (
+                region.is_bare_fork and name in liveness.read(region.body) and name not in region.read_first
+            )
+        is_private = is_private and name not in self.sharing[Sharing.SHARED] and not runs_in_order(region)
+        if not is_private and not construct.offloaded:
+            region.assigned_outputs.append(name)
+            return
+        keep = f"map(tofrom: {name})" if construct.offloaded else f"shared({name})"
+        if construct.is_openacc:
+            keep = f"copy({name})" if construct.offloaded else f"a reduction of {name}"
+        elif construct.is_loop and is_private:
+            keep = f"lastprivate({name})"
+        hint = f"Add {keep} to keep the value, or private({name}) to discard it."
+        raise _error(region, name, f"is assigned here and read after the region, where that is lost. {hint}")
+
+    def race(self, name: str, problem: str, write: ast.Name | None = None) -> CompileError:
+        return _error(self.region, name, f"{problem}. {_race_hint(self.region, name)}", write)
+
+
+def _side_by_side(region: Region) -> Level:
+    """The levels at which its own statements may run more than once at a time."""
+    construct, levels = region.construct, Level.NONE
+    if runs_in_order(region) or (construct.is_openacc and not construct.is_loop):
+        return levels
+    if Level.TEAM in construct.opens | construct.shares and not writers.has_one(region, Level.TEAM):
+        levels |= Level.TEAM
+    chooses = construct.automatic or construct.is_openacc
+    if (chooses or Level.THREAD in construct.opens | construct.shares) and not writers.has_one(
+        region, Level.THREAD
+    ):
+        levels |= Level.THREAD
+    return levels
+
+
+def _unordered_stores(region: Region, name: str, across_teams: bool = False) -> list[writers.Use]:
+    """Those that its threads make each for itself. A `single` or `masked` is no guard against other teams."""
+    guards = (Kind.ATOMIC, Kind.CRITICAL) if across_teams else SYNCHRONISING
+    skip = {
+        inner.node
+        for inner in region.descendants()
+        if inner.construct.kind in guards or name in inner.privatised or continues_its_threads(inner)
+    }
+    return writers.stores(region.body, name, skip)
+
+
+def _stores_by_every_team(region: Region, name: str) -> list[writers.Use]:
+    """Those that are in no loop that the teams share."""
+    loops = (r for r in region.descendants() if r.construct.automatic or Level.TEAM in r.construct.shares)
+    private = (r for r in region.descendants() if name in r.privatised)
+    return writers.stores(region.body, name, skip={inner.node for inner in (*loops, *private)})
+
+
+def _plain_assignments(region: Region) -> list[ast.AST]:
+    nodes = [node for statement in region.body for node in ast.walk(statement)]
+    updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+    return [node for node in nodes if isinstance(node, ast.Name) and node not in updated]
+
+
+def _race_hint(region: Region, name: str) -> str:
+    if operator := _likely_operator(region, name):
+        return f"Add reduction({operator}: {name}) to the directive on line {region.location.line}."
+    if region.is_bare_fork:
+        return (
+            f"Add firstprivate({name}) for a copy in each thread, or shared({name}) if barriers order them."
+        )
+    return f"Use a reduction or 'atomic' for it, or private({name}) if each thread sets it first."
+
+
+def _likely_operator(region: Region, name: str) -> str | None:
+    for node in (node for statement in region.body for node in ast.walk(statement)):
+        operator = None
+        if isinstance(node, ast.AugAssign) and name in liveness.assigned([node.target]):
+            operator = _OPERATORS.get(type(node.op))
+        elif isinstance(node, ast.Assign) and name in liveness.assigned([node]) & liveness.read([node]):
+            if isinstance(node.value, ast.BinOp | ast.BoolOp):
+                operator = _OPERATORS.get(type(node.value.op))
+            elif isinstance(node.value, ast.Call):
+                operator = next((o for o in ("max", "min") if o in ast.unparse(node.value.func)), None)
+        if operator:
+            return operator
+    return _compared_extremum(region, name)
+
+
+def _compared_extremum(region: Region, name: str) -> str | None:
+    """Which of max and min the body spells out as `if x > name: name = x`, if either."""
+    for node in (node for statement in region.body for node in ast.walk(statement)):
+        match node:
+            case ast.If(test=ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as op], [right])):
+                smaller, larger = (left, right) if isinstance(op, ast.Lt | ast.LtE) else (right, left)
+                assignments = {ast.unparse(statement) for statement in node.body}
+                for old, new, operator in (smaller, larger, "max"), (larger, smaller, "min"):
+                    if ast.unparse(old) == name and f"{name} = {ast.unparse(new)}" in assignments:
+                        return operator
+    return None
+
+
+def _error(region: Region, name: str, message: str, write: ast.Name | None = None) -> CompileError:
+    write = write or writers.stores([*region.loops, *region.body], name)[0].node
+    return CompileError(region.source.location(write).describe(f"'{name}' {message}"))

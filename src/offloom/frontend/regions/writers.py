@@ -1,0 +1,129 @@
+"""Who assigns a scalar: all of a construct's threads, teams or iterations, or just one of them."""
+
+import ast
+from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
+
+from offloom.directives.model import Level
+from offloom.frontend.reading import liveness
+from offloom.frontend.reading.liveness import Names
+from offloom.frontend.regions.region import Region
+
+
+class Use(NamedTuple):
+    """One mention of a variable."""
+
+    node: ast.Name
+    statement: ast.stmt
+    tests: tuple[ast.expr, ...]  # the conditions that hold there
+    is_conditional: bool
+
+    @property
+    def is_store(self) -> bool:
+        return isinstance(self.node.ctx, ast.Store)
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it stores something that depends on the old value."""
+        simple = [] if isinstance(self.statement, ast.For) else [self.statement]
+        return self.is_store and self.node.id in liveness.read([*simple, *self.tests])
+
+
+def uses(body: list[ast.stmt], name: str, skip: Container[ast.stmt] = ()) -> list[Use]:
+    def search(block: list[ast.stmt], tests: tuple[ast.expr, ...], is_conditional: bool) -> Iterator[Use]:
+        for statement in (statement for statement in block if statement not in skip):
+            parts = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
+            for node in (node for part in parts for node in ast.walk(part)):
+                if isinstance(node, ast.Name) and node.id == name:
+                    yield Use(node, statement, tests, is_conditional)
+            holds = tuple(_conjuncts(statement.test)) if isinstance(statement, ast.If) else ()
+            yield from search(getattr(statement, "body", []), tests + holds, is_conditional or bool(holds))
+            yield from search(getattr(statement, "orelse", []), tests, is_conditional or bool(holds))
+
+    return list(search(body, (), False))
+
+
+def stores(body: list[ast.stmt], name: str, skip: Container[ast.stmt] = ()) -> list[Use]:
+    return [use for use in uses(body, name, skip) if use.is_store]
+
+
+def guarded(region: Region) -> set[ast.stmt]:
+    """The constructs inside it that threads enter one at a time, or only one of them."""
+    return {inner.node for inner in region.descendants() if inner.is_synchronising}
+
+
+def arrays_updated(region: Region) -> Names:
+    """The names that its threads index or pass on unguarded, as they would to update an array."""
+    return frozenset(
+        name
+        for name in liveness.read(region.body) - region.written
+        for use in uses(region.body, name, skip=guarded(region))
+        for node in ast.walk(use.statement)
+        if (isinstance(node, ast.Subscript) and node.value is use.node)
+        or (isinstance(node, ast.Call) and use.node in (*node.args, *(k.value for k in node.keywords)))
+    )
+
+
+def _conjuncts(test: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        for value in test.values:
+            yield from _conjuncts(value)
+    else:
+        yield test
+
+
+def has_one(region: Region, level: Level) -> bool:
+    """Whether a clause says in so many words that there is a single team, or thread."""
+    keys = ("num_teams",) if level is Level.TEAM else ("num_threads", "thread_limit")
+    return any(r.construct.arguments.get(key) == "1" for r in (region, *region.ancestors()) for key in keys)
+
+
+def by_one(region: Region, found: Iterable[Use], level: Level) -> bool:
+    """Whether each use is under a test like `thread == 0`, for that level's number."""
+    routine = "team_num" if level is Level.TEAM else "thread_num"
+    *_, outermost = region, *region.ancestors()
+    numbers = {routine} | {
+        name
+        for name in liveness.assigned(outermost.body)
+        if all(_term(_value(use)) == routine for use in stores(outermost.body, name))
+    }
+    return all(any(_fixes(test, numbers) for test in use.tests) for use in found)
+
+
+def by_one_iteration(region: Region, name: str) -> bool:
+    """Whether all its uses are under one test like `i == 0`, which fixes every index of the loop."""
+    found = uses(region.body, name)
+    tests = [test for test in found[0].tests if all(test in use.tests for use in found)] if found else []
+    assigned = liveness.assigned(region.body)
+    return assigned.isdisjoint(region.loop_variables) and all(
+        any(_fixes(test, {index}, assigned | region.loop_variables) for test in tests)
+        for index in region.loop_variables
+    )
+
+
+def _fixes(test: ast.expr, numbers: Container[str], varying: Names = frozenset()) -> bool:
+    match test:
+        case ast.UnaryOp(ast.Not(), operand):
+            return _term(operand) in numbers
+        case ast.Compare(left, comparators=others, ops=ops) if all(isinstance(op, ast.Eq) for op in ops):
+            sides = [left, *others]
+            terms = [{_term(node) for node in ast.walk(side)} for side in sides]
+            is_fixed = (not any(term in numbers or term in varying for term in each) for each in terms)
+            return any(_term(side) in numbers for side in sides) and any(is_fixed)
+    return False
+
+
+def _term(node: ast.AST | None) -> str:
+    """A variable's name; or for a call of a routine that numbers threads or teams, the end of its name."""
+    if isinstance(node, ast.Call):
+        return next((end for end in ("thread_num", "team_num") if ast.unparse(node.func).endswith(end)), "")
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _value(store: Use) -> ast.expr | None:
+    match store.statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            return dict(zip(targets, values, strict=True)).get(store.node)
+        case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
+            return value
+    return None

@@ -1,0 +1,316 @@
+"""The builtins, `math` and NumPy's scalar functions, as kernels compute them."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from offloom.frontend.building.builder import const
+from offloom.frontend.inputs.captures import scalar_type
+from offloom.frontend.sequential import prelude
+from offloom.frontend.sequential.arithmetic import Arithmetic
+from offloom.ir import nodes as ir
+from offloom.ir.types import BOOL, FLOAT32, FLOAT64, INT32, PY_BOOL, PY_FLOAT, PY_INT, Scalar, promote
+
+Result = ir.Value | tuple[ir.Value, ...]
+# A rule takes the builder and the numbers passed; its own signature says which calls are supported.
+Rule = Callable[..., Result]
+Typing = Callable[..., Scalar]
+RULES: dict[object, Rule] = {}
+
+_BINARY = {"atan2", "copysign", "fmod", "hypot", "nextafter", "pow", "remainder"}
+
+
+def _rule(*functions: object) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+def rule_for(function: object) -> Rule | None:
+    if isinstance(function, type) and issubclass(function, np.number | np.bool_):
+        type_ = scalar_type(np.dtype(function)) if not function.__subclasses__() else None
+        return (lambda b, x: b.cast(x, type_)) if type_ else None
+    try:
+        return RULES.get(function)
+    except TypeError:
+        return None
+
+
+def _common(b: Arithmetic, *args: ir.Value) -> Scalar:
+    """The type in which a ufunc works."""
+    return functools.reduce(promote, (arg.type for arg in args)).strong
+
+
+def _math_float(b: Arithmetic, *args: ir.Value) -> Scalar:
+    return FLOAT32 if _common(b, *args) == FLOAT32 else PY_FLOAT
+
+
+def _numpy_float(b: Arithmetic, *args: ir.Value) -> Scalar:
+    type_ = _common(b, *args)
+    if type_.bits == 8:
+        b.refuse(f"NumPy computes this function of {type_} in float16. Convert with np.float32() first.")
+    return type_ if type_.is_float else FLOAT32 if type_.bits == 16 else FLOAT64
+
+
+def _integers(b: Arithmetic, *args: ir.Value) -> Scalar:
+    if _common(b, *args).is_float:
+        b.refuse("this function takes integers.")
+    return PY_INT
+
+
+def _strong(b: Arithmetic, value: ir.Value) -> ir.Value:
+    return b.cast(value, value.type.strong)
+
+
+def _primitive(name: str, typing: Typing) -> Rule:
+    if name in _BINARY:
+        return lambda b, x, y: b.compute(name, typing(b, x, y), x, y)
+    return lambda b, x: b.compute(name, typing(b, x), x)
+
+
+def _from_prelude(function: Callable[..., object], typing: Typing) -> Rule:
+    def rule(b: Arithmetic, *args: ir.Value) -> Result:
+        if len(args) != function.__code__.co_argcount:
+            b.refuse(f"this function takes {function.__code__.co_argcount} arguments in a region.")
+        return b.inline_as(typing(b, *args), function, *args)
+
+    return rule
+
+
+def _operator(name: str) -> Callable[..., ir.Value]:
+    def rule(b: Arithmetic, x: ir.Value, y: ir.Value) -> ir.Value:
+        if x.type.weak and y.type.weak:
+            x, y = _strong(b, x), _strong(b, y)
+        return b.compare(name, x, y) if name in ir.COMPARISONS else b.binary(name, x, y)
+
+    return rule
+
+
+def _add_tables() -> None:
+    for name in ir.LIBRARY_MATH | {"sqrt", "copysign"}:
+        RULES[getattr(math, "gamma" if name == "tgamma" else name)] = _primitive(name, _math_float)
+        if name not in ("remainder", "pow") and hasattr(np, name):
+            RULES[getattr(np, name)] = _primitive(name, _numpy_float)
+    RULES[np.float_power] = _primitive("pow", lambda *_: FLOAT64)
+    RULES[np.rint] = _primitive("rint", _numpy_float)
+    for module, typing in (math, _math_float), (np, _numpy_float):
+        RULES[module.fabs] = _primitive("abs", typing)
+        for names, factor in ("degrees rad2deg", 180 / math.pi), ("radians deg2rad", math.pi / 180):
+            for name in filter(functools.partial(hasattr, module), names.split()):
+                RULES[getattr(module, name)] = functools.partial(_scale, typing, factor)
+    for name in "floor", "ceil", "trunc":
+        RULES[getattr(math, name)] = functools.partial(_to_integer, name)
+        RULES[getattr(np, name)] = functools.partial(_to_whole, name)
+    for name in "isqrt", "factorial", "comb", "perm", "gcd", "lcm":
+        RULES[getattr(math, name)] = _from_prelude(getattr(prelude, name), _integers)
+    for name in "maximum", "minimum", "fmax", "fmin", "sign":
+        RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _common)
+    for name in "gcd", "lcm":
+        RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _numpy_integers)
+    for name in "heaviside", "logaddexp", "sinc":
+        RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _numpy_float)
+    operators = {
+        "add": "add",
+        "subtract": "sub",
+        "multiply": "mul",
+        "divide": "div",
+        "power": "pow",
+        "floor_divide": "floordiv",
+        "remainder": "mod",
+        "left_shift": "shl",
+        "right_shift": "shr",
+        "bitwise_and": "and",
+        "bitwise_or": "or",
+        "bitwise_xor": "xor",
+        "equal": "eq",
+        "not_equal": "ne",
+        "less": "lt",
+        "less_equal": "le",
+        "greater": "gt",
+        "greater_equal": "ge",
+    }
+    RULES.update({getattr(np, ufunc): _operator(name) for ufunc, name in operators.items()})
+    for ufunc, name in ("absolute", "abs"), ("negative", "neg"), ("positive", "pos"), ("invert", "not"):
+        RULES[getattr(np, ufunc)] = functools.partial(lambda name, b, x: b.unary(name, _strong(b, x)), name)
+    for name in "and", "or", "xor":
+        logical = functools.partial(lambda name, b, x, y: b.compute(name, BOOL, x, y), name)
+        RULES[getattr(np, f"logical_{name}")] = logical
+    for name in "isnan", "isinf", "isfinite":
+        RULES[getattr(math, name)] = functools.partial(_classify, name, PY_BOOL)
+        RULES[getattr(np, name)] = functools.partial(_classify, name, BOOL)
+
+
+def _numpy_integers(b: Arithmetic, *args: ir.Value) -> Scalar:
+    _integers(b, *args)
+    return _common(b, *args)
+
+
+def _scale(typing: Typing, factor: float, b: Arithmetic, x: ir.Value) -> ir.Value:
+    return b.compute("mul", typing(b, x), x, const(factor, PY_FLOAT))
+
+
+def _to_whole(name: str, b: Arithmetic, x: ir.Value) -> ir.Value:
+    return b.compute(name, x.type.strong, x) if x.type.is_float else _strong(b, x)
+
+
+def _to_integer(name: str, b: Arithmetic, x: ir.Value) -> ir.Value:
+    return b.cast(_to_whole(name, b, x), PY_INT)
+
+
+def _classify(name: str, result: Scalar, b: Arithmetic, x: ir.Value) -> ir.Value:
+    if not x.type.is_float:
+        return const(name == "isfinite", result)
+    if name == "isnan":
+        return b.op("ne", result, x, x)
+    return b.op("eq" if name == "isinf" else "lt", result, b.op("abs", x.type, x), const(math.inf, x.type))
+
+
+_add_tables()
+RULES[bool] = lambda b, x: b.cast(x, PY_BOOL)
+RULES[int] = lambda b, x: b.cast(x, PY_INT)
+RULES[float] = lambda b, x: b.cast(x, PY_FLOAT)
+RULES[abs] = lambda b, x: b.unary("abs", x)
+RULES[pow] = lambda b, x, y: b.binary("pow", x, y)
+RULES[divmod] = lambda b, x, y: (b.binary("floordiv", x, y), b.binary("mod", x, y))
+RULES[np.divmod] = lambda b, x, y: tuple(_operator(name)(b, x, y) for name in ("floordiv", "mod"))
+RULES[np.square] = lambda b, x: b.binary(
+    "pow", _strong(b, x), const(2, Scalar("i", 8) if x.type.is_bool else PY_INT)
+)
+RULES[np.logical_not] = lambda b, x: b.compute("not", BOOL, x)
+RULES[np.where] = lambda b, c, x, y: b.select(b.truth(c), *(b.cast(v, _common(b, x, y)) for v in (x, y)))
+if hasattr(math, "fma"):
+    RULES[math.fma] = lambda b, x, y, z: b.compute("fma", _math_float(b, x, y, z), x, y, z)
+
+
+@_rule(min)
+def _min(b: Arithmetic, first: ir.Value, *rest: ir.Value) -> ir.Value:
+    return functools.reduce(functools.partial(b.extremum, "min"), rest, first)
+
+
+@_rule(max)
+def _max(b: Arithmetic, first: ir.Value, *rest: ir.Value) -> ir.Value:
+    return functools.reduce(functools.partial(b.extremum, "max"), rest, first)
+
+
+@_rule(math.log)
+def _log(b: Arithmetic, x: ir.Value, base: ir.Value | None = None) -> ir.Value:
+    if base is None:
+        return b.compute("log", _math_float(b, x), x)
+    type_ = _math_float(b, x, base)
+    return b.op("div", type_, b.compute("log", type_, x), b.compute("log", type_, base))
+
+
+@_rule(math.hypot)
+def _hypot(b: Arithmetic, first: ir.Value, *rest: ir.Value) -> ir.Value:
+    type_ = _math_float(b, first, *rest)
+    return functools.reduce(
+        functools.partial(b.compute, "hypot", type_), rest, b.compute("abs", type_, first)
+    )
+
+
+@_rule(np.fmod)
+def _fmod(b: Arithmetic, x: ir.Value, y: ir.Value) -> ir.Value:
+    type_ = _common(b, x, y)
+    if type_.is_float:
+        return b.compute("fmod", type_, x, y)
+    floored = b.binary("mod", b.cast(x, type_), b.cast(y, type_))
+    differs = b.op("ne", BOOL, b.test("lt", floored, 0), b.test("lt", x, 0))
+    overshot = b.op("and", BOOL, differs, b.test("ne", floored, 0))
+    return b.select(overshot, b.compute("sub", floored.type, floored, y), floored)
+
+
+@_rule(np.clip)
+def _clip(b: Arithmetic, x: ir.Value, a_min: ir.Value, a_max: ir.Value) -> ir.Value:
+    x = _strong(b, x)
+    type_ = _common(b, x, a_min, a_max)
+    if type_.is_float:
+        return b.inline_as(type_, prelude.clip, x, a_min, a_max)
+    return b.cast(b.extremum("min", b.extremum("max", x, a_min), a_max), type_)
+
+
+@_rule(np.round, np.around)
+def _round(b: Arithmetic, x: ir.Value, decimals: ir.Value | None = None) -> ir.Value:
+    if decimals is None:
+        return _to_whole("rint", b, x)
+    if not isinstance(decimals, ir.Const) or not decimals.type.is_integer or not x.type.is_float:
+        b.refuse("np.round() takes a float, and a number of decimals that is written as a literal.")
+    if abs(decimals.value) > 22:
+        b.refuse("np.round() takes at most 22 decimals in a region.")
+    type_, scale = x.type.strong, const(10.0 ** abs(decimals.value), PY_FLOAT)
+    there, back = ("mul", "div") if decimals.value >= 0 else ("div", "mul")
+    return b.compute(back, type_, b.compute("rint", type_, b.compute(there, type_, x, scale)), scale)
+
+
+@_rule(round)
+def _builtin_round(b: Arithmetic, x: ir.Value, ndigits: ir.Value | None = None) -> Result:
+    if ndigits is not None and x.type.weak:
+        b.refuse("Python rounds its own floats to digits through decimal text. Use np.round() in a region.")
+    return _to_integer("rint", b, x) if ndigits is None else _round(b, x, ndigits)
+
+
+@_rule(np.spacing)
+def _spacing(b: Arithmetic, x: ir.Value) -> ir.Value:
+    return b.inline_as(_numpy_float(b, x), prelude.spacing, x)
+
+
+@_rule(math.ulp)
+def _ulp(b: Arithmetic, x: ir.Value) -> ir.Value:
+    return b.inline_as(PY_FLOAT, prelude.ulp, x)
+
+
+@_rule(np.reciprocal)
+def _reciprocal(b: Arithmetic, x: ir.Value) -> ir.Value:
+    if not x.type.is_float:
+        b.refuse("np.reciprocal() of an integer truncates. Write 1 / x.")
+    return b.compute("div", x.type.strong, const(1), x)
+
+
+@_rule(np.signbit)
+def _signbit(b: Arithmetic, x: ir.Value) -> ir.Value:
+    sign = b.compute("copysign", x.type if x.type.is_float else FLOAT64, const(1), x)
+    return b.op("lt", BOOL, sign, const(0, sign.type))
+
+
+def _inline(b: Arithmetic, function: Callable[..., object], *args: ir.Value, **keywords: ir.Value) -> Any:
+    return b.inline(function, *args, **keywords)
+
+
+def _add_float_parts(module: Any, typing: Typing, exponent_type: Scalar) -> None:
+    @_rule(module.ldexp)
+    def ldexp(b: Arithmetic, x: ir.Value, n: ir.Value) -> ir.Value:
+        scaled = _inline(b, prelude.ldexp, b.cast(x, PY_FLOAT), b.cast(n, _integers(b, n)))
+        return b.cast(scaled, typing(b, x))
+
+    @_rule(module.frexp)
+    def frexp(b: Arithmetic, x: ir.Value) -> Result:
+        fraction, exponent = _inline(b, prelude.frexp, b.cast(x, PY_FLOAT))
+        return b.cast(fraction, typing(b, x)), b.cast(exponent, exponent_type)
+
+    @_rule(module.modf)
+    def modf(b: Arithmetic, x: ir.Value) -> Result:
+        type_ = typing(b, x)
+        return tuple(b.cast(part, type_) for part in _inline(b, prelude.modf, b.cast(x, type_)))
+
+
+_add_float_parts(math, _math_float, PY_INT)
+_add_float_parts(np, _numpy_float, INT32)
+
+
+@_rule(math.isclose)
+def _isclose(b: Arithmetic, x: ir.Value, y: ir.Value, **tolerances: ir.Value) -> ir.Value:
+    return b.cast(
+        _inline(b, prelude.isclose, b.cast(x, PY_FLOAT), b.cast(y, PY_FLOAT), **tolerances), PY_BOOL
+    )
+
+
+@_rule(np.isclose)
+def _numpy_isclose(
+    b: Arithmetic, x: ir.Value, y: ir.Value, *more: ir.Value, **tolerances: ir.Value
+) -> ir.Value:
+    y = y if y.type.is_float else b.cast(y, PY_FLOAT if y.type.weak else FLOAT64)
+    return b.cast(_inline(b, prelude.numpy_isclose, x, y, *more, **tolerances), BOOL)

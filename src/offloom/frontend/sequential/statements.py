@@ -1,0 +1,235 @@
+"""Translates statements."""
+
+import ast
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
+
+from offloom.errors import DirectiveError
+from offloom.frontend.building import indexing
+from offloom.frontend.building.builder import Unreachable, const
+from offloom.frontend.building.joins import RESULT
+from offloom.frontend.building.values import NONE, Bound, Environment, Host, View
+from offloom.frontend.markers import Directives
+from offloom.frontend.reading import liveness
+from offloom.frontend.reading.liveness import Names
+from offloom.frontend.regions.region import Region
+from offloom.frontend.sequential.expressions import Expressions
+from offloom.ir import nodes as ir
+from offloom.ir.types import PY_INT
+
+_KEYWORDS: dict[type[ast.AST], str] = {
+    ast.Try: "try",
+    ast.TryStar: "try",
+    ast.Import: "import",
+    ast.ImportFrom: "import",
+    ast.With: "with",
+    ast.FunctionDef: "def",
+    ast.ClassDef: "class",
+    ast.Delete: "del",
+    ast.Match: "match",
+    ast.Global: "global",
+    ast.Nonlocal: "nonlocal",
+}
+
+
+class Statements(Expressions):
+    @abstractmethod
+    def construct(self, region: Region) -> None: ...
+
+    @abstractmethod
+    def loop_built(self, node: ast.stmt, loop: ir.Loop, results: Environment) -> None: ...
+
+    @abstractmethod
+    def settled(self, value: Bound) -> Bound:
+        """The value in a form that can outlast its statement."""
+
+    @abstractmethod
+    def changed_in_place(self, loop: ast.stmt) -> Names:
+        """The variables that get new values when the loop assigns to their elements."""
+
+    @abstractmethod
+    def destination(self, target: ast.expr) -> View:
+        """The real element that an `atomic` changes."""
+
+    @abstractmethod
+    def assign_part(self, target: ast.expr, value: Bound) -> None: ...
+
+    @abstractmethod
+    def unpack(self, targets: list[ast.expr], value: Bound) -> None: ...
+
+    @abstractmethod
+    def update(self, node: ast.AugAssign) -> None: ...
+
+    @abstractmethod
+    def require(self, holds: ir.Value, error: type[Exception], message: ast.expr) -> None: ...
+
+    @abstractmethod
+    def throw(self, error: type[Exception], message: ast.expr) -> NoReturn: ...
+
+    def statements(self, body: list[ast.stmt]) -> None:
+        for node in body:
+            self.locate(node)
+            self._statement(node)
+
+    def live(self, names: Names) -> Environment:
+        return {name: value for name, value in self.frame.variables.items() if name in names}
+
+    def _statement(self, node: ast.stmt) -> None:
+        frame = self.frame
+        match node:
+            case _ if node in frame.regions:
+                self.construct(frame.regions[node])
+            case ast.Pass() | ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None):
+                pass
+            case ast.Expr(value=value):
+                self.expression(value)
+            case ast.Assign(targets=targets, value=value):
+                result = self.expression(value)
+                if len(targets) > 1 or not isinstance(targets[0], ast.Subscript | ast.Attribute):
+                    result = self.settled(result)
+                if (
+                    isinstance(result, View) and not result.array.name
+                ):  # new scratch takes its variable's name
+                    result.array.name = ast.unparse(targets[0])
+                if len(targets) > 1:
+                    return self.unpack(targets, (result,) * len(targets))
+                self.assign(targets[0], result)
+            case ast.AnnAssign(target=target, value=ast.expr() as value):
+                self.assign(target, self.expression(value))
+            case ast.AugAssign():
+                self.update(node)
+            case ast.If():
+                self._if(node)
+            case ast.For() | ast.While():
+                self._loop(node)
+            case ast.Break():
+                loop, scope, _ = frame.loops[-1]
+                assert loop and scope
+                self.leave(scope, self.live(frame.liveness.after[loop]))
+            case ast.Continue():
+                self.leave(frame.loops[-1][2], self.live(self._live_at_top(frame.loops[-1][0])))
+            case ast.Return(value=value):
+                assert frame.returns
+                self.leave(frame.returns, {RESULT: self.settled(self.expression(value)) if value else NONE})
+            case ast.Assert(test=test, msg=message):
+                if __debug__:
+                    self.require(
+                        self.condition(test), AssertionError, message or ast.Constant("assertion failed")
+                    )
+            case ast.Raise(exc=ast.expr() as exception, cause=None):
+                self._raise(exception)
+            case _:
+                self._refuse_statement(node)
+
+    def _refuse_statement(self, node: ast.stmt) -> None:
+        if isinstance(node, ast.With) and isinstance(call := node.items[0].context_expr, ast.Call):
+            self.refuse_directive(self.expression(call.func))
+        what = f"'{_KEYWORDS[type(node)]}'" if type(node) in _KEYWORDS else "this statement"
+        self.refuse(f"{what} is not supported in a region. Move it outside.")
+
+    def refuse_directive(self, callee: Bound) -> None:
+        if isinstance(callee, Host) and isinstance(callee.value, Directives):
+            message = "build this directive's text only from literals, globals and closure variables."
+            raise DirectiveError(self.location.describe(message))
+
+    def _raise(self, node: ast.expr) -> None:
+        call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+        error = self.expression(call.func)
+        if not (
+            isinstance(error, Host) and isinstance(error.value, type) and issubclass(error.value, Exception)
+        ):
+            self.refuse("'raise' needs an exception class, as in raise ValueError('why').")
+        if call.keywords or len(call.args) > 1:
+            self.refuse("in a region, an exception takes one message and nothing else.")
+        unexplained = ast.copy_location(ast.Constant("raised in a region"), node)
+        self.throw(error.value, call.args[0] if call.args else unexplained)
+
+    def assign(self, target: ast.expr, value: Bound) -> None:
+        if isinstance(target, ast.Name):
+            self.set_variable(target.id, value)
+        elif isinstance(target, ast.Tuple | ast.List):
+            self.unpack(target.elts, value)
+        else:
+            self.assign_part(target, value)
+
+    def _if(self, node: ast.If) -> None:
+        condition = self.condition(node.test)
+        frame, before = self.frame, self.frame.variables
+
+        def side(body: list[ast.stmt]) -> Environment:
+            frame.variables = dict(before)
+            self.statements(body)
+            return self.live(frame.liveness.after[node])
+
+        frame.variables = self.branch(condition, lambda: side(node.body), lambda: side(node.orelse))
+
+    def loop_range(self, node: ast.For) -> ir.Range:
+        call = node.iter
+        callee = self.expression(call.func) if isinstance(call, ast.Call) else NONE
+        self.locate(node)
+        if not (isinstance(call, ast.Call) and isinstance(callee, Host) and callee.value is range):
+            self.refuse(
+                "in a region, 'for' runs over range(). Write 'for k in range(len(x)):', and use x[k]."
+            )
+        args = [indexing.integer(self, arg, "an argument of range()") for arg in self.sequence(call.args)]
+        if call.keywords or not 1 <= len(args) <= 3:
+            self.refuse("range() takes one, two or three integers.")
+        start, stop, step = (const(0), args[0], const(1)) if len(args) == 1 else (*args, const(1))[:3]
+        self.check(self.test("ne", step, 0), ValueError, "the step of range() must not be zero")
+        trips = self.op("trips", PY_INT, start, stop, step)
+        return ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), start, stop, step, trips, self.location)
+
+    def _live_at_top(self, loop: ast.stmt | None) -> Names:
+        return self.frame.liveness.loop_top[loop] if loop else self.frame.liveness.at_end
+
+    def iteration(self, loop: ast.stmt | None, exit_: ir.Scope | None, body: list[ast.stmt]) -> Environment:
+        """One pass of a loop's body, or with no loop, of the region's. Gives what is live at its end."""
+
+        def run(scope: ir.Scope) -> Environment:
+            self.frame.loops.append((loop, exit_, scope))
+            try:
+                self.statements(body)
+            finally:
+                self.frame.loops.pop()
+            return self.live(self._live_at_top(loop))
+
+        return self.scope(run)
+
+    def _loop(self, node: ast.For | ast.While) -> None:
+        frame = self.frame
+        bounds = self.loop_range(node) if isinstance(node, ast.For) else None
+        before, assigned = frame.variables, liveness.assigned([node]) | self.changed_in_place(node)
+        changing = assigned & frame.liveness.loop_top[node]
+        fixed = {name: value for name, value in before.items() if name not in assigned}
+
+        def finish(scope: ir.Scope) -> Environment:
+            self.statements(node.orelse)
+            self.leave(scope, self.live(frame.liveness.after[node]))
+
+        def one_pass(scope: ir.Scope, range_: ir.Range | None) -> Callable[[Environment], Environment]:
+            def run(top: Environment) -> Environment:
+                frame.variables = fixed | top
+                if isinstance(node, ast.While):
+                    condition, tested = self.condition(node.test), frame.variables
+                    frame.variables = dict(tested)
+                    frame.variables = self.branch(condition, lambda: tested, lambda: finish(scope))
+                elif range_:
+                    self.assign(node.target, range_.index)
+                end = self.iteration(node, scope, node.body)
+                return {name: value for name, value in end.items() if name in changing}
+
+            return run
+
+        def whole(scope: ir.Scope) -> Environment:
+            # Values older than a scope are taken to exist outside it, so these must be younger.
+            range_ = bounds and replace(bounds, counter=ir.Phi(PY_INT), index=ir.Phi(PY_INT))
+            carried, body, results = self.iterate(node, before, self.live(changing), one_pass(scope, range_))
+            self.loop_built(node, self.add(ir.Loop(range_, carried, body)), results)
+            if range_ is None:
+                raise Unreachable
+            frame.variables = fixed | results
+            return finish(scope)
+
+        frame.variables = self.scope(whole)
