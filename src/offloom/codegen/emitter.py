@@ -56,6 +56,8 @@ class Emitter(ABC):
         self.header = {field: next(words) for field in Header}
         for array, layout in zip(self.kernel.arrays, facts.layouts, strict=True):
             address = next(words)
+            if array.within:  # one access may cover several fields, so they must share one `noalias` pointer
+                address = self.f.offset(self.arrays[array.whole].address, array.within.offset)
             for extent in array.shape:
                 self.values[extent] = next(words)
             strides = [next(words) for _ in array.shape]
