@@ -63,6 +63,9 @@ class AccessEmitter(MaskedEmitter, ABC):
 
     # Addresses
 
+    def note_in_vector(self, address: Reg) -> None:
+        """This address on the stack is about to be put in a vector."""
+
     def _kind(self, access: ir.Access) -> Access:
         return self._lanes.access(access, self.arrays[access.array].layout)
 
@@ -72,6 +75,8 @@ class AccessEmitter(MaskedEmitter, ABC):
 
     def _addresses(self, access: ir.Access) -> Reg:
         f, array = self.f, access.array
+        if array.space is ir.Space.PRIVATE:
+            self.note_in_vector(self.arrays[array].address)
         addresses = f.spread(self.address(array, [self[index] for index in access.indices]), self.width)
         is_own = array in self._lanes.own
         return f.offset(addresses, self.lane_numbers(), memory_type(array.element)) if is_own else addresses
@@ -81,6 +86,7 @@ class AccessEmitter(MaskedEmitter, ABC):
         f, array, lanes = self.f, access.array, range(self.width)
         if self.mask or array in self._lanes.own:
             self._dump = self._dump or self.f.stack_zeros(MAX_GROUP_NBYTES)
+            self.note_in_vector(self._dump)
             addresses = f.select(self.active(), f.offset(self._addresses(access), shift), self._dump)
             return [f.extract(addresses, lane) for lane in lanes]
         if self._kind(access) is not Access.STRIDED:

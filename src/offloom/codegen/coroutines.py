@@ -90,6 +90,10 @@ class ThreadEmitter(CpuEmitter):
             return self.f.offset(self.area, self.layout.offsets[array])
         return super().scratch_address(array)
 
+    def note_in_vector(self, address: Reg) -> None:
+        # LLVM does not follow it there, and would leave the memory on a stack that is gone after a barrier.
+        self.f.escape(address)
+
     def emit(self) -> None:
         f, parallel = self.f, self.kernel.parallel
         self.block(self.kernel.prologue)

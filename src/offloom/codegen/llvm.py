@@ -182,6 +182,10 @@ class Function:
         self._head.append(self._lines.pop())
         return address
 
+    def escape(self, address: Reg) -> None:
+        """Tells LLVM that anything may hold this address on the stack."""
+        self._head.append(f'  call void asm sideeffect "", "r"({address}) nounwind willreturn')
+
     def variable(self, initial: Reg) -> Slot:
         slot = self.slot(initial.element, initial.width)
         self.set(slot, initial)
