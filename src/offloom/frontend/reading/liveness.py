@@ -1,6 +1,7 @@
 """Which variables may still be read at each point of a Python function."""
 
 import ast
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ _NONE: Names = frozenset()
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LAZY = (*_FUNCTIONS, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+# Each region and each pass over a loop asks again. The trees that are analysed are never changed.
+_effects = weakref.WeakKeyDictionary[ast.AST, tuple[Names, Names]]()
 
 
 def _in_scope(nodes: Iterable[ast.AST], skip: Container[ast.AST] = ()) -> Iterator[ast.AST]:
@@ -95,8 +98,11 @@ def _always_run(node: ast.AST) -> Iterator[ast.AST]:
 
 def _through(node: ast.expr | ast.stmt, live: Names) -> Names:
     """Live names before an expression or simple statement, given those after it."""
-    killed = {n.id for n in _always_run(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    return live - killed | _reads_first(node)
+    if node not in _effects:
+        stored = (n.id for n in _always_run(node) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
+        _effects[node] = frozenset(stored), _reads_first(node)
+    killed, reads = _effects[node]
+    return live - killed | reads
 
 
 class _Jumps(NamedTuple):
