@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-peers gpu-check clean
+.PHONY: demo test fuzz lint bench bench-peers gpu-check clean
 
 # Without the extra `cuda`, an NVIDIA GPU could not call math functions.
 demo: .venv/with-cuda
@@ -9,6 +9,9 @@ demo: .venv/with-cuda
 
 test: .venv/with-test
 	$(BIN)/pytest -q -n auto
+
+fuzz: .venv/with-test
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: .venv/with-lint
 	$(BIN)/ruff check

@@ -11,7 +11,7 @@ from offloom.codegen import amdgpu, nvptx
 from offloom.runtime import devices
 from tests.doubles import build
 from tests.runtime.support import REAL_GPU, load_double, need
-from tests.test_amd_support import amd_gpu
+from tests.test_amd_support import AMD_TARGETS, amd_gpu
 
 
 def _real_gpus():
@@ -23,11 +23,6 @@ def _real_gpus():
 
 # The double of HSA runs no code, so only a real AMD GPU takes part.
 GPUS = _real_gpus() if REAL_GPU else {"nvidia": 0}
-AMD_TARGETS = [
-    *("gfx900:xnack-", "gfx906:sramecc+:xnack-", "gfx908:sramecc+:xnack-", "gfx90a:sramecc+:xnack+"),
-    *("gfx942:sramecc+:xnack-", "gfx950:sramecc+:xnack+", "gfx1010:xnack-", "gfx1030", "gfx1100"),
-    *("gfx1151", "gfx1201"),
-]
 
 
 @pytest.fixture(scope="session", autouse=True)

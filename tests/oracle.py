@@ -30,6 +30,8 @@ def assert_same(actual, expected, ulps=0):
     if isinstance(expected, tuple | list):
         for mine, theirs in zip(actual, expected, strict=True):
             assert_same(mine, theirs, ulps)
+    elif isinstance(expected, np.ndarray) and expected.dtype.names:
+        assert_same(*([each[name] for name in expected.dtype.names] for each in (actual, expected)), ulps)
     elif isinstance(expected, np.ndarray | np.generic | int | float):
         actual, expected = np.asarray(actual), np.asarray(expected)
         if expected.dtype.kind == "f" and ulps:

@@ -15,6 +15,12 @@ from offloom.plugins import amd_isa
 from offloom.plugins.base import DeviceInfo
 from tests.runtime.support import lack
 
+AMD_TARGETS = [
+    *("gfx900:xnack-", "gfx906:sramecc+:xnack-", "gfx908:sramecc+:xnack-", "gfx90a:sramecc+:xnack+"),
+    *("gfx942:sramecc+:xnack-", "gfx950:sramecc+:xnack+", "gfx1010:xnack-", "gfx1030", "gfx1100"),
+    *("gfx1151", "gfx1201"),
+]
+
 
 def amd_gpu(target):
     """A device with a target ID such as "gfx90a:sramecc+:xnack-"."""

@@ -18,6 +18,14 @@ def as_if_large(monkeypatch, past_cache=True):
         monkeypatch.setattr(workload.machine, "cache_nbytes", lambda: -1)
 
 
+def forbid_lanes(monkeypatch):
+    def choose(kernel, facts, processor):
+        kernel, facts = specialise(kernel, facts)
+        return Plan(kernel, facts, kernel.parallel.ranges)
+
+    monkeypatch.setattr(cpu, "choose", choose)
+
+
 def force_lanes(monkeypatch, where, seed=0):
     """Puts lanes on a parallel range or on inner loops, wherever they are legal, and unrolls at random."""
     rng = random.Random(seed)
@@ -27,7 +35,7 @@ def force_lanes(monkeypatch, where, seed=0):
     def any_lanes(planner, loop, range_, body):
         if not (legal := planner.lanes(loop, range_, body)):
             return None
-        width = rng.choice([2, 4, 4, 4, 8, 8, 8, 16, 32, 64])
+        width = rng.choice([*[2] * 6, *[4] * 20, *[8] * 10, 16, 16, 32, 64])
         width = min(width, 1 << legal.split.limit.bit_length() - 1)
         native = min(width, rng.choice([2, 4, 8]))
         return legal._replace(native=native, width=width, streamed=legal.streamed if native > 2 else [])

@@ -1,0 +1,49 @@
+"""Compares many random kernels with Python, and shrinks each that fails into a test."""
+
+import argparse
+import concurrent.futures
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from tests.fuzz.generator import Kernel
+from tests.fuzz.judge import Judge
+from tests.fuzz.shrinking import shrink
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--keep", type=Path, default=Path(__file__).with_name("failures"), help="a folder")
+    parser.add_argument("--no-shrink", action="store_true")
+    options, judge, began = parser.parse_args(), Judge(), time.monotonic()
+
+    def examine(seed):
+        if not (found := judge(source := Kernel(seed).source, seed)):
+            return False
+        print(f"seed {seed}: {found.way}: {found.kind}\n{found.detail}", flush=True)
+        if not options.no_shrink and found.way != "python" and found.kind != "hang":
+            ways = [[found.way]] if found.way else []
+            source = shrink(source, lambda smaller: (judge(smaller, seed, *ways) or ())[:2] == found[:2])
+        (options.keep / f"{seed}.txt").write_text(f"# {found.way}: {found.kind}\n{source}")
+        return True
+
+    failures, seeds = 0, range(options.first, options.first + options.count)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("OFFLOOM_CACHE_DIR", cache)
+        pool = concurrent.futures.ThreadPoolExecutor(options.jobs)
+        try:
+            for done, failed in enumerate(pool.map(examine, seeds), 1):
+                failures += failed
+                if done % 100 == 0 or done == len(seeds):
+                    print(f"{done} kernels, {failures} failed, {time.monotonic() - began:.0f} s", flush=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
