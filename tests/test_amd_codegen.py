@@ -11,8 +11,9 @@ from bench import kernels
 from offloom import CompileError, ImageError
 from offloom.codegen import abi, amd_ocml, amdgpu, backend, simt
 from offloom.ir import nodes as ir
-from offloom.plugins import amd_isa, amd_object
-from offloom.plugins.elf import Elf
+from offloom.plugins import amd_isa
+from offloom.plugins.formats import amd_object
+from offloom.plugins.formats.elf import Elf
 from tests.oracle import agrees, loop_over, random
 from tests.test_amd_support import amd_gpu, need_ocml, specialised
 

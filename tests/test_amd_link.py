@@ -8,8 +8,8 @@ import pytest
 
 from offloom import ImageError
 from offloom.codegen import amd_link, amdgpu, simt
-from offloom.plugins import amd_object, elf
-from offloom.plugins.elf import Elf
+from offloom.plugins.formats import amd_object, elf
+from offloom.plugins.formats.elf import Elf
 from tests.oracle import loop_over
 from tests.test_amd_support import amd_gpu, need_lld, need_ocml, specialised
 
@@ -48,7 +48,7 @@ def relocatable(text, target="gfx90a", libraries=()):
 
 
 def loaded(file):
-    return {file.name(each): each for each in file.sections if each.flags & ALLOC}
+    return {name: each for name, each in file.named.items() if each.flags & ALLOC}
 
 
 def memory(file):

@@ -14,6 +14,7 @@ from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
 from offloom.frontend.inputs import foreign, tensors
 from offloom.location import Location, callers_line, printable
+from offloom.plugins.formats.image import bytes_of
 from offloom.plugins.signatures import Parameter, Signature
 from offloom.runtime import devices, images, ordering, tasks, watching
 from offloom.runtime.devices import Device
@@ -37,8 +38,9 @@ class Image:
         path = os.fspath(path_or_bytes)
         label = f"'{printable(path)}'"
         try:
-            with open(path, "rb") as file:
-                data = file.read(images.LARGEST_NBYTES + 1)
+            data = bytes_of(path)
+        except ImageError as error:
+            raise ImageError(f"Cannot load {label}: {error}") from None
         except (OSError, ValueError) as error:
             hint = " To load the text of PTX, encode it to bytes." if ".version" in path else ""
             raise ImageError(f"Cannot load {label}: {getattr(error, 'strerror', error)}.{hint}") from error

@@ -10,17 +10,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from offloom.errors import ImageError
-from offloom.plugins import elf
+from offloom.plugins.formats import elf
 
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SEGMENT = struct.Struct("<IIQQQQQQ")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
 _RELOCATION = struct.Struct("<QIIq")
 _TAG = struct.Struct("<QQ")
 
 _PAGE = 0x1000
-_PT_DYNAMIC = 2
 _PF_X, _PF_W, _PF_R = 1, 2, 4
 _SHT_PROGBITS, _SHT_RELA, _SHT_HASH, _SHT_DYNAMIC = 1, 4, 5, 6
 _SHF_WRITE, _SHF_ALLOC, _SHF_EXECINSTR = 1, 2, 4
@@ -104,7 +102,7 @@ class _Object:
                 table, strings = contents[index], contents[link]
         self.symbols: dict[int, _Symbol] = {}
         self.undefined: list[str] = []
-        for index, (name, info, other, home, offset, nbytes) in enumerate(_SYMBOL.iter_unpack(table)):
+        for index, (name, info, other, home, offset, nbytes) in enumerate(elf.SYMBOL.iter_unpack(table)):
             text = _string(strings, name)
             if home in self.sections:
                 self.symbols[index] = _Symbol(text, info, other, self.sections[home], offset, nbytes)
@@ -138,13 +136,13 @@ class _SymbolTable:
         self.names = _Section(names, elf.SHT_STRTAB, flags, data=bytearray(1))
         self._rows = [(self.names.add_string(symbol.name), symbol) for symbol in symbols]
         first_global = 1 + sum(symbol.is_local for symbol in symbols)
-        blank = bytearray(_SYMBOL.size * (1 + len(symbols)))
-        self.table = _Section(name, kind, flags, 8, blank, self.names, first_global, _SYMBOL.size)
+        blank = bytearray(elf.SYMBOL.size * (1 + len(symbols)))
+        self.table = _Section(name, kind, flags, 8, blank, self.names, first_global, elf.SYMBOL.size)
 
     def fill(self) -> None:
         for k, (name, symbol) in enumerate(self._rows, 1):
             row = name, symbol.info, symbol.other, symbol.section.index, symbol.address, symbol.nbytes
-            _SYMBOL.pack_into(self.table.data, k * _SYMBOL.size, *row)
+            elf.SYMBOL.pack_into(self.table.data, k * elf.SYMBOL.size, *row)
 
 
 def link(relocatable: bytes) -> bytes:
@@ -214,7 +212,7 @@ def _segments(loaded: Sequence[_Section]) -> Iterator[bytes]:
         if members := [section for section in loaded if section.flags == flags]:
             yield segment(elf.PT_LOAD, access, headers if access == _PF_R else members[0], members[-1], _PAGE)
     for section in loaded:
-        if kind := {_SHT_DYNAMIC: _PT_DYNAMIC, elf.SHT_NOTE: elf.PT_NOTE}.get(section.type):
+        if kind := {_SHT_DYNAMIC: elf.PT_DYNAMIC, elf.SHT_NOTE: elf.PT_NOTE}.get(section.type):
             yield segment(kind, _LOADS[section.flags], section, section, section.alignment)
 
 
@@ -226,7 +224,7 @@ def _one_chain(count: int) -> bytearray:
 def _tags(dynamic: _SymbolTable, hashes: _Section) -> bytearray:
     values = {
         _DT_SYMTAB: dynamic.table.address,
-        _DT_SYMENT: _SYMBOL.size,
+        _DT_SYMENT: elf.SYMBOL.size,
         _DT_STRTAB: dynamic.names.address,
         _DT_STRSZ: len(dynamic.names.data),
         _DT_HASH: hashes.address,

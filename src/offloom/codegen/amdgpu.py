@@ -13,8 +13,9 @@ from offloom.codegen.image import Image
 from offloom.codegen.llvm import I32, Function, Module, Reg
 from offloom.errors import CompileError, ImageError
 from offloom.ir import nodes as ir
-from offloom.plugins import amd_isa, amd_object
+from offloom.plugins import amd_isa
 from offloom.plugins.base import DeviceInfo
+from offloom.plugins.formats import amd_object
 
 __all__ = ["compile_kernel", "ocml", "target_for"]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from offloom.errors import ImageError
 from offloom.location import printable
-from offloom.plugins import amd_object
 from offloom.plugins import hsa_driver as hsa
+from offloom.plugins.formats import amd_object
 from offloom.plugins.hsa_agent import Gpu, immortal
 from offloom.plugins.hsa_driver import DriverError, Status
 

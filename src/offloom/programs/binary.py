@@ -16,19 +16,12 @@ from typing import Any, NamedTuple
 
 from offloom.errors import ImageError
 from offloom.location import printable
-from offloom.plugins import elf
-from offloom.plugins.elf import Section, Segment, damaged
+from offloom.plugins.formats import elf
+from offloom.plugins.formats.elf import Section, Segment, damaged
 
 DT_NEEDED, DT_PLTRELSZ, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ, DT_STRSZ = 1, 2, 4, 5, 6, 7, 8, 10
-DT_SONAME, DT_RPATH, DT_DEBUG, DT_JMPREL, DT_INIT_ARRAY, DT_INIT_ARRAYSZ, DT_RUNPATH = (
-    14,
-    15,
-    21,
-    23,
-    25,
-    27,
-    29,
-)
+DT_SONAME, DT_RPATH, DT_DEBUG, DT_JMPREL = 14, 15, 21, 23
+DT_INIT_ARRAY, DT_INIT_ARRAYSZ, DT_RUNPATH = 25, 27, 29
 DT_GNU_HASH, DT_FLAGS_1 = 0x6FFFFEF5, 0x6FFFFFFB
 DF_1_NODEFLIB, DF_1_PIE = 0x800, 0x8000000
 
@@ -62,16 +55,11 @@ class Links(NamedTuple):
 
 def machine_of(path: str) -> int | None:
     """Return None for anything but a readable 64-bit little-endian ELF file."""
-    start = _start(path)
-    return int.from_bytes(start[18:20], "little") if start.startswith(elf.MAGIC + b"\2\1") else None
-
-
-def _start(path: str) -> bytes:
     try:
         with _descriptor(path) as descriptor:
-            return os.pread(descriptor, elf.HEADER.size, 0)
+            return elf.header(os.pread(descriptor, elf.HEADER.size, 0)).machine
     except (OSError, ValueError, ImageError):
-        return b""
+        return None
 
 
 @contextmanager
@@ -108,27 +96,27 @@ class Binary:
         if not start.startswith(elf.MAGIC):
             known = (refusal for magic, refusal in _FOREIGN.items() if start.startswith(magic))
             raise ImageError(next(known, "it is not an ELF file." if start else "it is empty."))
-        _, width, order, _, _, kind, machine, *rest = elf.unpack(elf.HEADER, start, 0, "the header")
-        segments_at, sections_at, _, segment_nbytes, segments, section_nbytes, sections, names = rest
-        if (width, order) != (2, 1):
-            raise ImageError("it is not a 64-bit little-endian ELF file, as all offloading programs are.")
-        if machine in (elf.EM_CUDA, elf.EM_AMDGPU):
+        head = elf.header(start)
+        self.type, self.machine, self._names = head.type, head.machine, head.names
+        if self.machine in (elf.EM_CUDA, elf.EM_AMDGPU):
             raise ImageError("it is GPU code. Give the program or the shared library that holds it.")
-        if kind not in (elf.ET_EXEC, elf.ET_DYN):
-            what = "an object file that has not been linked" if kind == elf.ET_REL else f"of ELF type {kind}"
+        if self.type not in (elf.ET_EXEC, elf.ET_DYN):
+            is_object = self.type == elf.ET_REL
+            what = "an object file that has not been linked" if is_object else f"of ELF type {self.type}"
             raise ImageError(f"it is {what}. Give an executable or a shared library.")
-        if segment_nbytes != elf.SEGMENT.size or (sections and section_nbytes != elf.SECTION.size):
+        if head.segment_nbytes != elf.SEGMENT.size or (
+            head.sections and head.section_nbytes != elf.SECTION.size
+        ):
             raise damaged("the entries of its tables have the wrong size")
-        if not 0 < segments <= _MOST_SEGMENTS:
-            raise damaged(f"it has {segments} segments")
-        self.type: int = kind
-        self.machine: int = machine
-        self.segments = [Segment(*row) for row in self.rows(elf.SEGMENT, segments_at, segments, "a table")]
-        self._sections = [Section(*row) for row in self.rows(elf.SECTION, sections_at, sections, "a table")]
-        self._names: int = names
+        if not 0 < head.segments <= _MOST_SEGMENTS:
+            raise damaged(f"it has {head.segments} segments")
+        segments = self.rows(elf.SEGMENT, head.segments_at, head.segments, "a table")
+        self.segments = [Segment(*row) for row in segments]
+        sections = self.rows(elf.SECTION, head.sections_at, head.sections, "a table")
+        self._sections = [Section(*row) for row in sections]
         for index, segment in enumerate(self.segments):
             if segment.nbytes:
-                self._check(segment.offset, segment.nbytes, f"segment {index}")
+                elf.check_within(self.nbytes, segment.offset, segment.nbytes, f"segment {index}")
 
     @property
     def architecture(self) -> str:
@@ -204,7 +192,7 @@ class Binary:
 
     def read(self, offset: int, nbytes: int, what: str) -> bytes:
         """The caller bounds `nbytes`."""
-        self._check(offset, nbytes, what)
+        elf.check_within(self.nbytes, offset, nbytes, what)
         if len(data := os.pread(self._descriptor, nbytes, offset)) < nbytes:
             raise damaged("it shrank while it was read")
         return data
@@ -212,7 +200,7 @@ class Binary:
     def chunks(self, offset: int, nbytes: int, what: str, unit: int = 1) -> Iterator[bytes]:
         """Read a long run in pieces that are multiples of `unit`."""
         if nbytes:
-            self._check(offset, nbytes, what)
+            elf.check_within(self.nbytes, offset, nbytes, what)
         step = _CHUNK_NBYTES // unit * unit
         for at in range(offset, offset + nbytes, step):
             yield self.read(at, min(step, offset + nbytes - at), what)
@@ -285,7 +273,3 @@ class Binary:
             raise damaged("a name lies outside its table")
         data = self.read(table + offset, min(nbytes - offset, longest), "a name")
         return os.fsdecode(data.partition(b"\0")[0])
-
-    def _check(self, offset: int, nbytes: int, what: str) -> None:
-        if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
-            raise damaged(f"{what} ends at byte {offset + nbytes}, of {self.nbytes}")

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from offloom.errors import ImageError
 from offloom.location import printable
-from offloom.plugins import elf
+from offloom.plugins.formats import elf
 from offloom.programs import native
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class _File:
 
     @functools.cached_property
     def dwarf(self) -> "Dwarf | None":
-        if not self._elf or all(self._elf.name(each) != ".debug_info" for each in self._elf.sections):
+        if not self._elf or ".debug_info" not in self._elf.named:
             return None
         # The shim's interpreter has no site-packages of its own.
         sys.path += [

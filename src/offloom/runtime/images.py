@@ -6,27 +6,16 @@ import os
 
 from offloom.errors import ImageError, LaunchError
 from offloom.location import printable
-from offloom.plugins import amd_object, cubin, elf, ptx
 from offloom.plugins.base import Function
-from offloom.plugins.signatures import Build, Contents, Parameter, ParameterKind, Signature
+from offloom.plugins.formats import image
+from offloom.plugins.signatures import Signature
 from offloom.runtime import compatibility, devices
 from offloom.runtime.devices import Device
 from offloom.runtime.geometry import Geometry
 from offloom.runtime.vendors import VENDORS
 
-LARGEST_NBYTES = 1 << 30
 _DEFAULT_THREADS = 256
 _NAMES_SHOWN = 8
-
-_BUNDLE = "it is a bundle of images. Rebuild it for one GPU, with --no-gpu-bundle-output."
-_FOREIGN = {
-    b"\x50\xed\x55\xba": "it is a fat binary. Take an image out with 'cuobjdump -xelf all' or '-xptx all'.",
-    b"__CLANG_OFFLOAD_BUNDLE__": _BUNDLE,
-    b"CCOB": _BUNDLE,
-    b"\x10\xff\x10\xad": "it is Clang's offload container. Take an image out with llvm-offload-binary.",
-    b"BC\xc0\xde": "it is LLVM bitcode. Compile it with llc.",
-}
-_AMD_KINDS: dict[str, ParameterKind] = {"global_buffer": "pointer", "by_value": "value"}
 
 
 class Module:
@@ -34,7 +23,7 @@ class Module:
 
     def __init__(self, data: bytes, label: str) -> None:
         try:
-            self.build, self.kernels = read(data)
+            self.build, self.kernels = image.read(data)
         except ImageError as error:
             raise ImageError(f"Cannot load {label}: {error}") from None
         self.data, self.label = data, label
@@ -102,50 +91,3 @@ class Module:
             f"it is built for {self.build.isa}, an {vendor} GPU, "
             f"and device {device.number} is {what} ({device.isa}).\n{advice}"
         )
-
-
-def read(data: bytes) -> Contents:
-    """Tell the format and read it. An ImageError's text continues "Cannot load ...: "."""
-    if not data or len(data) > LARGEST_NBYTES:
-        raise ImageError(f"it is over the limit of {LARGEST_NBYTES >> 30} GiB." if data else "it is empty.")
-    for magic, refusal in _FOREIGN.items():
-        if data.startswith(magic):
-            raise ImageError(refusal)
-    if not data.startswith(elf.MAGIC):
-        contents = ptx.read(data)
-    elif (file := elf.Elf(data)).machine == elf.EM_CUDA:
-        contents = cubin.read(file)
-    elif file.machine == elf.EM_AMDGPU:
-        contents = _of_code_object(amd_object.read(data))
-    else:
-        raise ImageError(f"it is an ELF file for machine {file.machine}, which is not an NVIDIA or AMD GPU.")
-    if not contents.kernels:
-        raise ImageError("it has no kernel, and may be truncated.")
-    return contents
-
-
-def build_of(start: bytes) -> Build | None:
-    """Tell what an image is built for from its first bytes alone. None is an ELF file that is not for a GPU."""
-    if not start.startswith(elf.MAGIC):
-        return ptx.build_of(start)
-    _, _, _, _, abi_version, _, machine, _, _, flags, *_ = elf.unpack(
-        elf.HEADER, start, 0, "an image's header"
-    )
-    if machine == elf.EM_CUDA:
-        return cubin.build_of(abi_version, flags)
-    return amd_object.build_of(abi_version, flags) if machine == elf.EM_AMDGPU else None
-
-
-def _of_code_object(code: amd_object.CodeObject) -> Contents:
-    kernels = {
-        name: Signature(
-            tuple(
-                Parameter(each.name, _AMD_KINDS.get(each.kind, "unsupported"), each.offset, each.nbytes)
-                for each in kernel.arguments
-            ),
-            kernel.max_threads,
-            kernel.required_shape,
-        )
-        for name, kernel in code.kernels.items()
-    }
-    return Contents(Build("code object", str(code.target), (code.version, code.generic_version)), kernels)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from offloom.errors import DirectiveError, ImageError
 from offloom.location import printable
-from offloom.plugins import elf
+from offloom.plugins.formats import elf
 from offloom.programs import launches, native
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from offloom.errors import ImageError
-from offloom.plugins import elf
+from offloom.plugins.formats import elf
 from offloom.programs import binary, native
 
 libc = ctypes.CDLL(None, use_errno=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from offloom.errors import ImageError
 from offloom.plugins.base import Kind
-from offloom.plugins.elf import Section, damaged
+from offloom.plugins.formats.elf import Section, damaged
 from offloom.programs.binary import Binary
 from offloom.programs.reading import parts
 from offloom.programs.reading.memory import Memory

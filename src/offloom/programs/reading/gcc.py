@@ -3,8 +3,8 @@
 import struct
 
 from offloom.errors import ImageError
-from offloom.plugins import elf
-from offloom.plugins.elf import damaged
+from offloom.plugins.formats import elf
+from offloom.plugins.formats.elf import damaged
 from offloom.plugins.signatures import Build
 from offloom.programs.binary import Binary
 from offloom.programs.reading import constructors, parts

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from offloom.errors import ImageError
 from offloom.plugins.base import Kind
-from offloom.plugins.elf import damaged
+from offloom.plugins.formats import image
+from offloom.plugins.formats.elf import damaged
 from offloom.plugins.signatures import Build
 from offloom.programs.binary import Binary
-from offloom.runtime import images
 
 Compiler = Literal["GCC", "Clang"]
 Model = Literal["OpenMP", "OpenACC"]
@@ -25,9 +25,8 @@ _VERSIONS: dict[Compiler, re.Pattern[bytes]] = {
 
 class Kernel(NamedTuple):
     name: str
-    dimensions: tuple[int, ...] | None = (
-        None  # OpenACC's gangs, workers and vector length; 0 is set at launch
-    )
+    # OpenACC's gangs, workers and vector length; 0 is set at launch
+    dimensions: tuple[int, ...] | None = None
 
 
 class Image(NamedTuple):
@@ -62,7 +61,7 @@ def build_at(file: Binary, offset: int, nbytes: int) -> Build | None:
     """Read an image's header, as the image itself may be most of the file."""
     start = file.read(offset, min(nbytes, _HEADER_NBYTES), "an image")
     try:
-        return images.build_of(start)
+        return image.build_of(start)
     except ImageError:
         raise damaged(f"the image at byte {offset} has no valid header") from None
 

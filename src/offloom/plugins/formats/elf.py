@@ -5,7 +5,7 @@ tables point outside it must never reach one.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from offloom.errors import ImageError
@@ -24,6 +24,25 @@ _NOTE = struct.Struct("<III")
 # These take no room in the file. The others are a cubin's global, local and shared memory.
 _WITHOUT_CONTENTS = {SHT_NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015}
 _LONGEST_NAME = 1 << 16
+_MOST_SHARING = 16  # names may share their bytes, but a linker's never add up to so many times the file
+
+
+class Header(NamedTuple):
+    magic: bytes
+    width: int
+    order: int
+    os_abi: int
+    abi_version: int
+    type: int
+    machine: int
+    segments_at: int
+    sections_at: int
+    flags: int
+    segment_nbytes: int
+    segments: int
+    section_nbytes: int
+    sections: int
+    names: int  # the index of the section that names them all
 
 
 class Section(NamedTuple):
@@ -64,49 +83,44 @@ def unpack(layout: struct.Struct, data: bytes, offset: int, what: str) -> tuple[
 
 
 def span(data: bytes, offset: int, nbytes: int, what: str) -> bytes:
-    _check(data, offset, nbytes, what)
+    check_within(len(data), offset, nbytes, what)
     return data[offset : offset + nbytes]
 
 
-def _check(data: bytes, offset: int, nbytes: int, what: str) -> None:
-    if offset + nbytes > len(data):
-        raise damaged(f"{what} ends at byte {offset + nbytes}, of {len(data)}")
+def check_within(size: int, offset: int, nbytes: int, what: str) -> None:
+    if offset < 0 or nbytes < 0 or offset + nbytes > size:
+        raise damaged(f"{what} ends at byte {offset + nbytes}, of {size}")
+
+
+def header(start: bytes) -> Header:
+    if not start.startswith(MAGIC):
+        raise ImageError("it is not an ELF file.")
+    found = Header(*unpack(HEADER, start, 0, "the header"))
+    if (found.width, found.order) != (2, 1):
+        raise ImageError("it is not a 64-bit little-endian ELF file, as all that offload are.")
+    return found
 
 
 class Elf:
     """A file whose header, sections and segments all lie within it. Anything else is an ImageError."""
 
     def __init__(self, data: bytes) -> None:
-        if not data.startswith(MAGIC):
-            raise ImageError("it is not an ELF file.")
-        _, width, order, os_abi, abi_version, kind, machine, *rest = unpack(HEADER, data, 0, "the header")
-        segments_at, sections_at, flags, segment_nbytes, segments, section_nbytes, sections, names = rest
-        if (width, order) != (2, 1):
-            raise ImageError("it is not a 64-bit little-endian ELF file, as all GPU code is.")
         self.data = data
-        self.os_abi: int = os_abi
-        self.abi_version: int = abi_version
-        self.type: int = kind
-        self.machine: int = machine
-        self.flags: int = flags
-        self.segments = [
-            Segment(*row) for row in self._table(SEGMENT, segments_at, segments, segment_nbytes, "segment")
-        ]
-        self.sections = [
-            Section(*row) for row in self._table(SECTION, sections_at, sections, section_nbytes, "section")
-        ]
-        self._names: int = names
+        self.header = head = header(data)
+        self.type, self.machine, self.flags = head.type, head.machine, head.flags
+        segments = self._table(SEGMENT, head.segments_at, head.segments, head.segment_nbytes, "segment")
+        self.segments = [Segment(*row) for row in segments]
+        sections = self._table(SECTION, head.sections_at, head.sections, head.section_nbytes, "section")
+        self.sections = [Section(*row) for row in sections]
         for index, segment in enumerate(self.segments):
-            _check(data, segment.offset, segment.nbytes, f"segment {index}")
+            check_within(len(data), segment.offset, segment.nbytes, f"segment {index}")
             if segment.type == PT_LOAD and segment.nbytes > segment.memory_nbytes:
                 raise damaged(f"segment {index} is larger in the file than in memory")
         for index, section in enumerate(self.sections):
             if section.type not in _WITHOUT_CONTENTS:
-                _check(data, section.offset, section.nbytes, f"section {index}")
-            self.name(section)
-
-    def name(self, section: Section) -> str:
-        return self._string(self._names, section.name_offset)
+                check_within(len(data), section.offset, section.nbytes, f"section {index}")
+        names = self._strings(head.names, (each.name_offset for each in self.sections))
+        self.named = dict(zip(names, self.sections, strict=True))  # the last of each name
 
     def contents(self, section: Section) -> bytes:
         return span(self.data, section.offset, section.nbytes, "a section")
@@ -115,18 +129,16 @@ class Elf:
         """Yield the static symbols, and then the dynamic ones."""
         for kind in (SHT_SYMTAB, SHT_DYNSYM):
             if table := next((section for section in self.sections if section.type == kind), None):
-                count = table.nbytes // SYMBOL.size
-                for name, info, *rest in self._table(
-                    SYMBOL, table.offset, count, table.entry_nbytes, "symbol"
-                ):
-                    yield Symbol(self._string(table.link, name), info & 0xF, *rest)
+                place = SYMBOL, table.offset, table.nbytes // SYMBOL.size, table.entry_nbytes, "symbol"
+                names = self._strings(table.link, (row[0] for row in self._table(*place)))
+                for name, (_, info, *rest) in zip(names, self._table(*place), strict=True):
+                    yield Symbol(name, info & 0xF, *rest)
 
     def notes(self) -> Iterator[tuple[bytes, int, bytes]]:
         """Yield the owner, type and contents of each note."""
         places = [(each.offset, each.nbytes) for each in self.sections if each.type == SHT_NOTE]
         places = places or [(each.offset, each.nbytes) for each in self.segments if each.type == PT_NOTE]
-        if sum(nbytes for _, nbytes in places) > len(self.data):
-            raise damaged("its notes overlap")
+        self.check_apart((nbytes for _, nbytes in places), "notes")
         for offset, nbytes in places:
             notes, at = self.data[offset : offset + nbytes], 0
             while at < len(notes):
@@ -136,6 +148,11 @@ class Elf:
                 yield owner.rstrip(b"\0"), kind, span(notes, at, contents_nbytes, "a note")
                 at += contents_nbytes + -contents_nbytes % 4
 
+    def check_apart(self, sizes: Iterable[int], what: str) -> None:
+        """Reading parts that overlap could take the square of the file's size."""
+        if sum(sizes) > len(self.data):
+            raise damaged(f"its {what} overlap")
+
     def _table(
         self, layout: struct.Struct, offset: int, count: int, entry_nbytes: int, what: str
     ) -> Iterator[tuple[Any, ...]]:
@@ -144,6 +161,14 @@ class Elf:
         return layout.iter_unpack(
             span(self.data, offset if count else 0, count * layout.size, f"the {what} table")
         )
+
+    def _strings(self, index: int, offsets: Iterable[int]) -> Iterator[str]:
+        allowance = _MOST_SHARING * len(self.data)
+        for offset in offsets:
+            allowance -= len(name := self._string(index, offset))
+            if allowance < 0:
+                raise damaged("its names overlap")
+            yield name
 
     def _string(self, index: int, offset: int) -> str:
         if index >= len(self.sections) or self.sections[index].type != SHT_STRTAB:

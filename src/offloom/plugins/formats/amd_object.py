@@ -5,9 +5,10 @@ from typing import NamedTuple, TypeVar
 
 from offloom.errors import ImageError
 from offloom.location import printable
-from offloom.plugins import amd_isa, elf, msgpack
+from offloom.plugins import amd_isa
 from offloom.plugins.amd_isa import Target
-from offloom.plugins.elf import Elf, damaged
+from offloom.plugins.formats import elf, msgpack
+from offloom.plugins.formats.elf import Elf, damaged
 from offloom.plugins.signatures import Build
 
 _OS_ABI_HSA = 64
@@ -24,8 +25,6 @@ class Argument(NamedTuple):
     kind: str  # its `.value_kind`: "global_buffer", "by_value", "hidden_block_count_x", ...
     offset: int
     nbytes: int
-    type_name: str = ""  # OpenCL's alone
-    read_only: bool = False  # of a buffer
 
 
 class Kernel(NamedTuple):
@@ -34,7 +33,6 @@ class Kernel(NamedTuple):
     arguments: tuple[Argument, ...]  # the caller's
     hidden: tuple[Argument, ...]  # the runtime's
     kernarg_nbytes: int
-    kernarg_alignment: int
     group_nbytes: int
     private_nbytes: int
     dynamic_stack: bool
@@ -48,10 +46,17 @@ class Kernel(NamedTuple):
 
 
 class CodeObject(NamedTuple):
-    version: int  # of the format
-    target: Target
-    generic_version: int  # 0 for one processor's code
+    build: Build
     kernels: dict[str, Kernel]
+
+    @property
+    def version(self) -> int:
+        """Of the format."""
+        return self.build.version[0]
+
+    @property
+    def target(self) -> Target:
+        return Target.parse(self.build.isa)
 
 
 def read(data: bytes) -> CodeObject:
@@ -59,10 +64,10 @@ def read(data: bytes) -> CodeObject:
     file = Elf(data)
     if file.machine != elf.EM_AMDGPU:
         raise ImageError(f"it is not an AMD code object: its ELF machine is {file.machine}.")
-    if file.os_abi != _OS_ABI_HSA:
+    if file.header.os_abi != _OS_ABI_HSA:
         raise ImageError("it is AMD code for a graphics driver. Rebuild it for amdgcn-amd-amdhsa.")
-    version = file.abi_version + 2
-    if version not in _VERSIONS:
+    build = build_of(file.header)
+    if (version := build.version[0]) not in _VERSIONS:
         raise ImageError(
             f"it is a code object of version {version}, and {_VERSIONS[0]} to {_VERSIONS[-1]} are supported. "
             "Rebuild it with -mcode-object-version=5."
@@ -76,17 +81,13 @@ def read(data: bytes) -> CodeObject:
     for kernel in kernels.values():
         if kernel.symbol not in symbols:
             raise damaged(f"it lacks the symbol '{printable(kernel.symbol)}'")
-    return CodeObject(version, _target(file.flags, version), _generic_version(file.flags, version), kernels)
+    return CodeObject(build, kernels)
 
 
-def build_of(abi_version: int, flags: int) -> Build:
-    """Read the two fields of the ELF header."""
-    version = abi_version + 2
-    return Build("code object", str(_target(flags, version)), (version, _generic_version(flags, version)))
-
-
-def _generic_version(flags: int, version: int) -> int:
-    return flags >> 24 if version >= 6 else 0
+def build_of(header: elf.Header) -> Build:
+    version = header.abi_version + 2
+    generic_version = header.flags >> 24 if version >= 6 else 0  # 0 for one processor's code
+    return Build("code object", str(_target(header.flags, version)), (version, generic_version))
 
 
 def _target(flags: int, version: int) -> Target:
@@ -122,7 +123,6 @@ def _kernel(entry: object) -> Kernel:
         arguments=tuple(each for each in arguments if not each.kind.startswith("hidden_")),
         hidden=tuple(each for each in arguments if each.kind.startswith("hidden_")),
         kernarg_nbytes=_size(entry, ".kernarg_segment_size"),
-        kernarg_alignment=_size(entry, ".kernarg_segment_align"),
         group_nbytes=_size(entry, ".group_segment_fixed_size"),
         private_nbytes=_size(entry, ".private_segment_fixed_size"),
         dynamic_stack=_field(entry, ".uses_dynamic_stack", bool, False),
@@ -146,8 +146,6 @@ def _argument(entry: object) -> Argument:
         kind=_field(entry, ".value_kind", str),
         offset=_size(entry, ".offset"),
         nbytes=_size(entry, ".size"),
-        type_name=_field(entry, ".type_name", str, ""),
-        read_only=_field(entry, ".actual_access", str, "") == "read_only",
     )
 
 
@@ -160,6 +158,6 @@ def _size(entry: object, key: str) -> int:
 
 def _field(entry: object, key: str, kind: type[_T], default: _T | None = None) -> _T:
     value = entry.get(key, default) if isinstance(entry, dict) else None
-    if not isinstance(value, kind):
+    if type(value) is not kind:
         raise damaged(f"its metadata has no valid '{key}'")
     return value

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from offloom.errors import ImageError
 from offloom.location import printable
-from offloom.plugins import elf
-from offloom.plugins.elf import Elf, damaged, span, unpack
+from offloom.plugins.formats import elf
+from offloom.plugins.formats.elf import Elf, damaged, span, unpack
 from offloom.plugins.signatures import Build, Contents, Parameter, Signature
 
 _STT_FUNC, _STO_CUDA_ENTRY = 2, 0x10
@@ -23,25 +23,26 @@ _PLACE = struct.Struct("<4xHHI")
 _WHAT = "a kernel's attribute"
 
 
-def read(file: Elf) -> Contents:
+def read(data: bytes) -> Contents:
     """An ImageError's text continues "Cannot load ...: "."""
+    file = Elf(data)
     if file.type != elf.ET_EXEC:
         raise ImageError(
             "it is a cubin that has not been linked. Link it with nvlink, or build without -rdc."
         )
-    build = build_of(file.abi_version, file.flags)
-    sections = {file.name(section): section for section in file.sections}
-    kernels = {}
+    build = build_of(file.header)
+    sections = {}
     for symbol in file.symbols():
-        if symbol.type == _STT_FUNC and symbol.other & _STO_CUDA_ENTRY and symbol.name not in kernels:
-            if not (section := sections.get(f".nv.info.{symbol.name}")):
+        if symbol.type == _STT_FUNC and symbol.other & _STO_CUDA_ENTRY:
+            if not (section := file.named.get(f".nv.info.{symbol.name}")):
                 raise damaged(f"it does not describe its kernel '{printable(symbol.name)}'")
-            kernels[symbol.name] = _signature(file.contents(section))
-    return Contents(build, kernels)
+            sections[symbol.name] = section
+    file.check_apart((each.nbytes for each in sections.values()), "kernels' attributes")
+    return Contents(build, {name: _signature(file.contents(each)) for name, each in sections.items()})
 
 
-def build_of(abi_version: int, flags: int) -> Build:
-    """Read the two fields of the ELF header."""
+def build_of(header: elf.Header) -> Build:
+    abi_version, flags = header.abi_version, header.flags
     # CUDA 13 no longer marks the 'a' suffix here, and leaves that check to the driver.
     number, specific = (flags >> 8 & 0xFF, flags & 0x8) if abi_version >= 8 else (flags & 0xFF, flags & 0x800)
     if number < 10:
@@ -55,9 +56,8 @@ def _signature(attributes: bytes) -> Signature:
         if attribute in (_PARAMETER, _LARGE_PARAMETER):
             position, offset, word = unpack(_PLACE, payload, 0, _WHAT)
             nbytes = word >> 18 if attribute == _PARAMETER else word & 0xFFFF
-            is_pointer = (
-                attribute == _PARAMETER and nbytes == 8 and word >> 8 & 0xF
-            )  # the space that it points to
+            space = word >> 8 & 0xF  # that it points to
+            is_pointer = attribute == _PARAMETER and nbytes == 8 and space
             parameters[position] = Parameter("", "pointer" if is_pointer else "bytes", offset, nbytes)
         elif attribute in (_MAX_THREADS, _REQUIRED_THREADS):
             shapes[attribute] = unpack(_SHAPE, payload, 0, _WHAT)

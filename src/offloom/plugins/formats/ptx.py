@@ -6,18 +6,20 @@ from collections.abc import Iterator
 
 from offloom.errors import ImageError
 from offloom.location import printable
-from offloom.plugins.elf import damaged
+from offloom.plugins.formats.elf import damaged
 from offloom.plugins.signatures import Build, Contents, Parameter, ParameterKind, Signature
 
 _LARGEST_PARAMETERS_NBYTES = 32764
 
 # Comments, strings, and the debugging directive that ends with its line.
 _IGNORED = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"|\.file\s[^\n]*', re.DOTALL)
-_HEADER = re.compile(r"\s*\.version\s+([0-9]{1,3})\.([0-9]{1,3})\s+\.target\s+(\w+(?:\s*,\s*\w+)*)", re.ASCII)
+_HEADER = re.compile(
+    r"\s*\.version\s+([0-9]{1,3})\.([0-9]{1,3})\s+\.target\s+(\w+(?:\s*,\s*\w+)*+)", re.ASCII
+)
 _ARCHITECTURE = re.compile(r"\b(?:sm|compute)_([1-9][0-9]{1,2}[af]?)\b")
 _ENTRY = re.compile(r"\.entry\s+([\w$%]++)\s*+(?:\(([^(){};]*+)\))?+(.*)", re.DOTALL)
 _PARAMETER = re.compile(
-    r"\s*\.param\b((?:\s*\.\w++(?:\s++[0-9]\w*+)?+)++)\s*([\w$%]++)\s*(?:\[\s*(\w++)\s*\])?\s*"
+    r"\s*\.param\b((?:\s*\.\w++(?:\s++[0-9]\w*+)?+)++)\s*([\w$%]++)\s*+(?:\[\s*(\w++)\s*\])?\s*"
 )
 _TYPE = re.compile(r"\.(bf|[bsuf])(8|16|32|64|128)(x2)?\b")
 _KINDS: dict[str, ParameterKind] = {"s": "integer", "u": "integer", "f": "float", "b": "bytes", "bf": "value"}
