@@ -9,6 +9,7 @@ import numpy as np
 from bench.gpu import suite
 from bench.gpu.peers import Absent, Code
 from offloom.plugins import cuda_driver as cu
+from offloom.plugins.base import DriverError
 
 
 class Cuda:
@@ -41,7 +42,7 @@ class Cuda:
             if code.ptx not in self._modules:
                 self._modules[code.ptx] = driver.get("cuModuleLoadDataEx", code.ptx.encode(), 0, None, None)
             function = driver.get("cuModuleGetFunction", self._modules[code.ptx], code.entry.encode())
-        except cu.DriverError as error:
+        except DriverError as error:
             raise Absent(str(error)) from None
         threads = [*reversed(entry.threads(*arrays))]
         block = (256, 1, 1) if len(threads) == 1 else (32, 8, 1)

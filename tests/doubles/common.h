@@ -78,7 +78,8 @@ typedef struct {
     char name[64];
     int calls;
     int fault;
-    int failing_call; /* 0 for all */
+    int failing_call;
+    bool lasts; /* so that the calls after it fail too */
 } Tally;
 
 typedef LIST(Tally) Tallies;
@@ -96,11 +97,13 @@ static inline Tally *tally_in(Tallies *tallies, const char *function) {
 
 static inline void arm(Tally *tally, int code, int nth) {
     tally->fault = code;
-    tally->failing_call = nth ? tally->calls + nth : 0;
+    tally->failing_call = tally->calls + abs(nth);
+    tally->lasts = nth <= 0;
 }
 
 /* Returns the code that this call must fail with, or 0. */
 static inline int count_call(Tally *tally) {
     tally->calls++;
-    return !tally->failing_call || tally->failing_call == tally->calls ? tally->fault : 0;
+    bool fails = tally->lasts ? tally->calls >= tally->failing_call : tally->calls == tally->failing_call;
+    return fails ? tally->fault : 0;
 }

@@ -134,6 +134,15 @@ def test_rows_further_apart_than_the_driver_allows_go_one_by_one(gpu):
     assert a.tolist() == [[1, 1, 0, 0]] * 3
 
 
+def test_so_do_rows_whose_pitch_the_driver_refuses(double, gpu):
+    double.cuda_double_set_fault(b"cuMemcpy2DAsync", 1, 0)
+    a = np.ones((3, 40))
+    held = gpu.table.enter([item(a[:, :2])], HERE)
+    a[...] = 0
+    gpu.table.exit(held, HERE)
+    assert a.tolist() == [[1, 1] + [0] * 38] * 3
+
+
 def test_another_librarys_context_stays_current(script):
     code = """
         import ctypes

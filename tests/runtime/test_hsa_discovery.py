@@ -8,7 +8,7 @@ import pytest
 
 from offloom.errors import DeviceError
 from offloom.plugins import hsa, hsa_driver, hsa_kfd
-from offloom.runtime import discovery
+from offloom.runtime import devices, discovery
 from tests.doubles import build
 from tests.runtime import test_hsa_support as support
 from tests.runtime.support import lack
@@ -129,13 +129,13 @@ def test_requiring_shared_memory_removes_just_the_gpus_without_xnack(rocr, devic
 def test_a_failure_after_a_good_start_is_an_error_every_time(rocr, function):
     rocr(HSA_DOUBLE_FAIL=f"{function}=0x1000")
     for _ in range(2):
-        with pytest.raises(DeviceError, match=f"ROCr started, but {function} failed"):
-            hsa.discover()
+        with pytest.raises(DeviceError, match=f"AMD GPUs: the driver started, but {function} failed"):
+            devices.devices()
 
 
-@pytest.mark.parametrize("devices", ["", "cpu"], ids=["fails to start", "starts"])
-def test_a_driver_with_no_gpu_is_no_failure(rocr, kernel_module, devices):
-    rocr(devices)
+@pytest.mark.parametrize("agents", ["", "cpu"], ids=["fails to start", "starts"])
+def test_a_driver_with_no_gpu_is_no_failure(rocr, kernel_module, agents):
+    rocr(agents)
     assert (only_verdict().status, only_verdict().cause) == ("absent", "no-device")
     kernel_module()
     assert (only_verdict().status, only_verdict().cause) == ("absent", "no-device")
@@ -201,6 +201,12 @@ def test_hiding_every_gpu_is_told_from_a_failure(rocr, kernel_module):
     kernel_module(90010)
     [verdict] = [each for each in discovery.survey() if each.kind == "amd"]
     assert (verdict.status, verdict.cause) == ("absent", "hidden")
+
+
+def test_a_machine_with_no_amd_gpu_has_none_to_hide(rocr, kernel_module):
+    rocr("", ROCR_VISIBLE_DEVICES="0")
+    [verdict] = [each for each in discovery.survey() if each.kind == "amd"]
+    assert (verdict.status, verdict.cause) == ("absent", "no-device")
 
 
 def test_no_library_matters_only_beside_a_gpu(rocr, kernel_module, monkeypatch, tmp_path):

@@ -136,7 +136,7 @@ def test_each_call_may_fail_once_with_no_leak_or_lasting_harm(rocr, small_stages
             with pytest.raises(OffloadError, match=f"ROCr device 0.*{name} failed with HSA_STATUS_ERROR "):
                 use(double)
             use(double)
-            assert double.live_allocations() == (name == "hsa_amd_memory_pool_free")
+            assert not double.live_allocations()
             assert double.live_host_allocations() == reference.live_host_allocations()
             assert double.live_code() == reference.live_code()
 

@@ -39,6 +39,17 @@ class OutOfMemoryError(MappingError, DeviceError, MemoryError):
     """An allocation does not fit. Whichever base a user thinks of catching is right."""
 
 
+class DriverError(Exception):
+    """A call of a vendor's library failed. It leaves a plugin only from `discover`."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (*self.args, self.status), vars(self)
+
+
 class DeviceInfo(NamedTuple):
     """What can be known of a device without opening it."""
 
@@ -89,7 +100,8 @@ class Backend(ABC):
 
     Every method is thread-safe. Work goes to the caller's `streams.current`, where it takes effect in the
     order of the calls, across threads too. Streams do not wait for each other.
-    A copy is complete when it returns. Sizes are never zero.
+    A copy is complete when it returns. Sizes are never zero. After a DeviceError, either the stream is idle
+    or the device refuses all work, so the caller may free what it was using.
     """
 
     info: DeviceInfo
@@ -101,7 +113,7 @@ class Backend(ABC):
 
     @abstractmethod
     def free(self, address: int) -> None:
-        """Give a block back, once the work that may use it has ended."""
+        """Give a block back, once the work that may use it has ended. Even if this raises, it is the backend's."""
 
     def recycle(self, address: int, nbytes: int) -> None:  # noqa: B027
         """Make a block that the runtime is about to use again look newly allocated."""
@@ -177,6 +189,7 @@ class Verdict(NamedTuple):
     isa: str = ""  # if it could be read
     info: DeviceInfo | None = None  # if all of it could
     backend: Backend | None = None  # if usable
+    may_hide: bool = False  # the driver runs, and its empty list is one that *_VISIBLE_DEVICES has filtered
 
     @classmethod
     def usable(cls, backend: Backend) -> "Verdict":

@@ -6,7 +6,10 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_vo
 from enum import IntEnum
 from typing import Any
 
+from offloom.plugins.base import DriverError
+
 LIBRARY = "libcuda.so.1"
+AFTER_FORK = "CUDA does not survive fork. Use the 'spawn' start method, or fork before first using a device."
 
 
 class Status(IntEnum):
@@ -16,6 +19,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 2
     NOT_INITIALIZED = 3
     STUB_LIBRARY = 34
+    DEVICE_UNAVAILABLE = 46
     NO_DEVICE = 100
     INVALID_IMAGE = 200
     NO_BINARY_FOR_GPU = 209
@@ -28,6 +32,7 @@ class Status(IntEnum):
     NOT_FOUND = 500
     ILLEGAL_ADDRESS = 700
     LAUNCH_TIMEOUT = 702
+    CONTEXT_IS_DESTROYED = 709
     ASSERT = 710
     HARDWARE_STACK_ERROR = 714
     ILLEGAL_INSTRUCTION = 715
@@ -148,17 +153,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuLaunchKernel": (Handle, *[c_uint] * 7, Handle, POINTER(c_void_p), c_void_p),
 }
 _OPTIONAL = {"cuDeviceGetUuid_v2"}  # since CUDA 11.4
-
-
-class DriverError(Exception):
-    """A call returned something other than CUDA_SUCCESS."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (*self.args, self.status), vars(self)
 
 
 class Driver:

@@ -8,39 +8,37 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 from offloom.plugins import cuda_driver as cu
-from offloom.plugins.cuda_driver import Driver, DriverError
+from offloom.plugins.base import DriverError
+from offloom.plugins.cuda_context import Context
+from offloom.plugins.cuda_driver import Driver
+from offloom.plugins.streams import using
 
 LEAST_NBYTES = 16 << 20
 CHUNK_NBYTES = 2 << 20
 _MAX_THREADS = 8
 
 
-class _Lane(NamedTuple):
-    """What one thread uses. The device works on one buffer while the thread works on the other."""
-
-    stream: int
-    buffers: tuple[int, int]
+# The buffers of one thread. The device works on one while the thread works on the other.
+_Lane = tuple[int, int]
 
 
-def _send(driver: Driver, lane: _Lane, device: int, host: int, nbytes: int) -> None:
+def _send(driver: Driver, stream: int, lane: _Lane, device: int, host: int, nbytes: int) -> None:
     for k, offset in enumerate(range(0, nbytes, CHUNK_NBYTES)):
-        buffer, size = lane.buffers[k % 2], min(CHUNK_NBYTES, nbytes - offset)
+        buffer, size = lane[k % 2], min(CHUNK_NBYTES, nbytes - offset)
         ctypes.memmove(buffer, host + offset, size)
-        driver.call("cuStreamSynchronize", lane.stream)
-        driver.call("cuMemcpyHtoDAsync_v2", device + offset, buffer, size, lane.stream)
+        driver.call("cuStreamSynchronize", stream)
+        driver.call("cuMemcpyHtoDAsync_v2", device + offset, buffer, size, stream)
 
 
-def _fetch(driver: Driver, lane: _Lane, host: int, device: int, nbytes: int) -> None:
+def _fetch(driver: Driver, stream: int, lane: _Lane, host: int, device: int, nbytes: int) -> None:
     arriving = None
     for k, offset in enumerate([*range(0, nbytes, CHUNK_NBYTES), nbytes]):
-        buffer, size = lane.buffers[k % 2], min(CHUNK_NBYTES, nbytes - offset)
-        driver.call("cuStreamSynchronize", lane.stream)
+        buffer, size = lane[k % 2], min(CHUNK_NBYTES, nbytes - offset)
+        driver.call("cuStreamSynchronize", stream)
         if size:
-            driver.call("cuMemcpyDtoHAsync_v2", buffer, device + offset, size, lane.stream)
+            driver.call("cuMemcpyDtoHAsync_v2", buffer, device + offset, size, stream)
         if arriving:
             ctypes.memmove(*arriving)
         arriving = host + offset, buffer, size
@@ -49,9 +47,9 @@ def _fetch(driver: Driver, lane: _Lane, host: int, device: int, nbytes: int) -> 
 class Staging:
     """One device's buffers. They are made at the first large copy, and serve one copy at a time."""
 
-    def __init__(self, context: AbstractContextManager[Driver]) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._lanes: list[_Lane] | None = None
+        self._lanes: list[_Lane] = []
         self._lock = threading.Lock()  # never waited for, so safe across `fork`
 
     def copy(self, target: int, source: int, nbytes: int, to_device: bool) -> bool:
@@ -62,8 +60,7 @@ class Staging:
             with self._context as driver:
                 if _is_known(driver, source if to_device else target):
                     return False
-                if self._lanes is None:
-                    self._lanes = _lanes(driver)
+                self._lanes = self._lanes or _lanes(driver)
             if self._lanes:
                 self._share(_send if to_device else _fetch, self._lanes, target, source, nbytes)
             return bool(self._lanes)
@@ -85,11 +82,19 @@ class Staging:
                     return
                 unclaimed.remove(start)
                 try:
-                    with self._context as driver:
+                    with using(-1 - start // each), self._context as driver:
+                        stream = self._context.stream
                         try:
-                            move(driver, lane, target + start, source + start, min(each, nbytes - start))
+                            move(
+                                driver,
+                                stream,
+                                lane,
+                                target + start,
+                                source + start,
+                                min(each, nbytes - start),
+                            )
                         finally:
-                            driver.call("cuStreamSynchronize", lane.stream)
+                            driver.call("cuStreamSynchronize", stream)
                 except BaseException as error:
                     errors.append(error)
 
@@ -125,7 +130,4 @@ def _lanes(driver: Driver) -> list[_Lane]:
     except DriverError:
         return []
     pairs = range(start, start + 2 * count * CHUNK_NBYTES, 2 * CHUNK_NBYTES)
-    return [
-        _Lane(driver.get("cuStreamCreate", cu.CU_STREAM_NON_BLOCKING), (at, at + CHUNK_NBYTES))
-        for at in pairs
-    ]
+    return [(at, at + CHUNK_NBYTES) for at in pairs]

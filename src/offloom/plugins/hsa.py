@@ -3,12 +3,11 @@
 import functools
 import os
 
-from offloom.errors import DeviceError
 from offloom.plugins import amd_isa, hsa_kfd
 from offloom.plugins import hsa_driver as hsa
-from offloom.plugins.base import Cause, DeviceInfo, Verdict
+from offloom.plugins.base import Cause, DeviceInfo, DriverError, Verdict
 from offloom.plugins.hsa_agent import AFTER_FORK, Gpu, Host, Pools, Runtime
-from offloom.plugins.hsa_driver import Driver, DriverError, Status
+from offloom.plugins.hsa_driver import Driver, Status
 
 _DRIVER = "AMD driver"
 _INSTALL = "Install ROCm's runtime: the package hsa-rocr from AMD, or libhsa-runtime64-1 from Debian."
@@ -17,7 +16,7 @@ _start = functools.cache(Runtime)
 
 
 def discover() -> list[Verdict]:
-    """Judge each GPU. A runtime that starts and then fails is a DeviceError, never an empty list."""
+    """Judge each GPU. A runtime that starts and then fails raises DriverError, and never gives an empty list."""
     try:
         runtime = _start(hsa.LIBRARY)
     except OSError as error:
@@ -27,21 +26,15 @@ def discover() -> list[Verdict]:
     except DriverError as error:
         return [_unstarted(error)]
     driver = runtime.driver
-    try:
-        agents = driver.collect("hsa_iterate_agents")
-        kinds = {agent: driver.number(hsa.HSA_AGENT_INFO_DEVICE, agent) for agent in agents}
-        gpus = [agent for agent in agents if kinds[agent] == hsa.HSA_DEVICE_TYPE_GPU]
-        if not gpus:
-            return [_empty()]
-        if runtime.pid != os.getpid():
-            return [_failed("forked", "this process was forked after its parent started ROCr.", AFTER_FORK)]
-        hosts = _hosts(driver, [agent for agent in agents if kinds[agent] == hsa.HSA_DEVICE_TYPE_CPU])
-        return [_judge(runtime, agent, ordinal, hosts) for ordinal, agent in enumerate(gpus)]
-    except DriverError as error:
-        raise DeviceError(
-            f"Cannot list the AMD GPUs: ROCr started, but {error}.\n"
-            "Check rocminfo, or set OMP_TARGET_OFFLOAD=disabled to run on the host."
-        ) from None
+    agents = driver.collect("hsa_iterate_agents")
+    kinds = {agent: driver.number(hsa.HSA_AGENT_INFO_DEVICE, agent) for agent in agents}
+    gpus = [agent for agent in agents if kinds[agent] == hsa.HSA_DEVICE_TYPE_GPU]
+    if not gpus:
+        return [_empty()]
+    if runtime.pid != os.getpid():
+        return [_failed("forked", "this process was forked after its parent started ROCr.", AFTER_FORK)]
+    hosts = _hosts(driver, [agent for agent in agents if kinds[agent] == hsa.HSA_DEVICE_TYPE_CPU])
+    return [_judge(runtime, agent, ordinal, hosts) for ordinal, agent in enumerate(gpus)]
 
 
 def _failed(cause: Cause, reason: str, fix: str, command: str = "") -> Verdict:
@@ -89,7 +82,7 @@ def _empty() -> Verdict:
             f"the kernel module has {isas}, but ROCr lists no GPU.",
             "Update ROCm: it leaves out GPUs that are newer than itself.",
         )
-    return _absent("no-device", "ROCr lists no GPU.")
+    return _absent("no-device", "ROCr lists no GPU.")._replace(may_hide=True)
 
 
 def _denied() -> Verdict | None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from offloom.errors import DeviceError
 from offloom.plugins import hsa_driver as hsa
-from offloom.plugins.base import DeviceInfo
-from offloom.plugins.hsa_driver import Driver, DriverError
+from offloom.plugins.base import DeviceInfo, DriverError
+from offloom.plugins.hsa_driver import Driver
 
 AFTER_FORK = "ROCr does not survive fork. Use the 'spawn' start method, or fork before first using a device."
 

@@ -1,17 +1,16 @@
 """An AMD GPU as the runtime sees it."""
 
-import threading
-
 from offloom.errors import DeviceError, ImageError, LaunchError
 from offloom.plugins import hip
 from offloom.plugins import hsa_driver as hsa
-from offloom.plugins.base import Backend, DeviceInfo, Function, OutOfMemoryError
+from offloom.plugins.base import Backend, DeviceInfo, DriverError, Function, OutOfMemoryError
 from offloom.plugins.hsa_agent import Gpu
 from offloom.plugins.hsa_copy import Copier
-from offloom.plugins.hsa_driver import Direction, DriverError, Status
+from offloom.plugins.hsa_driver import Direction, Status
 from offloom.plugins.hsa_loader import LoadedKernel, Loader
 from offloom.plugins.hsa_queue import Queue
 from offloom.plugins.streams import current
+from offloom.plugins.unwanted import Unwanted
 
 _LARGEST_GRID = 2**32 - 1  # in threads
 
@@ -24,11 +23,10 @@ class HsaBackend(Backend):
         self._group_nbytes = group_nbytes
         self._waves_per_unit = waves_per_unit
         self._sizes: dict[int, int] = {}
-        self._unwanted: list[int] = []
-        self._releasing = threading.Lock()
         self._loader = Loader(gpu, group_nbytes)
         self._queue = Queue(gpu)  # of stream 0, the only one whose kernels can outlast their memory
         self._streams = {0: (self._queue, Copier(gpu))}
+        self._unwanted = Unwanted(self._queue.wait, self._give_back)
 
     def _stream(self) -> tuple[Queue, Copier]:
         number = current.number
@@ -38,8 +36,7 @@ class HsaBackend(Backend):
 
     def allocate(self, nbytes: int) -> int:
         with self._gpu as driver:
-            if self._unwanted:
-                self._release_unwanted()
+            self._unwanted.release()
             if nbytes <= self.info.memory_nbytes:  # which also keeps it within a size_t
                 try:
                     address = driver.get("hsa_amd_memory_pool_allocate", self._pool, nbytes, 0)
@@ -54,25 +51,22 @@ class HsaBackend(Backend):
     def free(self, address: int) -> None:
         # The loss of the GPU is reported by every other call, and its memory goes with the process.
         if not self._gpu.lost:
-            self._unwanted.append(address)
+            self._unwanted.add(address)
             if not self._queue.abandoned:  # unwinding from Ctrl-C must not wait for the same kernel again
                 with self._gpu:
-                    self._release_unwanted()
+                    self._unwanted.release()
 
-    def _release_unwanted(self) -> None:
-        with self._releasing:
-            count = len(self._unwanted)  # those that come during the wait may have later kernels
-            self._queue.wait()
-            for _ in range(count):
-                address = self._unwanted.pop(0)
-                self._sizes.pop(address, None)
-                self._gpu.driver.call("hsa_amd_memory_pool_free", address)
+    def _give_back(self, address: int) -> None:
+        self._sizes.pop(address, None)
+        self._gpu.driver.call("hsa_amd_memory_pool_free", address)
 
     def recycle(self, address: int, nbytes: int) -> None:
         self._gpu.check()  # as a new allocation would
 
     def available_nbytes(self) -> int:
         with self._gpu as driver:
+            if not self._queue.abandoned:
+                self._unwanted.release()
             available = driver.optional(hsa.HSA_AMD_AGENT_INFO_MEMORY_AVAIL, self._gpu.agent)
         if available is None:  # then other processes' use cannot be known
             return self.info.memory_nbytes - sum(self._sizes.copy().values())

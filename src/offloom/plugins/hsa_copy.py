@@ -13,8 +13,9 @@ from typing import NamedTuple
 from offloom.errors import DeviceError
 from offloom.plugins import hsa_driver as hsa
 from offloom.plugins import hsa_rows
+from offloom.plugins.base import DriverError
 from offloom.plugins.hsa_agent import Gpu
-from offloom.plugins.hsa_driver import Dim3, Direction, DriverError, PitchedPointer, Status
+from offloom.plugins.hsa_driver import Dim3, Direction, PitchedPointer, Status
 
 STAGE_NBYTES = 4 << 20
 

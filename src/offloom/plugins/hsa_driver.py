@@ -19,6 +19,8 @@ from ctypes import (
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from offloom.plugins.base import DriverError
+
 LIBRARY = "libhsa-runtime64.so.1"
 
 
@@ -253,17 +255,6 @@ RESULTS: dict[str, Any] = {
     "hsa_queue_load_read_index_scacquire": c_uint64,
     "hsa_queue_store_write_index_screlease": None,
 }
-
-
-class DriverError(Exception):
-    """A call returned something other than HSA_STATUS_SUCCESS."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (*self.args, self.status), vars(self)
 
 
 class Driver:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from offloom.errors import ImageError
 from offloom.location import printable
 from offloom.plugins import hsa_driver as hsa
+from offloom.plugins.base import DriverError
 from offloom.plugins.formats import amd_object
 from offloom.plugins.hsa_agent import Gpu, immortal
-from offloom.plugins.hsa_driver import DriverError, Status
+from offloom.plugins.hsa_driver import Status
 
 # For each thread of a kernel whose stack the compiler could not measure. LLVM's runtime allows the same.
 _DYNAMIC_STACK_NBYTES = 16 << 10

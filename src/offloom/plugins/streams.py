@@ -1,10 +1,24 @@
 """Which of a device's streams, or queues, the calling thread's work goes to."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class _Current(threading.local):
-    number = 0  # the program's own threads share stream 0, and each of a device's workers has another
+    # The program's own threads share stream 0, and each of a device's workers has a higher one.
+    # Those below 0 are a plugin's own.
+    number = 0
 
 
 current = _Current()
+
+
+@contextmanager
+def using(number: int) -> Iterator[None]:
+    own = current.number
+    try:
+        current.number = number
+        yield
+    finally:
+        current.number = own

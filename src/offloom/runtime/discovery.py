@@ -4,9 +4,8 @@ import importlib
 import os
 from collections.abc import Collection, Iterable
 
-from offloom.errors import DeviceError
 from offloom.plugins import virtual
-from offloom.plugins.base import DeviceInfo, Kind, Verdict
+from offloom.plugins.base import DeviceInfo, DriverError, Kind, Verdict
 from offloom.runtime.settings import settings
 from offloom.runtime.vendors import VENDORS
 
@@ -104,12 +103,14 @@ def _ask(kind: Kind) -> list[Verdict]:
     vendor = VENDORS[kind]
     try:
         verdicts: list[Verdict] = importlib.import_module(f"offloom.plugins.{_PLUGINS[kind]}").discover()
-    except DeviceError as error:
-        return [
-            Verdict("failed", kind, f"{vendor.name} driver", "call-failed", str(error), command=vendor.tool)
-        ]
+    except DriverError as error:
+        reason = (
+            f"Cannot list the {vendor.name} GPUs: the driver started, but {error}.\n"
+            f"Check {vendor.tool}, or set OMP_TARGET_OFFLOAD=disabled to run on the host."
+        )
+        return [Verdict("failed", kind, f"{vendor.name} driver", "call-failed", reason, command=vendor.tool)]
     visible = os.environ.get(vendor.visible_devices)
-    if visible is None or not verdicts or verdicts[0].cause != "no-device":
+    if visible is None or not verdicts or not verdicts[0].may_hide:
         return verdicts
     return [
         verdicts[0]._replace(

@@ -47,7 +47,8 @@
 
 #pragma GCC visibility push(default)
 
-/* Makes `function` return `code`: on its nth call from now, or always if `nth` is 0. Code 0 clears it. */
+/* Makes `function` return `code`: on its nth call from now, from that one on if `nth` is negative, or always
+ * if it is 0. Code 0 clears it. */
 void cuda_double_set_fault(const char *function, int code, int nth);
 void cuda_double_clear_faults(void);
 

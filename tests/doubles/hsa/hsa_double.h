@@ -78,7 +78,8 @@ void hsa_double_reset_gpu(int device);
 /* Makes the next copy that runs end with a negative signal. */
 void hsa_double_spoil_copy(void);
 
-/* Makes `function` return `code`: on its nth call from now, or always if `nth` is 0. Code 0 clears it. */
+/* Makes `function` return `code`: on its nth call from now, from that one on if `nth` is negative, or always
+ * if it is 0. Code 0 clears it. */
 void hsa_double_set_fault(const char *function, int code, int nth);
 void hsa_double_clear_faults(void);
 
