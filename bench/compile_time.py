@@ -57,7 +57,9 @@ SHAPES = {
     "loops": Shape(5, "for j in range(m):\n    x += a[j] * {k}.5"),
     "gathers": Shape(10, "x += a[where[i] + {k}]"),
     "variables": Shape(30, "v{k} = a[i] * {k}.5", last="x = x * v{k} + 1 if x < v{k} else x"),
-    "helpers": Shape(10, "x = f{k}(x, a[i])", helper="def f{k}(x, y):\n    return x * y + {k} if x > y else y"),
+    "helpers": Shape(
+        10, "x = f{k}(x, a[i])", helper="def f{k}(x, y):\n    return x * y + {k} if x > y else y"
+    ),
     "levels": Shape(
         3, "with omp('parallel for reduction(+: x)'):\n    for j in range(m):\n        x += a[j] * {k}.5"
     ),

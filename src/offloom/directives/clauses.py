@@ -38,6 +38,12 @@ def check_known(
         raise DirectiveError(f"'{clause}' is not a clause of '{construct.name}', {takes}.")
 
 
+def check_once(words: list[Word]) -> None:
+    for clause in "default", "bind", "async":
+        if sum(word.name == clause for word in words) > 1:
+            raise DirectiveError(f"'{clause}' is given twice.")
+
+
 def argument(word: Word) -> str:
     if word.argument is None or not word.argument.strip():
         raise DirectiveError(f"'{word.name}' needs an argument in parentheses.")
@@ -69,7 +75,23 @@ def prefix(word: Word) -> tuple[str | None, str]:
     parts = split(argument(word), ":")
     if len(parts) > 2:
         raise DirectiveError(f"'{word.name}' has more than one ':' outside brackets.")
-    return (None, parts[0]) if len(parts) == 1 else (parts[0].lower(), parts[1])
+    return (
+        (None, parts[0])
+        if len(parts) == 1
+        else (" ".join(parts[0].replace("\\\n", " ").lower().split()), parts[1])
+    )
+
+
+def is_c_section(node: ast.expr) -> bool:
+    """Whether it has a use only as C's `a[start:length]`. As Python's slices it would map too little."""
+    match node:
+        case ast.Subscript(ast.Subscript(slice=ast.Slice()), ast.Slice()):
+            return True
+        case ast.Subscript(slice=ast.Slice(ast.Constant(int(start)), ast.Constant(int(stop)), None)):
+            return 0 < stop < start
+        case ast.Subscript(slice=ast.Slice(ast.Name() | ast.BinOp(), ast.Constant(1), None)):
+            return True
+    return False
 
 
 def items(text: str, clause: str, **how: bool) -> list[DataItem]:
@@ -78,6 +100,10 @@ def items(text: str, clause: str, **how: bool) -> list[DataItem]:
         node = expression(part, clause)
         if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             raise DirectiveError(f"'{clause}' takes variables and sections, and {quoted(part)} is neither.")
+        if is_c_section(node):
+            raise DirectiveError(
+                f"{quoted(part)} is C's section. Write slices, as in a[start:stop, start:stop]."
+            )
         whole = ast.unparse(node)
         variable = ast.unparse(node.value) if isinstance(node, ast.Subscript) else whole
         found.append(DataItem(whole, variable, whole[len(variable) + 1 : -1] or None, **how))
@@ -95,13 +121,20 @@ def names(text: str, clause: str) -> list[str]:
 
 
 def add_sharing(construct: Construct, word: Word) -> None:
-    construct.sharing[Sharing(word.name)] += names(argument(word), word.name)
+    modifier, listed = prefix(word)
+    # Every `lastprivate` here keeps the last value that was assigned, which is what `conditional` asks.
+    if modifier is not None and (word.name, modifier) != ("lastprivate", "conditional"):
+        raise DirectiveError(f"the modifier {quoted(modifier)} is not supported in '{word.name}'.")
+    construct.sharing[Sharing(word.name)] += names(listed, word.name)
 
 
 def add_reduction(construct: Construct, word: Word) -> None:
     operator, listed = prefix(word)
     if operator is None:
         raise DirectiveError("'reduction' needs an operator, as in reduction(+: total).")
+    *modifiers, operator = split(operator, ",")
+    if modifiers not in ([], ["default"]):
+        raise DirectiveError(f"the modifier {quoted(modifiers[0])} is not supported in 'reduction'.")
     if operator not in OPERATORS:
         hint = suggestion(operator, OPERATORS) or f" Use one of: {' '.join(OPERATORS)}"
         raise DirectiveError(f"{quoted(operator)} is not a reduction operator.{hint}")

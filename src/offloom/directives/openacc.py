@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 
-from offloom.directives import clauses
+from offloom.directives import clauses, pasted
 from offloom.directives.model import Construct, Kind, Level
 from offloom.directives.scanner import Word, quoted, scan, split, suggestion
 from offloom.errors import DirectiveError
@@ -57,16 +57,18 @@ DIRECTIVES = {
 CLAUSES = set[str]().union(*DIRECTIVES.values())
 UNSUPPORTED_DIRECTIVES = {"cache", "declare", "init", "routine", "set", "shutdown"}
 UNSUPPORTED_CLAUSES = {"attach", "detach", "device_type", "dtype"}
-_SENTINEL = re.compile(r"\s*(#\s*pragma\s+acc|!\$acc|acc)\s+", re.IGNORECASE)
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Construct:
     """The construct that the text spells. Callers share the result, and must not change it."""
-    if sentinel := _SENTINEL.match(text):
-        raise DirectiveError(f"leave out {quoted(sentinel[1])}: write acc({text[sentinel.end() :]!r:.120}).")
+    return pasted.parse_or_advise(text, "acc", _parse)
+
+
+def _parse(text: str) -> Construct:
     words = [word._replace(name=_OLD_NAMES.get(word.name, word.name)) for word in scan(text)]
     construct = _construct(words)
+    clauses.check_once(words)
     for word in words:
         clauses.check_known(construct, word, DIRECTIVES[construct.name], CLAUSES, UNSUPPORTED_CLAUSES)
         _add_clause(construct, word)
@@ -113,7 +115,7 @@ def _add_clause(construct: Construct, word: Word) -> None:
     match clause := word.name:
         case _ if clause in _MOVES:
             modifier, listed = clauses.prefix(word)
-            if modifier is not None and (clause, modifier.strip()) != ("copyin", "readonly"):
+            if modifier is not None and (clause, modifier) != ("copyin", "readonly"):
                 raise DirectiveError(f"the modifier {quoted(modifier)} is not supported in '{clause}'.")
             construct.data += clauses.items(listed, clause, openacc=True, **_MOVES[clause])
         case "use_device":
@@ -121,8 +123,6 @@ def _add_clause(construct: Construct, word: Word) -> None:
         case "deviceptr":
             construct.device_pointers += clauses.items(clauses.argument(word), clause, openacc=True)
         case "default":
-            if construct.default_map:
-                raise DirectiveError("'default' is given twice.")
             how = clauses.keyword(clauses.argument(word), clause, ("none", "present"))
             construct.default_map = dict.fromkeys(
                 ("aggregate", "scalar") if how == "none" else ("aggregate",), how

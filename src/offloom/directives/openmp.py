@@ -1,9 +1,9 @@
 """OpenMP's spelling of constructs and clauses."""
 
 import functools
-import re
+import unicodedata
 
-from offloom.directives import clauses
+from offloom.directives import clauses, pasted
 from offloom.directives.model import Construct, DataItem, Kind, Level
 from offloom.directives.scanner import Word, quoted, scan, split, suggestion
 from offloom.errors import DirectiveError
@@ -84,19 +84,22 @@ _MAP_TYPES = {
     Kind.EXIT_DATA: ("from", "release", "delete"),
 }
 _DEFAULT_MAPS = ("tofrom", "to", "from", "alloc", "present", "firstprivate", "none", "default")
-_SENTINEL = re.compile(r"\s*(#\s*pragma\s+omp|!\$omp|omp)\s+", re.IGNORECASE)
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Construct:
     """The construct that the text spells. Callers share the result, and must not change it."""
-    if sentinel := _SENTINEL.match(text):
-        raise DirectiveError(f"leave out {quoted(sentinel[1])}: write omp({text[sentinel.end() :]!r:.120}).")
+    return pasted.parse_or_advise(text, "omp", _parse)
+
+
+def _parse(text: str) -> Construct:
     words = scan(text)
     if words and words[0].name == "critical":
-        construct = Construct("critical", Kind.CRITICAL, form=(words.pop(0).argument or "").strip())
+        name = unicodedata.normalize("NFKC", words.pop(0).argument or "")  # as Python reads its own names
+        construct = Construct("critical", Kind.CRITICAL, form=name.strip())
     else:
         construct = _construct(words)
+    clauses.check_once(words)
     for word in words:
         clauses.check_known(construct, word, DIRECTIVES[construct.name], CLAUSES, UNSUPPORTED_CLAUSES)
         _add_clause(construct, word)
@@ -132,8 +135,6 @@ def _construct(words: list[Word]) -> Construct:
 
 def _refuse_word(name: str, word: Word) -> None:
     """Explains the word at which the directive's name stops making sense."""
-    if word.name == "do":
-        raise DirectiveError("the loop word is 'for', not 'do'.")
     if word.name in UNSUPPORTED_DIRECTIVES:
         raise DirectiveError(f"the directive '{f'{name} {word.name}'.strip()}' is not supported.")
     choices = CLAUSES | UNSUPPORTED_CLAUSES
@@ -175,6 +176,8 @@ def _add_clause(construct: Construct, word: Word) -> None:
             clauses.add_atomic_form(construct, word)
         case _ if clause in _MEMORY_ORDERS:
             clauses.no_argument(word)
+            if "ordered" in construct.arguments:
+                raise DirectiveError("'atomic' takes one memory order.")
             construct.arguments["ordered"] = str(clause != "relaxed")
         case _ if clause in REQUIREMENTS:
             clauses.no_argument(word)
@@ -215,8 +218,8 @@ def _add_default_map(construct: Construct, word: Word) -> None:
     if behaviour == "firstprivate" and category != "scalar":
         raise DirectiveError("defaultmap(firstprivate) is for scalars. Name arrays in 'firstprivate'.")
     for each in ("scalar", "aggregate") if category == "all" else (category,):
-        if behaviour != "default":
-            construct.default_map[each] = behaviour
+        if behaviour != "default" and construct.default_map.setdefault(each, behaviour) != behaviour:
+            raise DirectiveError(f"'defaultmap' is given twice for '{each}'.")
 
 
 def _data_items(construct: Construct, word: Word) -> list[DataItem]:

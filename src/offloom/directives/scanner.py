@@ -10,7 +10,9 @@ from offloom.errors import DirectiveError
 from offloom.location import printable
 
 MAX_LENGTH = 16_384
+MAX_DEPTH = 100  # of an expression in a clause
 _WORD = re.compile(r"[\s,\\]*([^\W\d]\w*)\s*")
+_AROUND = " \t\r\n\\"
 _FILLER = re.compile(r"[\s,\\]*")
 
 
@@ -28,7 +30,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
-def _outside_brackets(text: str, start: int = 0) -> Iterator[int]:
+def outside_brackets(text: str, start: int = 0) -> Iterator[int]:
     """Positions that are in no bracket or string, an unmatched closing bracket included."""
     depth, quote = 0, ""
     for position in range(start, len(text)):
@@ -46,7 +48,7 @@ def _outside_brackets(text: str, start: int = 0) -> Iterator[int]:
 
 
 def split(text: str, separator: str) -> list[str]:
-    cuts = [-1, *(p for p in _outside_brackets(text) if text[p] == separator), len(text)]
+    cuts = [-1, *(p for p in outside_brackets(text) if text[p] == separator), len(text)]
     return [text[cuts[k] + 1 : cuts[k + 1]].strip() for k in range(len(cuts) - 1)]
 
 
@@ -60,7 +62,7 @@ def scan(text: str) -> list[Word]:
             raise DirectiveError(f"expected a directive or clause name at {quoted(text[position:])}.")
         name, argument, position = match[1].lower(), None, match.end()
         if text.startswith("(", position):
-            end = next((p for p in _outside_brackets(text, position + 1) if text[p] == ")"), None)
+            end = next((p for p in outside_brackets(text, position + 1) if text[p] == ")"), None)
             if end is None:
                 raise DirectiveError(f"the '(' after {quoted(name)} is never closed.")
             argument, position = text[position + 1 : end], end + 1
@@ -69,7 +71,17 @@ def scan(text: str) -> list[Word]:
 
 
 def expression(text: str, clause: str) -> ast.expr:
+    if len(parts := split(text, ":")) > 1 and parts[0].isidentifier():
+        raise DirectiveError(f"the modifier {quoted(parts[0])} is not supported in {quoted(clause)}.")
+    text = text.strip(_AROUND)
     try:
-        return ast.parse(f"({text})" if text.strip() else "", mode="eval").body
+        tree = ast.parse(f"({text})" if text else "", mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise DirectiveError(f"{quoted(text)} in '{clause}' is not a Python expression.") from None
+        raise DirectiveError(f"{quoted(text)} in {quoted(clause)} is not a Python expression.") from None
+    level: list[ast.AST] = [tree]
+    for _ in range(MAX_DEPTH):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return tree
+    raise DirectiveError(
+        f"an expression in {quoted(clause)} is nested over {MAX_DEPTH} deep. Use a variable."
+    )
