@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import os
-import struct
 from ctypes import c_char_p, c_int, c_void_p
 from typing import NamedTuple
 
@@ -11,18 +10,15 @@ from offloom.errors import DirectiveError, ImageError
 from offloom.location import printable
 from offloom.plugins.formats import elf
 from offloom.programs import launches, native
+from offloom.programs.clang import entries
+from offloom.programs.clang.entries import INDIRECT, REQUIRES
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices
 from offloom.runtime.devices import Device
 from offloom.runtime.mappings import Item
 from offloom.runtime.pointers import section
 
-_ENTRY_19 = struct.Struct("<QQQII")  # address, name, size, flags, data
-_ENTRY_20 = struct.Struct("<12xIQQQQ8x")  # flags, address, name, size, data
-_START_OF_ENTRY_20 = bytes(8) + b"\1\0\1\0"  # reserved, version 1, OpenMP
-_INDIRECT, _REQUIRES = 0x8, 0x10
-_REVERSE_OFFLOAD = 0x2
-_REQUIREMENTS = {0x4: "unified_address", 0x8: "unified_shared_memory"}
+_REQUIREMENTS = "unified_address", "unified_shared_memory"
 _REFERENCE = "_decl_tgt_ref_ptr"  # ends the name of a pointer through which device code reaches a variable
 _RTLD_DI_LINKMAP, _AT_PHDR = 2, 3
 
@@ -47,7 +43,7 @@ class Library:
         self.file = native.file_at(descriptor)
         self.name = printable(os.path.basename((self.file or ("the program",))[0]))
         self.entries = _entries(ctypes.string_at(begin, end - begin))
-        self.variables = [entry for entry in self.entries if entry.nbytes and not entry.flags & _INDIRECT]
+        self.variables = [entry for entry in self.entries if entry.nbytes and not entry.flags & INDIRECT]
         spans = (native.words(images + 32 * k, 2) for k in range(count & 0xFFFFFFFF))
         self._image = next((span for span in spans if _is_for_cpu(span[0])), None)
         self._copies: dict[Device, tuple[int, range]] = {}  # the handle, and the addresses
@@ -58,17 +54,19 @@ class Library:
                 f"{self.name} has no x86-64 image, so its regions cannot run on a virtual device. "
                 "Build it with -fopenmp-targets=x86_64-pc-linux-gnu."
             )
-        if self.variables and any(entry.flags & _INDIRECT for entry in self.entries):
+        if self.variables and any(entry.flags & INDIRECT for entry in self.entries):
             raise Refusal(
                 f"{self.name} has both 'declare target indirect' functions and 'declare target' variables. In Clang's "
                 "CPU code a call through a pointer would use the host's variables. Call the functions by name."
             )
 
     def require(self) -> None:
-        masks = [entry.data for entry in self.entries if entry.flags & _REQUIRES]
-        if any(mask & _REVERSE_OFFLOAD for mask in masks):
+        asked = {
+            name for each in self.entries if each.flags & REQUIRES for name in entries.clauses(each.data)
+        }
+        if "reverse_offload" in asked:
             raise Refusal(f"{self.name} requires reverse_offload, which 'offloom run' does not implement.")
-        clauses = [clause for bit, clause in _REQUIREMENTS.items() if any(mask & bit for mask in masks)]
+        clauses = [clause for clause in _REQUIREMENTS if clause in asked]
         try:
             devices.require(clauses)
         except DirectiveError:
@@ -168,7 +166,7 @@ def register(descriptor: int) -> None:
     library.require()
     _libraries[descriptor] = library
     for entry in library.entries:
-        if not entry.nbytes and not entry.flags & (_REQUIRES | _INDIRECT):
+        if not entry.nbytes and not entry.flags & (REQUIRES | INDIRECT):
             regions.setdefault(entry.address, (library, entry.name))
     if library.variables:  # they are present from now on, to every door
         for device in devices.devices():
@@ -186,18 +184,17 @@ def unregister(descriptor: int) -> None:
 
 
 def _entries(table: bytes) -> list[Entry]:
-    if table.startswith(_START_OF_ENTRY_20) and not len(table) % _ENTRY_20.size:
-        rows = [
-            (at, name, nbytes, flags, data) for flags, at, name, nbytes, data in _ENTRY_20.iter_unpack(table)
-        ]
-    elif not len(table) % _ENTRY_19.size:
-        rows = list(_ENTRY_19.iter_unpack(table))
-    else:
+    is_new = table.startswith(entries.START_OF_NEW) and not len(table) % entries.NEW.format.size
+    layout = entries.NEW if is_new else entries.OLD
+    if len(table) % layout.format.size:
         raise Refusal("the program's table of regions has an unknown layout. Build it with Clang 19 to 22.")
-    # Each file that has an inline function or variable adds an entry for it.
-    return list(
-        dict.fromkeys(Entry(at, native.text(name) if name else "", *rest) for at, name, *rest in rows)
+    named = (
+        Entry(at, native.text(name) if name else "", nbytes, flags, data)
+        for at, name, nbytes, flags, data, _ in layout.rows(table)
     )
+    return list(
+        dict.fromkeys(named)
+    )  # each file that has an inline function or variable adds an entry for it
 
 
 def _is_for_cpu(image: int) -> bool:

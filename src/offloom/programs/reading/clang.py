@@ -7,6 +7,7 @@ from offloom.errors import ImageError
 from offloom.plugins.base import Kind
 from offloom.plugins.formats.elf import Section, damaged
 from offloom.programs.binary import Binary
+from offloom.programs.clang import entries
 from offloom.programs.reading import parts
 from offloom.programs.reading.memory import Memory
 from offloom.programs.reading.parts import Image, Kernel, Part, limited
@@ -15,20 +16,12 @@ from offloom.runtime import compatibility
 _REGISTER = "__tgt_register_lib"
 _LAUNCHES = ("__tgt_target_kernel", "__tgt_target_mapper", "__tgt_target_teams_mapper")
 _MAGIC = b"\x10\xff\x10\xad"
-_BITCODE, _OPENMP, _IS_REQUIRES = 2, 1, 0x10
-_REQUIRES = {
-    0x2: "reverse_offload",
-    0x4: "unified_address",
-    0x8: "unified_shared_memory",
-    0x10: "dynamic_allocators",
-}
+_BITCODE = 2
 _MOST_PROPERTIES, _MOST_LISTED = 16, 1 << 17
 
 _HEADER = struct.Struct("<4sIQQ8x")
 _RECORD = struct.Struct("<HH4xQQQQ")
 _PROPERTY = struct.Struct("<QQ")
-_ENTRY = struct.Struct("<10xHI16xQQ8x")  # model, flags, size, data
-_OLD_ENTRY = struct.Struct("<16xQII")  # before Clang 20: size, flags, data
 _WHAT = "an image's container"
 
 
@@ -46,26 +39,23 @@ def read(file: Binary) -> Part | None:
             )
         images = list(_images(file, section, kernels))
         limited(len(images) * len(kernels), _MOST_LISTED, "kernels in all its images")
-    version, requires = parts.version_of(file, "Clang"), parts.clauses(mask, _REQUIRES) if mask else None
+    version, requires = parts.version_of(file, "Clang"), frozenset(entries.clauses(mask)) if mask else None
     return Part(file.path, "Clang", version, ("OpenMP",) if has_regions else (), tuple(images), requires)
 
 
 def _entries(memory: Memory) -> tuple[tuple[Kernel, ...], int]:
     """Return the kernels and the `requires` mask."""
     file, kernels, mask = memory.file, [], 0
-    for name, layout, name_at in (
-        ("llvm_offload_entries", _ENTRY, 24),
-        ("omp_offloading_entries", _OLD_ENTRY, 8),
-    ):
-        if not (section := file.sections.get(name)):
+    for layout in entries.NEW, entries.OLD:
+        if not (section := file.sections.get(layout.section)):
             continue
-        count = limited(section.nbytes // layout.size, parts.MOST_KERNELS, "kernels and variables")
-        for index, row in enumerate(file.rows(layout, section.offset, count, "the entries")):
-            model, flags, nbytes, data = row if layout is _ENTRY else (_OPENMP, row[1], row[0], row[2])
-            if model == _OPENMP and flags & _IS_REQUIRES:
-                mask |= data
-            elif model == _OPENMP and not nbytes:
-                text = memory.pointer(section.address + index * layout.size + name_at)
+        size = layout.format.size
+        count = limited(section.nbytes // size, parts.MOST_KERNELS, "kernels and variables")
+        for index, row in enumerate(layout.rows(file.read(section.offset, count * size, "the entries"))):
+            if row.model == entries.OPENMP and row.flags & entries.REQUIRES:
+                mask |= row.data
+            elif row.model == entries.OPENMP and not row.nbytes:
+                text = memory.pointer(section.address + index * size + layout.name_at)
                 kernels.append(Kernel(file.string_at(text)))
     return tuple(dict.fromkeys(kernels)), mask  # a template's region is listed by each unit that uses it
 
@@ -98,7 +88,7 @@ def _image(file: Binary, start: int, size: int, record: int, kernels: tuple[Kern
 
     fields = _RECORD.unpack(file.read(within(record, _RECORD.size), _RECORD.size, _WHAT))
     form, model, table, count, image, nbytes = fields
-    if model != _OPENMP:
+    if model != entries.OPENMP:
         return None
     count = limited(count, _MOST_PROPERTIES, "properties of an image")
     rows = file.rows(_PROPERTY, within(table, count * _PROPERTY.size), count, _WHAT)

@@ -59,7 +59,7 @@ def read(file: Binary) -> Part | None:
     if has_regions and not models:  # libgomp is linked in
         is_openacc = any(kernel.dimensions for image in images.values() for kernel in image.kernels)
         models = ["OpenACC" if is_openacc else "OpenMP"]
-    requires = parts.clauses(masks, _REQUIRES) if masks else None
+    requires = frozenset(name for bit, name in _REQUIRES.items() if masks & bit) if masks else None
     version_text = parts.version_of(file, "GCC")
     return Part(file.path, "GCC", version_text, tuple(models), tuple(images.values()), requires, interface)
 

@@ -66,10 +66,6 @@ def build_at(file: Binary, offset: int, nbytes: int) -> Build | None:
         raise damaged(f"the image at byte {offset} has no valid header") from None
 
 
-def clauses(mask: int, bits: dict[int, str]) -> frozenset[str]:
-    return frozenset(name for bit, name in bits.items() if mask & bit)
-
-
 def limited(count: int, limit: int, what: str) -> int:
     if count > limit:
         raise ImageError(f"it has {count} {what}, and the most that can be read is {limit}.")
