@@ -6,6 +6,7 @@ import struct
 from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from offloom.errors import ImageError
@@ -31,7 +32,8 @@ class _Loaded(NamedTuple):
     path: str
     origin: str
     links: Links
-    inherited: tuple[str, ...]  # the RPATH directories of the files that led to it
+    rpath: tuple[str, ...]  # its own directories, and those of the files that led to it
+    runpath: tuple[str, ...]
 
 
 def resolve(path: str, environment: Mapping[str, str] = os.environ) -> list[Library]:
@@ -46,7 +48,9 @@ class Search:
         with binary.opened(path) as file:
             self._architecture, self._machine = file.architecture, file.machine
             origin = os.path.dirname(os.path.abspath(path) if file.is_library else os.path.realpath(path))
-            root = _Loaded(path, origin, file.links, ())
+            multiarch = f"lib/{self._architecture}-linux-gnu"
+            self._lib = multiarch if os.path.isdir(f"/usr/{multiarch}") else "lib64"
+            root = self._load(file, origin, ())
             preloaded = [] if file.is_static else re.split("[: ]", environment.get("LD_PRELOAD", ""))
         self.libraries: list[Library] = []
         self._tries = 0
@@ -65,7 +69,7 @@ class Search:
             elif (real := os.path.realpath(found)) not in files:
                 files.add(real)
                 with binary.opened(found) as file:
-                    loaded = _Loaded(found, os.path.dirname(found), file.links, self._rpath(parent))
+                    loaded = self._load(file, os.path.dirname(found), parent.rpath)
                 self._loaded[found] = loaded
                 self.libraries.append(Library(name, found, parent.path))
                 names.add(loaded.links.soname)
@@ -88,26 +92,25 @@ class Search:
             yield self._expand(name, asker.origin)
             return
         links = asker.links
-        before = self._rpath(asker) if links.runpath is None else ()
-        for directory in (*before, *self._user, *self._directories(links.runpath, asker.origin)):
+        for directory in chain(asker.rpath if links.runpath is None else (), self._user, asker.runpath):
             yield os.path.join(directory, name)
         if links.uses_system_paths:
             yield from _cached(name)
             for directory in (f"lib/{self._architecture}-linux-gnu", "lib64", "lib"):
                 yield from (f"/{directory}/{name}", f"/usr/{directory}/{name}")
 
-    def _rpath(self, file: _Loaded) -> tuple[str, ...]:
-        own = self._directories(file.links.rpath, file.origin) if file.links.runpath is None else ()
-        return tuple(dict.fromkeys((*own, *file.inherited)))
+    def _load(self, file: binary.Binary, origin: str, inherited: tuple[str, ...]) -> _Loaded:
+        links = file.links
+        own = self._directories(links.rpath, origin) if links.runpath is None else ()
+        rpath = tuple(dict.fromkeys((*own, *inherited)))
+        return _Loaded(file.path, origin, links, rpath, self._directories(links.runpath, origin))
 
     def _directories(self, text: str | None, origin: str) -> tuple[str, ...]:
         """An empty item is the working directory."""
         return tuple(self._expand(each, origin) for each in text.split(":")) if text else ()
 
     def _expand(self, text: str, origin: str) -> str:
-        multiarch = f"lib/{self._architecture}-linux-gnu"
-        lib = multiarch if os.path.isdir(f"/usr/{multiarch}") else "lib64"
-        values = {"ORIGIN": origin, "LIB": lib, "PLATFORM": self._architecture}
+        values = {"ORIGIN": origin, "LIB": self._lib, "PLATFORM": self._architecture}
         return _TOKEN.sub(lambda token: values[token[1] or token[2]], text)
 
 
