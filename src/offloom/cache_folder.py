@@ -4,7 +4,7 @@ import os
 import stat
 import time
 
-from offloom import sizes
+from offloom import environment, sizes
 from offloom.errors import OffloadError
 
 # The folder may hold the user's own files, so all of ours have names that nothing else would.
@@ -19,9 +19,9 @@ _TOGETHER_S = 0.1  # of the ranks that start at once, few need to write
 
 
 def path() -> str:
-    if chosen := os.environ.get("OFFLOOM_CACHE_DIR"):
+    if chosen := environment.text("OFFLOOM_CACHE_DIR"):
         return os.path.expanduser(chosen)
-    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offloom")
+    return os.path.join(environment.text("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offloom")
 
 
 def is_private(status: os.stat_result) -> bool:
@@ -31,8 +31,8 @@ def is_private(status: os.stat_result) -> bool:
 
 def limit() -> int:
     """Return the bytes that the cache may hold."""
-    text = os.environ.get("OFFLOOM_CACHE_SIZE", "")
-    nbytes = sizes.parse(text) if text.strip() else _DEFAULT_LIMIT
+    text = environment.text("OFFLOOM_CACHE_SIZE")
+    nbytes = sizes.parse(text) if text else _DEFAULT_LIMIT
     if nbytes is None:
         raise OffloadError(
             f"OFFLOOM_CACHE_SIZE={text!r:.80} is not a size. Give one such as 500M or 2G, or 0 to keep no kernels."

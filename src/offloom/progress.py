@@ -3,7 +3,7 @@
 import os
 import time
 
-from offloom import log
+from offloom import environment, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def between(results: "Iterable[T]", doing: str) -> "Iterator[T]":
 
 
 def _is_watched() -> bool:
-    if not os.isatty(_STDERR) or os.environ.get("TERM") == "dumb":
+    if not os.isatty(_STDERR) or environment.word("TERM") == "dumb":
         return False
     if log.logger and log.logger.isEnabledFor(log.INFO):  # its lines tell the story
         return False

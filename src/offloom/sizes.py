@@ -6,7 +6,8 @@ def parse(text: str) -> int | None:
     import re
 
     size = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([KMGT])I?)?B?", text.strip().upper())
-    return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " ")) if size else None
+    nbytes = int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " ")) if size else -1
+    return nbytes if 0 <= nbytes < 2**63 else None
 
 
 def spell(nbytes: int) -> str:

@@ -2,12 +2,12 @@
 
 import functools
 import opcode
-import os
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, ParamSpec, TypeVar
 
+from offloom import environment
 from offloom.errors import FallbackWarning, OffloadError
 from offloom.location import Located, Location, is_ours
 
@@ -92,7 +92,7 @@ def start_at(script: str) -> None:
 
 
 def _shows_all() -> bool:
-    return os.environ.get("OFFLOOM_TRACEBACK") == "full"
+    return environment.word("OFFLOOM_TRACEBACK") == "full"
 
 
 def _location(error: BaseException) -> Location | None:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import random
+import sys
 
 import pytest
 
@@ -64,7 +65,18 @@ def test_the_released_file_opens_in_any_encoding(tmp_path, encode):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "not JSON"),
+        (b"\r\n", "empty"),
+        (
+            b"srun: job 7 \x1b[1mqueued\n" + RELEASED.read_bytes(),
+            "line 1 is not JSON: 'srun: job 7 \\x1b[1mq",
+        ),
+        (f"[node17:1] No fabric\r\n{RELEASED.read_text()}".encode("utf-16"), "no '2>&1'"),
+        (RELEASED.read_bytes() + b"Connection closed.\n", "not JSON: 'Connection closed.'"),
+        (RELEASED.read_bytes() * 2, "srun -n1"),
+        *((RELEASED.read_bytes()[:length], "ends in the middle") for length in (17, 22)),
+        (RELEASED.read_bytes().replace(b"node17", b"n\xf6de"), "UTF-8 or UTF-16"),
+        (RELEASED.read_bytes().replace(b'"x86_64"', b'"x; ls"'), "'isa'"),
+        (RELEASED.read_bytes().replace(b'"default_device": 0', b'"default_device": -7'), "'default_device'"),
         (b"\xff\x00\x01", "not JSON"),
         (b"[" * 100_000, "not JSON"),
         (b"1" * 5000, "not JSON"),
@@ -94,6 +106,22 @@ def test_any_value_in_any_field_gives_a_result_or_a_refusal(tmp_path):
         assert status != 2 or output.count("\n") == 1
         statuses.add(status)
     assert statuses == {0, 1, 2}
+
+
+def test_a_machine_with_no_valid_default_device_opens(tmp_path):
+    done = run(
+        sys.executable,
+        "-m",
+        "offloom",
+        "devices",
+        "--json",
+        OMP_TARGET_OFFLOAD="mandatory",
+        CUDA_VISIBLE_DEVICES="",
+        ROCR_VISIBLE_DEVICES="",
+    )
+    (tmp_path / "node").write_text(done.stdout)
+    assert json.loads(done.stdout)["default_device"] < 0
+    assert "Regions raise DeviceError" in doctor("--machine", tmp_path / "node")[1]
 
 
 def test_with_no_program_the_file_is_judged_for_python(tmp_path):

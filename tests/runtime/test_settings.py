@@ -12,6 +12,11 @@ from offloom.runtime.settings import settings
     [
         ("OMP_TARGET_OFFLOAD", " Mandatory ", "target_offload", "mandatory"),
         ("OMP_TARGET_OFFLOAD", "DEFAULT", "target_offload", "default"),
+        ("OMP_TARGET_OFFLOAD", '"DISABLED"\r', "target_offload", "disabled"),
+        ("ACC_DEVICE_TYPE", "'Radeon' ", "acc_device_type", "radeon"),
+        ("GOMP_OPENACC_DIM", " 8 : : 32\r", "acc_dimensions", (8, None, 32)),
+        ("OFFLOOM_SKIP_PLUGINS", '"One, two"\r', "skipped_plugins", ("one", "two")),
+        ("SLURM_LOCALID", "3\r", "local_rank", 3),
         ("OMP_DEFAULT_DEVICE", "0", "default_device", 0),
         ("OMP_NUM_THREADS", " 6, 2 ", "host_threads", 6),
         ("OMP_NUM_THREADS", "", "num_threads", None),
@@ -46,7 +51,7 @@ def test_a_bad_standard_variable_warns_and_is_ignored(configure, name, text):
 
 
 @pytest.mark.parametrize("name", ["OFFLOOM_VIRTUAL_DEVICES", "OFFLOOM_VIRTUAL_MEMORY"])
-@pytest.mark.parametrize("text", ["two", "-1", "9" * 40])
+@pytest.mark.parametrize("text", ["two", "-1", "9" * 40, "9" * 18 + "T", '"2'])
 def test_a_bad_variable_of_ours_raises(configure, name, text):
     configure(**{name: text})
     with pytest.raises(DeviceError, match=name):

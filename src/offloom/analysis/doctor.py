@@ -1,15 +1,17 @@
 """Checks each link between a Python loop and a GPU, in turn."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from offloom import platforms
+from offloom import environment, platforms
 from offloom.analysis import machine as machines
 from offloom.analysis.machine import Machine
 from offloom.errors import CompileError, OffloadError
 from offloom.location import printable
+from offloom.log import escaped
 from offloom.plugins.base import Kind, Verdict
 from offloom.runtime import devices
 from offloom.runtime.vendors import VENDORS, format_version
@@ -136,9 +138,25 @@ def variables(machine: Machine) -> Iterator[Check]:
         if name != "LD_LIBRARY_PATH"
     ]
     yield Check("environment", "ok", "environment", " ".join(given) or "no variable affects offloading.")
+    for name, value in machine.environment.items():
+        if not name.startswith("OFFLOOM_") and name.isidentifier():
+            yield from _surroundings(name, value)
     if "HIP_VISIBLE_DEVICES" in machine.environment and any(each.kind == "amd" for each in machine.numbered):
         message = "only HIP reads it. ROCR_VISIBLE_DEVICES hides GPUs from OpenMP."
         yield Check("environment", "note", "HIP_VISIBLE_DEVICES", message)
+
+
+def _surroundings(name: str, value: str) -> Iterator[Check]:
+    """Drivers, the loader and other runtimes may not drop what offloom does."""
+    if (bare := environment.bare(value)) != value.strip():
+        what = "is in quotes"
+    elif value.endswith("\r"):
+        what = "ends in a carriage return, as from a script with Windows line ends"
+    else:
+        return
+    message = f"its value {what}. Drivers and other runtimes may take that literally."
+    command = escaped(f"export {name}={shlex.quote(bare)}")
+    yield Check("environment", "note", printable(name), message, None, "Set the value alone:", command)
 
 
 def _passed_over(machine: Machine) -> Iterator[Check]:

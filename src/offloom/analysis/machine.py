@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from offloom.environment import bare
 from offloom.plugins.base import DeviceInfo, Verdict
 from offloom.plugins.host import HostBackend
 from offloom.runtime import discovery
@@ -35,7 +36,8 @@ class Machine:
 
     @property
     def target_offload(self) -> str:
-        return self.environment.get("OMP_TARGET_OFFLOAD", "").strip().lower()
+        """As offloom reads it."""
+        return bare(self.environment.get("OMP_TARGET_OFFLOAD", "")).lower()
 
     @property
     def failures(self) -> list[Verdict]:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+from offloom import environment
 from offloom.analysis.findings import Findings
 from offloom.cli import supervisor
 from offloom.programs.refusal import Refusal
@@ -17,7 +18,7 @@ def run(program: str, arguments: list[str], report: str | None) -> bool:
         if os.path.realpath(report) == os.path.realpath(program):
             raise Refusal(f"the report would overwrite {program!r}. Give --report another file.")
         _write(report, "")  # a long run should not end in finding that this cannot be done
-    has_devices = os.environ.get("OFFLOOM_VIRTUAL_DEVICES", "").strip() not in ("", "0")
+    has_devices = environment.asks_for_virtual_devices()
     outcome = supervisor.supervise(program, arguments, "offloom.analysis.check", None if has_devices else 1)
 
     findings = Findings()

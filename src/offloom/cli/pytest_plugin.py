@@ -37,10 +37,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class _Checking:
     def __init__(self, config: pytest.Config) -> None:
+        from offloom import environment
         from offloom.analysis.findings import Findings
         from offloom.analysis.python.checker import Checker
 
-        if os.environ.get("OFFLOOM_VIRTUAL_DEVICES", "").strip() in ("", "0"):
+        if not environment.asks_for_virtual_devices():
             os.environ["OFFLOOM_VIRTUAL_DEVICES"] = "1"
         self._findings = Findings()
         self._checker = Checker(self._findings)

@@ -1,6 +1,7 @@
 """Finds ocml, AMD's math library, and gives it the settings that it leaves open."""
 
 import functools
+import glob
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from offloom import environment
 from offloom.errors import CompileError
 
 # Where a prefix keeps amdgcn/bitcode. A `*` before a version is tried from the newest down.
@@ -23,13 +25,14 @@ INSTALL = "Install the package rocm-device-libs (apt, dnf or conda), or set ROCM
 
 
 def _newest_first(folder: Path, pattern: str) -> list[Path]:
-    return sorted(
-        folder.glob(pattern), key=lambda path: [*map(int, re.findall(r"\d+", str(path)))], reverse=True
-    )
+    found = (
+        folder / each for each in glob.glob(pattern, root_dir=folder)
+    )  # `Path.glob` raises on a bad folder
+    return sorted(found, key=lambda path: [*map(int, re.findall(r"\d+", str(path)))], reverse=True)
 
 
 def _prefixes() -> Iterator[Path]:
-    named = (os.environ.get(name) for name in ("ROCM_PATH", "ROCM_HOME", "CONDA_PREFIX"))
+    named = (environment.text(name) for name in ("ROCM_PATH", "ROCM_HOME", "CONDA_PREFIX"))
     yield from map(Path, filter(None, named))
     if sys.prefix != "/usr":  # an environment that was not activated
         yield Path(sys.prefix)
@@ -42,9 +45,7 @@ def _prefixes() -> Iterator[Path]:
 
 def _candidates() -> Iterator[Path]:
     for name in ("HIP_DEVICE_LIB_PATH", "DEVICE_LIB_PATH"):  # as Clang and hipcc read them
-        yield from (
-            Path(folder, "ocml.bc") for folder in os.environ.get(name, "").split(os.pathsep) if folder
-        )
+        yield from (Path(folder, "ocml.bc") for folder in environment.text(name).split(os.pathsep) if folder)
     for prefix in _prefixes():
         for layout in _LAYOUTS:
             yield from _newest_first(prefix, os.path.join(layout, "amdgcn/bitcode/ocml.bc"))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from llvmlite import binding
 
+from offloom import environment
 from offloom.codegen import abi, backend, cache, simt
 from offloom.codegen.abi import Facts
 from offloom.codegen.image import Image
@@ -82,7 +83,7 @@ def _libdevice_candidates() -> Iterator[Path]:
         from cuda.pathfinder import find_bitcode_lib
 
         yield Path(find_bitcode_lib("device"))
-    toolkits = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
+    toolkits = [environment.text(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
     if nvcc := shutil.which("nvcc"):
         toolkits.append(str(Path(nvcc).resolve().parents[1]))
     for toolkit in filter(None, [*toolkits, "/usr/local/cuda", "/usr/lib/cuda"]):
@@ -92,7 +93,7 @@ def _libdevice_candidates() -> Iterator[Path]:
 @functools.cache
 def libdevice() -> bytes:
     for path in _libdevice_candidates():
-        if path.is_file():
+        if os.path.isfile(path):
             return path.read_bytes()
     raise CompileError(
         "math functions on an NVIDIA GPU need libdevice, and it was not found. "

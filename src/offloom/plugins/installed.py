@@ -31,7 +31,7 @@ def discover(threads: int, skipped: Collection[str]) -> list[Verdict]:
                 reason = f"its entry_points.txt cannot be read: {error!r}."
                 verdicts.append(_failed(name, "broken-plugin", reason))
     for entry in sorted(found, key=lambda each: (each.name, each.value)):
-        if entry.name not in skipped:
+        if entry.name.lower() not in skipped:
             verdicts += _ask(entry, threads, sum(each.ordinal is not None for each in verdicts))
     return verdicts
 

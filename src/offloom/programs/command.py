@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 
+from offloom.environment import asks_for_virtual_devices
 from offloom.programs import preload
 from offloom.programs.refusal import Refusal
 
@@ -27,7 +28,7 @@ def run(program: str, arguments: list[str], virtual: int | None = None, tool: st
         environment["ASAN_OPTIONS"] = "verify_asan_link_order=0:" + environment.get("ASAN_OPTIONS", "")
     if virtual:
         environment["OFFLOOM_VIRTUAL_DEVICES"] = str(virtual)
-    elif not is_script and environment.get("OFFLOOM_VIRTUAL_DEVICES", "").strip() in ("", "0"):
+    elif not is_script and not asks_for_virtual_devices():
         environment["OFFLOOM_VIRTUAL_DEVICES"] = "1"
     if tool:
         environment["OFFLOOM_RUN_TOOL"] = tool

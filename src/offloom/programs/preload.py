@@ -4,7 +4,7 @@ import os
 import sys
 import zlib
 
-from offloom import cache_folder, log
+from offloom import cache_folder, environment, log
 from offloom.programs.refusal import Refusal
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -131,11 +131,16 @@ def _compiler() -> list[str]:
     import shlex
     import shutil
 
-    chosen = shlex.split(os.environ.get("CC", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError:
+        raise NoCompiler(
+            f"{environment.shown('CC')} has an open quote or ends in '\\'. Correct it, or unset it."
+        ) from None
     for command in [chosen] if chosen else ([name] for name in _COMPILERS):
         if path := shutil.which(command[0]):
             return [os.path.abspath(path), *command[1:]]
-    problem = f"CC is {chosen[0]!r}, which was not found" if chosen else "none was found"
+    problem = f"CC is {chosen[0]!r:.80}, which was not found" if chosen else "none was found"
     raise NoCompiler(
         f"compiled code needs a C compiler to build the shim, and {problem}. Install gcc, or set CC."
     )

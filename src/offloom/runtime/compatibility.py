@@ -6,6 +6,7 @@ All of it is a function of the facts given, so it can judge another machine's de
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from offloom.log import escaped
 from offloom.plugins import amd_isa
 from offloom.plugins.amd_isa import Target
 from offloom.plugins.base import DeviceInfo, Kind
@@ -59,13 +60,20 @@ def explain(build: Build, number: int, devices: Sequence[DeviceInfo], environmen
     ]
     if problem.cause != "ptx-version":
         lines.append(f"Rebuild it with {rebuild_flags(device, problem)}.")
-    hide = " ".join(f"{name}={value}" for name, value in hiding(build, devices, environment).items())
+    hide = assignments(hiding(build, devices, environment))
     if fitting := [str(k) for k, each in enumerate(devices) if not misfit(build, each)]:
         or_hide = f", or hide the devices that it does not fit: {hide}" if hide else "."
         lines.append(f"Or use device {' or '.join(fitting)}{or_hide}")
     else:
         lines.append("It fits no device here." + f" To hide them all: {hide}" * bool(hide))
     return "\n".join(lines)
+
+
+def assignments(values: Mapping[str, str]) -> str:
+    """Spell variables for a shell."""
+    import shlex
+
+    return escaped(" ".join(f"{name}={value and shlex.quote(value)}" for name, value in values.items()))
 
 
 def rebuild_flags(device: DeviceInfo, problem: Misfit) -> str:

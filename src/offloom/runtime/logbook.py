@@ -1,11 +1,10 @@
 """Logs each mapping, copy and launch while the logger "offloom" is enabled for DEBUG, and costs nothing otherwise."""
 
 import logging
-import os
 import sys
 from collections.abc import Sequence
 
-from offloom import log
+from offloom import environment, log
 from offloom.errors import OffloadError
 from offloom.runtime import watching
 from offloom.runtime.mappings import Item, Mapping, Place
@@ -113,8 +112,8 @@ def start() -> None:
     """Connect the logger, and obey OFFLOOM_LOG."""
     if log.logger:
         return
-    text = os.environ.get("OFFLOOM_LOG", "")
-    if (level := _LEVELS.get(text.strip().lower())) is None:
+    text = environment.text("OFFLOOM_LOG")
+    if (level := _LEVELS.get(text.lower())) is None:
         raise OffloadError(
             f"OFFLOOM_LOG={text!r:.80} is not a level. Give debug for each mapping and launch, "
             "info for devices and compilations only, or off."

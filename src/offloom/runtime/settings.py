@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Literal, NamedTuple
 
-from offloom import sizes
+from offloom import environment, sizes
 from offloom.errors import DeviceError
 from offloom.plugins import machine
 
@@ -15,7 +15,6 @@ Offload = Literal["default", "mandatory", "disabled"]
 ACC_DEVICE_TYPES = ("default", "host", "not_host", "nvidia", "radeon", "virtual", "plugin")
 
 _MAX_VIRTUAL_DEVICES = 256
-_INT_MAX = 2**31 - 1
 
 # A process's rank on its node, and the ranks there. Slurm is last, as the others may run inside it.
 _LAUNCHERS = (
@@ -53,7 +52,7 @@ class Settings(NamedTuple):
     acc_dimensions: tuple[int | None, ...]  # gangs, workers, vector length
     virtual_devices: int
     virtual_memory_nbytes: int | None
-    skipped_plugins: tuple[str, ...]
+    skipped_plugins: tuple[str, ...]  # in lower case
     local_rank: int
     host_threads: int
 
@@ -74,7 +73,7 @@ def settings() -> Settings:
         acc_dimensions=_acc_dimensions(),
         virtual_devices=_virtual_devices(),
         virtual_memory_nbytes=_virtual_memory_nbytes(),
-        skipped_plugins=tuple(name.strip() for name in _text("OFFLOOM_SKIP_PLUGINS").split(",")),
+        skipped_plugins=tuple(name.strip() for name in environment.word("OFFLOOM_SKIP_PLUGINS").split(",")),
         local_rank=place.rank,
         host_threads=num_threads or fair_threads(place),
     )
@@ -83,11 +82,11 @@ def settings() -> Settings:
 def place_in_job() -> tuple[int, int | None]:
     """Return this process's rank, and how many there are if the launcher says."""
     for rank_name, size_name in _RANKS:
-        if (number := os.environ.get(rank_name, "")).isdecimal():
+        if (rank := _number(rank_name)) is not None:
             if size_name is None:
-                return int(number), None
-            if (size := os.environ.get(size_name, "")).isdecimal():
-                return int(number), int(size) or 1
+                return rank, None
+            if (size := _number(size_name)) is not None:
+                return rank, size or 1
     return 0, 1
 
 
@@ -102,7 +101,7 @@ def fair_threads(place: Place) -> int:
 
 
 def _target_offload() -> Offload:
-    text = _text("OMP_TARGET_OFFLOAD").lower()
+    text = environment.word("OMP_TARGET_OFFLOAD")
     if text == "mandatory":
         return "mandatory"
     if text == "disabled":
@@ -113,7 +112,7 @@ def _target_offload() -> Offload:
 
 
 def _acc_device_type() -> str:
-    text = _text("ACC_DEVICE_TYPE").lower() or "default"
+    text = environment.word("ACC_DEVICE_TYPE") or "default"
     if text in ACC_DEVICE_TYPES:
         return text
     _ignore("ACC_DEVICE_TYPE", f"one of {', '.join(ACC_DEVICE_TYPES)}")
@@ -121,7 +120,9 @@ def _acc_device_type() -> str:
 
 
 def _acc_dimensions() -> tuple[int | None, ...]:
-    sizes = [_integer(field or "0") for field in _text("GOMP_OPENACC_DIM").split(":")]
+    sizes = [
+        environment.integer(field.strip() or "0") for field in environment.text("GOMP_OPENACC_DIM").split(":")
+    ]
     if len(sizes) > 3 or None in sizes:
         _ignore("GOMP_OPENACC_DIM", "gangs:workers:vector, each an integer or empty")
         sizes = []
@@ -129,49 +130,50 @@ def _acc_dimensions() -> tuple[int | None, ...]:
 
 
 def _standard_integer(name: str, *, least: int, listed: bool = False) -> int | None:
-    text = _text(name)
+    text = environment.text(name)
     if not text:
         return None
-    values = [_integer(part) for part in (text.split(",") if listed else [text])]
+    values = [environment.integer(part) for part in (text.split(",") if listed else [text])]
     if all(value is not None and value >= least for value in values):
         return values[0]
-    _ignore(name, f"an integer from {least} to {_INT_MAX}")
+    _ignore(name, f"an integer from {least} to {environment.INT_MAX}")
     return None
 
 
 def _virtual_devices() -> int:
-    text = _text("OFFLOOM_VIRTUAL_DEVICES")
-    count = _integer(text or "0")
+    count = environment.integer(environment.text(environment.VIRTUAL_DEVICES) or "0")
     if count is None or count > _MAX_VIRTUAL_DEVICES:
         raise DeviceError(
-            f"OFFLOOM_VIRTUAL_DEVICES={text!r} is not a number of devices. "
+            f"{environment.shown(environment.VIRTUAL_DEVICES)} is not a number of devices. "
             f"Give an integer from 1 to {_MAX_VIRTUAL_DEVICES}, or unset it to use the real GPUs."
         )
     return count
 
 
 def _virtual_memory_nbytes() -> int | None:
-    text = _text("OFFLOOM_VIRTUAL_MEMORY")
+    text = environment.text("OFFLOOM_VIRTUAL_MEMORY")
     if not text:
         return None
     nbytes = sizes.parse(text)
     if not nbytes:
-        raise DeviceError(f"OFFLOOM_VIRTUAL_MEMORY={text!r} is not a size. Give one such as 64M or 1.5G.")
+        raise DeviceError(
+            f"{environment.shown('OFFLOOM_VIRTUAL_MEMORY')} is not a size. Give one such as 64M or 1.5G."
+        )
     return nbytes
 
 
 def place_on_node() -> Place:
     for rank_name, ranks_name in _LAUNCHERS:
-        rank = _integer(_text(rank_name))
+        rank = _number(rank_name)
         if rank is not None:
-            return Place(rank, _integer(_text(ranks_name)) or 1, rank_name)
-    return Place(_integer(_text("SLURM_LOCALID")) or 0, _slurm_local_ranks(), "SLURM_LOCALID")
+            return Place(rank, _number(ranks_name) or 1, rank_name)
+    return Place(_number("SLURM_LOCALID") or 0, _slurm_local_ranks(), "SLURM_LOCALID")
 
 
 def _slurm_local_ranks() -> int:
-    node = _integer(_text("SLURM_NODEID")) or 0
+    node = _number("SLURM_NODEID") or 0
     # "4(x2),3" is four tasks on each of two nodes, then three. A batch script's own process has no step.
-    text = _text("SLURM_STEP_TASKS_PER_NODE")
+    text = environment.text("SLURM_STEP_TASKS_PER_NODE")
     for tasks, nodes in re.findall(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", text) if text else ():
         node -= int(nodes or 1)
         if node < 0:
@@ -179,17 +181,9 @@ def _slurm_local_ranks() -> int:
     return 1
 
 
-def _text(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
-def _integer(text: str) -> int | None:
-    digits = text.strip(" \t\n\r\f\v").removeprefix("+")
-    is_number = digits.isascii() and digits.isdecimal() and len(digits) <= 10
-    return int(digits) if is_number and int(digits) <= _INT_MAX else None
+def _number(name: str) -> int | None:
+    return environment.integer(environment.text(name))
 
 
 def _ignore(name: str, expected: str) -> None:
-    warnings.warn(
-        f"{name}={os.environ[name]!r} is ignored: expected {expected}.", RuntimeWarning, stacklevel=1
-    )
+    warnings.warn(f"{environment.shown(name)} is ignored: expected {expected}.", RuntimeWarning, stacklevel=1)

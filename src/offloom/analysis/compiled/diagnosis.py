@@ -1,7 +1,6 @@
 """Puts a compiled program and a machine together: a verdict for each device, the findings, and a conclusion."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -113,18 +112,15 @@ def _without_images(program: Program, machine: Machine) -> Iterator[Check]:
 
 
 def _without_gpus(program: Program, machine: Machine, outcome: Outcome) -> Iterator[Check]:
-    present = {gpu.info.kind for gpu in verdicts.gpus(machine)}
+    gpus = verdicts.gpus(machine)
+    present, listed = {gpu.info.kind for gpu in gpus}, {id(gpu.verdict) for gpu in gpus}
     wanted = {image.kind for part in program.parts for image in part.images} or set(VENDORS)
     own = [each for each in machine.drivers if each.kind in VENDORS]  # its runtime loads no plugin of ours
     drivers = [each for each in own if each.kind in wanted or each.status == "failed"]
     told = [doctor.driver_without_devices(each, machine, alone=outcome != "offloads") for each in drivers]
     yield from told
     for each in machine.unnumbered:
-        if (
-            each.kind in wanted
-            and each.cause
-            and all(each is not gpu.verdict for gpu in verdicts.gpus(machine))
-        ):
+        if each.kind in wanted and each.cause and id(each) not in listed:
             yield Check("device", "note", each.subject, each.reason, each.cause, each.fix, each.command)
     if outcome == "offloads":
         return
@@ -142,14 +138,10 @@ def _without_gpus(program: Program, machine: Machine, outcome: Outcome) -> Itera
         yield problem("driver", machine.name, "no-device", message, "Make it again there:", command)
     elif wanted & set(VENDORS):
         fix = "To judge for a machine that has one, save its 'offloom devices --json' as node.json, and run:"
-        command = f"offloom doctor {shlex.quote(_as_argument(program.path))} --machine node.json"
+        command = f"offloom doctor {verdicts.as_argument(program.path)} --machine node.json"
         yield problem(
             "driver", machine.name or "this machine", "no-device", "it has no usable GPU.", fix, command
         )
-
-
-def _as_argument(path: str) -> str:
-    return f"./{path}" if path.startswith("-") else path
 
 
 def _findings(judgement: Judgement, machine: Machine) -> Iterator[Check]:
@@ -179,7 +171,7 @@ def _way_out(judgement: Judgement, machine: Machine) -> str:
     values = compatibility.keeping(
         good.__contains__, [each.info for each in judgement.devices], machine.environment
     )
-    settings = " ".join(f"{name}={value and shlex.quote(value)}" for name, value in values.items())
+    settings = compatibility.assignments(values)
     return f"Run it with {settings} to hide the GPUs that it cannot use." if values else ""
 
 
@@ -194,7 +186,7 @@ def _conclusion(judgements: list[Judgement], outcome: Outcome, machine: Machine)
             sentences.append(f"{subject} fall back to the host.")
         else:
             mandatory = ", as OMP_TARGET_OFFLOAD is mandatory" * (
-                machine.target_offload == "mandatory" and not device and each.model == "OpenMP"
+                verdicts.target_offload(machine) == "mandatory" and not device and each.model == "OpenMP"
             )
             sentences.append(f"{subject} abort the program{f' on {device}' if device else mandatory}.")
     message = " ".join(sentences) or ("The program aborts." if outcome == "aborts" else "Nothing offloads.")

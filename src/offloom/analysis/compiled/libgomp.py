@@ -29,6 +29,7 @@ _SHARES_MEMORY = 15
 class Libgomp:
     def __init__(self, program: Program, machine: Machine) -> None:
         self._program, self._machine = program, machine
+        self._offload = verdicts.target_offload(machine)
         self._parts = [part for part in program.parts if part.compiler == "GCC"]
         self._runtime = program.runtime("libgomp")
         self._gpus = verdicts.gpus(machine)
@@ -41,7 +42,7 @@ class Libgomp:
         for model in dict.fromkeys(model for part in self._parts for model in part.models):
             devices = self._devices(model)
             default, outcome, checks = (self._openmp if model == "OpenMP" else self._openacc)(devices)
-            if self._machine.target_offload == "disabled":
+            if self._offload == "disabled":
                 checks.insert(0, verdicts.disabled())
             elif self._release >= _STRICT and any(self._has_plugin(each.kind) for each in self._failures()):
                 outcome = "aborts"
@@ -96,7 +97,7 @@ class Libgomp:
     def _barred(self, kind: Kind, model: Model) -> Iterator[Check]:
         """Yield why none of a vendor's GPUs gets a number."""
         own = [gpu for gpu in self._gpus if gpu.info.kind == kind]
-        if self._machine.target_offload == "disabled":
+        if self._offload == "disabled":
             yield verdicts.disabled()
         elif own and not self._has_plugin(kind):
             library, package = _PLUGINS[kind]
@@ -162,7 +163,7 @@ class Libgomp:
             return "aborts", advice.no_image(
                 part, gpu, 'libgomp aborts with "target function wasn\'t mapped".'
             )
-        if self._machine.target_offload == "mandatory":
+        if self._offload == "mandatory":
             return "aborts", advice.no_image(part, gpu, "As OMP_TARGET_OFFLOAD is mandatory, libgomp aborts.")
         danger = (
             "Regions run on the host, and 'target data' then copies the GPU's stale data over their results."
@@ -181,7 +182,7 @@ class Libgomp:
         )  # the last number is the host
         return (
             None,
-            "aborts" if is_invalid and self._machine.target_offload == "mandatory" else "host",
+            "aborts" if is_invalid and self._offload == "mandatory" else "host",
             checks,
         )
 

@@ -1,7 +1,6 @@
 """What LLVM's libomptarget does. It numbers only the devices that an image fits, and then insists on them."""
 
 import os
-import shlex
 from collections.abc import Iterator
 
 from offloom.analysis.compiled import advice, verdicts
@@ -21,6 +20,7 @@ _DRIVERS: dict[Kind, str] = {"nvidia": "libcuda.so", "amd": "libhsa-runtime64.so
 class Libomptarget:
     def __init__(self, program: Program, machine: Machine) -> None:
         self._program, self._machine = program, machine
+        self._offload = verdicts.target_offload(machine)
         # A library registers its images before the files that need it.
         self._parts = [part for part in reversed(program.parts) if part.compiler == "Clang"]
         self._requires = frozenset().union(*(part.requires or () for part in self._parts))
@@ -32,7 +32,7 @@ class Libomptarget:
         count = sum(each.number is not None for each in devices)
         number = verdicts.number_in(self._machine, "OMP_DEFAULT_DEVICE")
         default = devices[number] if number < count else None
-        checks = [verdicts.disabled()] if self._machine.target_offload == "disabled" else []
+        checks = [verdicts.disabled()] if self._offload == "disabled" else []
         outcome: Outcome
         if default:
             outcome = default.outcome
@@ -40,7 +40,7 @@ class Libomptarget:
             outcome = "host" if number == count else "aborts"
             checks.append(verdicts.no_such_device("OMP_DEFAULT_DEVICE", number, devices))
         else:
-            outcome = "aborts" if self._machine.target_offload == "mandatory" else "host"
+            outcome = "aborts" if self._offload == "mandatory" else "host"
         yield Judgement("libomptarget", "OpenMP", devices, default, outcome, checks)
 
     def fatal(self) -> Iterator[Check]:
@@ -50,7 +50,7 @@ class Libomptarget:
             message = (
                 f"libomptarget opens it beside {printable(host.path)}, and aborts with 'OMP: Error #15'."
             )
-            directory = shlex.quote(os.path.dirname(other))
+            directory = verdicts.as_argument(os.path.dirname(other))
             command = f'export LD_LIBRARY_PATH={directory}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
             fix = "Have both names lead to one file. If the program can use this one:"
             yield problem("runtime", printable(other), "two-runtimes", message, fix, command)
@@ -88,7 +88,7 @@ class Libomptarget:
 
     def _barred(self, gpu: Gpu) -> Iterator[Check]:
         kind, search, runtime = gpu.info.kind, self._program.search, self._program.runtime("libomptarget")
-        if self._machine.target_offload == "disabled":
+        if self._offload == "disabled":
             yield verdicts.disabled()
         elif gpu.verdict.cause == "prohibited":
             yield verdicts.prohibited(gpu)
@@ -101,7 +101,7 @@ class Libomptarget:
                 message = (
                     f"it is not found. libomptarget opens {VENDORS[kind].name}'s driver by this name alone."
                 )
-                link = f"mkdir -p ~/lib && ln -s {shlex.quote(real)} ~/lib/{name}"
+                link = f"mkdir -p ~/lib && ln -s {verdicts.as_argument(real)} ~/lib/{name}"
                 command = link + ' && export LD_LIBRARY_PATH="$HOME/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'
                 yield problem("driver", name, "no-library", message, "Give the driver that name:", command)
 

@@ -1,9 +1,8 @@
 """What is wrong with the way that a program's files go together, on any device."""
 
-import shlex
 from collections.abc import Iterator
 
-from offloom.analysis.compiled.verdicts import problem
+from offloom.analysis.compiled.verdicts import as_argument, problem
 from offloom.analysis.doctor import Check
 from offloom.analysis.machine import Machine
 from offloom.location import printable
@@ -79,5 +78,5 @@ def _two_runtimes(program: Program) -> Iterator[Check]:
             )
             message = f"it loads {listed}. Each keeps its own threads, devices and mapped data."
             fix = "Build all of it with one compiler. To see which built a file:"
-            command = f"readelf -p .comment {shlex.quote(askers.get(found[1].path, program.path))}"
+            command = f"readelf -p .comment {as_argument(askers.get(found[1].path, program.path))}"
             yield problem("runtime", printable(program.path), "two-runtimes", message, fix, command)

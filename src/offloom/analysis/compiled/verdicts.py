@@ -1,12 +1,14 @@
 """What both compilers' runtimes are judged with, and the form of the result."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from offloom.analysis.doctor import Check, Link
 from offloom.analysis.machine import Machine
 from offloom.location import printable
+from offloom.log import escaped
 from offloom.plugins.base import Cause, DeviceInfo, Verdict
 from offloom.programs.reading.parts import Image, Model
 from offloom.runtime import compatibility, discovery
@@ -52,6 +54,11 @@ class Judgement(NamedTuple):
 
 def problem(link: Link, subject: str, cause: str, message: str, fix: str, command: str) -> Check:
     return Check(link, "problem", subject, message, cause, fix, command)
+
+
+def as_argument(path: str) -> str:
+    """A path for a suggested command: one word, on one line, and not an option."""
+    return escaped(shlex.quote(f"./{path}" if path.startswith("-") else path))
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
@@ -106,6 +113,11 @@ def disabled() -> Check:
         "Allow offloading:",
         "unset OMP_TARGET_OFFLOAD",
     )
+
+
+def target_offload(machine: Machine) -> str:
+    """Unlike offloom, both runtimes ignore a value that is in quotes."""
+    return machine.environment.get("OMP_TARGET_OFFLOAD", "").strip().lower()
 
 
 def number_in(machine: Machine, variable: str) -> int:
