@@ -1,6 +1,7 @@
 """How the time to compile grows: kernels of several shapes at the usual size, and at ten times that."""
 
 import argparse
+import contextlib
 import importlib.util
 import math
 import tempfile
@@ -105,10 +106,8 @@ def measure(source: str, folder: Path) -> Seconds:
     omp.set_default_device(omp.get_num_devices())
     with mock.patch.object(cache, "fetch", build_afresh), mock.patch.object(planner, "_generate", generate):
         began = time.process_time()
-        try:
+        with contextlib.suppress(_Compiled):
             module.kernel(np.zeros(LENGTH), np.ones(LENGTH), np.zeros(LENGTH, int), 100)
-        except _Compiled:
-            pass
     return Seconds(marks[0] - began, marks[1] - marks[0], in_llvm[-2], marks[2] - marks[1], in_llvm[-1])
 
 

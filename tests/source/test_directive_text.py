@@ -47,8 +47,14 @@ def test_layout_and_case_do_not_matter(text):
         ("target update from(a[0:n][1:m])", "omp('target update from(a[0:n, 1:1 + m])')"),
         ("target update from(a[i:1], b[k:n])", "omp('target update from(a[i:i + 1], b[k:k + n])')"),
         ("target update from(a[8:4])", "omp('target update from(a[8:12])')"),
-        ("parallel if(n != 1 && !s->off) reduction(&&: ok)", "omp('parallel if(n != 1 and not s.off) reduction(&&: ok)')"),
-        ("#pragma omp parallel num_threads(omp_get_num_procs()/2)", "omp('parallel num_threads(omp.get_num_procs()//2)')"),
+        (
+            "parallel if(n != 1 && !s->off) reduction(&&: ok)",
+            "omp('parallel if(n != 1 and not s.off) reduction(&&: ok)')",
+        ),
+        (
+            "#pragma omp parallel num_threads(omp_get_num_procs()/2)",
+            "omp('parallel num_threads(omp.get_num_procs()//2)')",
+        ),
         ("#pragma omp target\n#pragma omp teams loop", "omp('target'), omp('teams loop')"),
         ("#pragma acc parallel loop copy(a[1:n])", "acc('parallel loop copy(a[1:1 + n])')"),
         ("PARALLEL DO SIMD", "omp('parallel for simd')"),
@@ -57,12 +63,15 @@ def test_layout_and_case_do_not_matter(text):
         ("c$omp parallel\nc$omp& shared(x)", "omp('parallel shared(x)')"),
         ("parallel for &\n  & private(x)", "omp('parallel for private(x)')"),
         ("simd reduction(.AND.: ok) reduction(ieor: h)", "omp('simd reduction(and: ok) reduction(^: h)')"),
-        ("parallel if(n.gt.1 .and. .not. done .or. m /= 2)", "omp('parallel if(n > 1 and not done or m != 2)')"),
+        (
+            "parallel if(n.gt.1 .and. .not. done .or. m /= 2)",
+            "omp('parallel if(n > 1 and not done or m != 2)')",
+        ),
         ("target map(to: a(1:n), s%u(:, lo:hi))", "omp('target map(to: a[0:n], s.u[:, lo - 1:hi])')"),
         ("!$acc update self(a(i, 2:n:2)) if(s%on)", "acc('update self(a[i - 1, 1:n:2]) if(s.on)')"),
         ("parallel if(n\N{NO-BREAK SPACE}> 1)", "omp('parallel if(n > 1)')"),
     ],
-)  # fmt: skip
+)
 def test_a_pasted_directive_is_shown_in_pythons_spelling(text, spelling):
     assert f"Write {spelling}." in refusal("omp", text)
     for standard, line in re.findall(r"(omp|acc)\('(.*?)'\)", spelling):
