@@ -39,7 +39,7 @@ FEATURES = {
 }
 FAULTS = (IndexError, IndexError, IndexError, ZeroDivisionError, AssertionError, ValueError, NameError)
 SIZES = (*[1] * 20, *[2] * 45, *[3] * 24, *[4] * 6, 6, 6, 6, 9, 16)  # in statements
-TRIPS = (0, 1, 2, 3, 5, 7, 8, 9, 16, 17, 23, 31, 33, 41, 64, 67, 70)
+TRIPS = (0, 1, 2, 3, *(5, 7, 8, 9, 16, 17, 23, 31, 33, 41, 64, 67, 70) * 2)
 _START = "total, bits, mask, most, whole, least, seen, product, last"
 
 

@@ -38,6 +38,7 @@ class Statements(Expressions):
         super().__init__(seed)
         self.lines, self.depth, self.serial = [], 0, 0
         self.budget = 0  # of statements
+        self.used = set()  # the kinds of statement so far
         self.mine = []  # the variables that may be assigned: an integer, and one for each type of the palette
         self.own = self.row = self.scratch = None  # this iteration's index, row of `out` and scratch array
         self.loops = 0  # that `break` could leave
@@ -85,7 +86,7 @@ class Statements(Expressions):
 
     def statement(self):
         self.budget -= 1
-        kinds = [self.assignment] * 2
+        kinds = [self.assignment] * 3
         for feature, kind, is_possible in (
             *(("branches", self.branch, self.budget > 0),) * 2,
             ("guards", self.guarded, self.budget > 0),
@@ -106,8 +107,10 @@ class Statements(Expressions):
             ("outputs", self.update_output, self.outputs),
             ("levels", self.fork, self.may_fork),
         ):
-            kinds += [kind] * 2 * bool(is_possible and self.has(feature))
-        self.pick(*kinds)()
+            if is_possible and self.has(feature):
+                kinds += [kind] * (1 if kind in self.used else 5)
+        self.used.add(kind := self.pick(*kinds))
+        kind()
 
     def fork(self):
         raise NotImplementedError
@@ -186,7 +189,7 @@ class Statements(Expressions):
             row = self.pick(*[self.row] * 5, f"alias[{self.own}]" if self.has("aliases") else self.row)
             return f"{row}[{self.pick(*[first] * 7, '1')} + {self.rng.randrange(width)}]"
 
-        for _ in range(self.rng.randint(2, 6)):
+        for _ in range(self.rng.randint(3, 7)):
             target = place() if self.chance(0.75) else self.mine[1]
             guard = f"if {self.condition(0)}: " * self.chance(0.12)
             value = self.pick(self.mine[1], f"{place()} + {self.mine[1]}", f"{place()} - {place()}")
