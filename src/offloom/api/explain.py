@@ -9,11 +9,13 @@ from offloom.codegen import amdgpu, explanation, native, nvptx
 from offloom.codegen.abi import Facts, Layout
 from offloom.codegen.processor import host_processor
 from offloom.frontend.building.values import Composite
+from offloom.frontend.limits import deep_stack
 from offloom.ir import nodes as ir
 from offloom.location import printable
 from offloom.plugins.base import DeviceInfo
 
 
+@deep_stack()
 def explain(name: str, runners: list[Runner], code: bool) -> str:
     parts = []
     for runner in runners:

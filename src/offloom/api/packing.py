@@ -330,4 +330,4 @@ def _in_parentheses(function: FunctionType, reading: _Reading) -> set[str]:
     texts += [function.__globals__.get(name) for name in reading.global_names]
     texts += _contents(function.__closure__ or ())
     clauses = (text.partition("(")[2] for text in texts if isinstance(text, str) and text != function.__doc__)
-    return set(re.findall(r"\b[^\W\d]\w*\b(?!\()", " ".join(clauses)))
+    return set(filter(str.isidentifier, source.names_in(re.sub(r"\b\w+\(", " ", " ".join(clauses)))))

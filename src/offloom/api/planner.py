@@ -17,6 +17,7 @@ from offloom.codegen.workers import MAX_WORKERS
 from offloom.codegen.workload import Workload
 from offloom.errors import CompileError, LaunchError
 from offloom.frontend.kernel import Translation
+from offloom.frontend.limits import deep_stack
 from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.frontend.regions.region import Region
 from offloom.ir import nodes as ir
@@ -72,6 +73,7 @@ def record(kind: EventKind, region: Region, launch: Launch, began: float, **more
 
 
 class Planner:
+    @deep_stack()
     def __init__(self, region: Region, translation: Translation) -> None:
         self.region, self.kernel, self._has_threads = region, translation.kernel, translation.has_threads
         kernel = self.kernel
@@ -248,6 +250,7 @@ class Planner:
         return variant
 
 
+@deep_stack()
 def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
     # LLVM is loaded only when the first region runs.
     if gpu and gpu.info.code == "amdgpu":

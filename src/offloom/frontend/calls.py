@@ -5,8 +5,8 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Hashable
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from offloom.frontend.building.builder import const
 from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import NONE, Bound, Environment, Host, Method, View, describe
 from offloom.frontend.inputs.captures import Captures, conversion_hint, scalar_type
+from offloom.frontend.limits import MAX_CALL_DEPTH, MAX_CALLS
 from offloom.frontend.markers import QUERIES, Compiled
 from offloom.frontend.parallelism import queries
 from offloom.frontend.parallelism.constructs import Constructs
-from offloom.frontend.parallelism.places import Place
+from offloom.frontend.parallelism.places import Hindsight, Place
 from offloom.frontend.reading import listings, liveness, source
 from offloom.frontend.reading.scope import FunctionScope
 from offloom.frontend.regions.region import Region
@@ -27,24 +28,22 @@ from offloom.frontend.regions.survey import Survey
 from offloom.frontend.sequential import library
 from offloom.frontend.sequential.expressions import SCALAR_METHODS, Frame, is_tuple
 from offloom.ir import nodes as ir
-from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, Scalar
+from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT
 
-MAX_CALL_DEPTH = 24
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS
 _FLOAT_WORDS = ("inf", "+inf", "-inf", "infinity", "-infinity", "nan", "Inf", "-Inf", "NaN")
 _FOREIGN = {*sys.stdlib_module_names, "numpy", "scipy", "offloom"}
 
 
 class Calls(Constructs):
-    def __init__(
-        self, region: Region, frame: Frame, boundscheck: bool, cell_types: dict[Hashable, Scalar]
-    ) -> None:
+    def __init__(self, region: Region, frame: Frame, boundscheck: bool, hindsight: Hindsight) -> None:
         super().__init__(region.location, boundscheck)
         self.region, self.frame = region, frame
         self.captures = Captures(self, region.inputs)
-        self._active: list[CodeType] = []
-        self._surveys: dict[CodeType, Survey] = {}
-        self.place, self.would_fork, self.cell_types = Place(), False, cell_types
+        self._active: list[FunctionType] = []
+        self._surveys: dict[FunctionType, Survey] = {}  # closures of one code can differ in their directives
+        self.place, self.would_fork, self.hindsight = Place(), False, hindsight
+        self.steps = hindsight.steps
         self.claims, self.forks, self.cell_keys, self.reduced, self.own_accesses = [], {}, {}, {}, set()
         self._in_order, self.assigned_when = {}, {}
         self.asks_threads = False  # whether the user's code asks for a thread's number, or how many there are
@@ -199,7 +198,7 @@ class Calls(Constructs):
 
     def _survey(self, function: FunctionType) -> Survey:
         code = function.__code__
-        if code not in self._surveys:
+        if function not in self._surveys:
             if code.co_flags & _NOT_PLAIN:
                 self.refuse(
                     f"cannot call '{code.co_name}': it is a generator or coroutine, or takes **keywords."
@@ -208,8 +207,8 @@ class Calls(Constructs):
                 found = source.find(listings.read(function))
             except CompileError as error:
                 self.refuse(str(error))
-            self._surveys[code] = Survey(FunctionScope(function, found), is_called_in_region=True)
-        return self._surveys[code]
+            self._surveys[function] = Survey(FunctionScope(function, found), is_called_in_region=True)
+        return self._surveys[function]
 
     def _bind(
         self, function: Host, signature: ast.arguments, args: list[Bound], keywords: Environment
@@ -241,11 +240,13 @@ class Calls(Constructs):
         return bound
 
     def _inline(self, function: Host, args: list[Bound], keywords: Environment) -> Bound:
-        code = function.value.__code__
-        if code in self._active:
+        if function.value in self._active:
             self.refuse(f"'{function.text}' calls itself, and a region cannot recurse. Write it as a loop.")
         if len(self._active) >= MAX_CALL_DEPTH:
             self.refuse(f"calls are nested more than {MAX_CALL_DEPTH} deep.")
+        self.calls += function.path is not None  # the prelude's are operations to the user
+        if self.calls > MAX_CALLS:
+            self.refuse(f"the region has over {MAX_CALLS} calls, counting those in each call. Use a loop.")
         survey = self._survey(function.value)
         found, body = survey.scope.source, survey.body
         variables = self._bind(function, found.definition.args, args, keywords)
@@ -256,7 +257,7 @@ class Calls(Constructs):
         def run(scope: ir.Scope) -> Environment:
             frame.returns, caller, location = scope, self.frame, self.location
             self.frame = frame
-            self._active.append(code)
+            self._active.append(function.value)
             try:
                 self.statements(body)
             finally:

@@ -2,7 +2,7 @@
 
 import ast
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from offloom.directives.model import Level, Sharing
@@ -12,9 +12,10 @@ from offloom.frontend.building.joins import leaves
 from offloom.frontend.building.values import Environment, Number, View
 from offloom.frontend.compound.messages import Messages, Wording
 from offloom.frontend.inputs.captures import Fetch
+from offloom.frontend.limits import deep_stack
 from offloom.frontend.parallelism import reductions
 from offloom.frontend.parallelism.constructs import holds_parallel_loop
-from offloom.frontend.parallelism.places import NeedsTeams, Place, Widened
+from offloom.frontend.parallelism.places import Hindsight, NeedsTeams, Place, Revised
 from offloom.frontend.reading import liveness
 from offloom.frontend.regions import sharing
 from offloom.frontend.regions.region import Region
@@ -22,7 +23,6 @@ from offloom.frontend.sequential.expressions import Frame
 from offloom.ir import nodes as ir
 from offloom.ir import teams
 from offloom.ir.prune import prune
-from offloom.ir.types import Scalar
 
 MAX_PRIVATE_NBYTES = 128 * 1024  # what AMD's GPUs allow a thread
 
@@ -42,17 +42,17 @@ class Translation(NamedTuple):
 
 
 def translate(region: Region, inputs: Sequence[object], options: Options) -> Translation:
-    is_flat, cell_types = _may_be_flat(region), dict[Hashable, Scalar]()
-    while True:
-        try:
-            return _Outermost(region, options, cell_types).translate(inputs, is_flat)
-        except NeedsTeams:
-            is_flat = False
-        except Widened:
-            pass
-        except RecursionError:
-            message = "the region is nested too deeply. Simplify it."
-            raise CompileError(region.location.describe(message)) from None
+    is_flat, hindsight = _may_be_flat(region), Hindsight()
+    with deep_stack(region.location):
+        while True:
+            attempt = _Outermost(region, options, hindsight)
+            try:
+                return attempt.translate(inputs, is_flat)
+            except NeedsTeams:
+                is_flat = False
+            except Revised:
+                pass
+            hindsight.steps = attempt.b.steps
 
 
 def _may_be_flat(region: Region) -> bool:
@@ -72,12 +72,12 @@ def _flat_has_threads(region: Region) -> bool:
 
 
 class _Outermost:
-    def __init__(self, region: Region, options: Options, cell_types: dict[Hashable, Scalar]) -> None:
+    def __init__(self, region: Region, options: Options, hindsight: Hindsight) -> None:
         self.region, self.options = region, options
         self.hidden: set[ir.Array] = set()
         assert isinstance(region.node, ast.With)
         frame = Frame(region.source, None, liveness.assigned(region.node.body), region.liveness([]), {})
-        self.b = Messages(region, frame, options.boundscheck, cell_types)
+        self.b = Messages(region, frame, options.boundscheck, hindsight)
 
     def translate(self, inputs: Sequence[object], is_flat: bool) -> Translation:
         b, region, construct = self.b, self.region, self.region.construct

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 
 from offloom.directives.model import DataItem
+from offloom.frontend.limits import deep_stack
 from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.reading import listings, liveness
 from offloom.frontend.reading.scope import FunctionScope
-from offloom.frontend.reading.source import Source
+from offloom.frontend.reading.source import Source, placed
 from offloom.frontend.regions.region import Region
 from offloom.frontend.regions.survey import Survey
 from offloom.tracebacks import trim_launch
@@ -111,7 +112,8 @@ class _Stripper(_Rewriter):
 
 
 def without_directives(function: FunctionType, source: Source) -> FunctionType:
-    return _Stripper(FunctionScope(function, source)).build({})
+    with deep_stack(source.location(source.definition)):
+        return _Stripper(FunctionScope(function, source)).build({})
 
 
 class _Outliner(_Rewriter):
@@ -138,9 +140,7 @@ class _Outliner(_Rewriter):
         lines += [f"if False: {name} = None" for name in sorted(liveness.assigned(node.body))]
         module = ast.parse("\n".join(lines))
         self.source.mangle_tree(module)
-        for inner in ast.walk(module):
-            ast.copy_location(inner, node.items[0].context_expr)
-        return module.body
+        return placed(module, node.items[0].context_expr).body
 
     def runner_name(self, node: ast.stmt) -> str:
         return f"__offloom_region_{list(self.regions).index(node)}__"
@@ -175,6 +175,9 @@ def outline(
     Its arguments are the region's inputs; a variable and a key for each of the construct's `items()`; and the
     values of the `launch_arguments()`. A key is None, or a 1-tuple of the subscript. It returns the region's outputs.
     """
-    outliner = _Outliner(FunctionScope(function, source, nearby))
-    runners = {outliner.runner_name(node): make_runner(found) for node, found in outliner.regions.items()}
-    return outliner.build({_UNASSIGNED: UNASSIGNED, KEY_NAME: KEY, _TRIM: trim_launch, **runners}, rewrite)
+    with deep_stack(source.location(source.definition)):
+        outliner = _Outliner(FunctionScope(function, source, nearby))
+        runners = {outliner.runner_name(node): make_runner(found) for node, found in outliner.regions.items()}
+        return outliner.build(
+            {_UNASSIGNED: UNASSIGNED, KEY_NAME: KEY, _TRIM: trim_launch, **runners}, rewrite
+        )

@@ -32,6 +32,7 @@ from offloom.codegen.probes import (
     Row,
     Sort,
 )
+from offloom.frontend.limits import deep_stack
 from offloom.ir import nodes as ir
 from offloom.plugins.base import Function
 from offloom.plugins.locks import fork_safe_lock
@@ -259,6 +260,7 @@ class Launches:
         control[[Control.CLOCK, Control.LAUNCH]] = self._clock + (1 << CLOCK_SHIFT)
         control[Control.LOG] = view_of(self._log).address
 
+    @deep_stack()
     def _compile(
         self, program: Program, kernel: _Kernel, launch: Launch, plan: Plan, chosen: Probes
     ) -> _Variant:

@@ -9,12 +9,12 @@ from typing import NoReturn, TypeVar
 import numpy as np
 
 from offloom.errors import CompileError
+from offloom.frontend.limits import MAX_OPERATIONS, MAX_STEPS
 from offloom.ir import nodes as ir
 from offloom.ir.folding import folded
 from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
 from offloom.location import Location
 
-MAX_STATEMENTS = 200_000
 S = TypeVar("S", bound=ir.Statement)
 
 
@@ -65,7 +65,7 @@ class Builder:
         self.block: ir.Block = []
         self.location = location
         self.boundscheck = boundscheck
-        self._size = 0
+        self.operations = self.calls = self.steps = 0
 
     def refuse(self, message: str) -> NoReturn:
         raise CompileError(self.location.describe(message))
@@ -81,10 +81,20 @@ class Builder:
         finally:
             self.block = outer
 
+    def spend(self, steps: int = 1) -> None:
+        """Counts work, even if it gives no operation, or is discarded."""
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            self.refuse(
+                f"the region takes over {MAX_STEPS} steps to translate. Split it, or if loops are nested deeply, "
+                "start each variable with its final type, as in total = 0.0."
+            )
+
     def add(self, statement: S) -> S:
-        self._size += 1
-        if self._size > MAX_STATEMENTS:
-            self.refuse(f"the region, with its calls inlined, passes {MAX_STATEMENTS} operations. Split it.")
+        self.spend()
+        self.operations += 1
+        if self.operations > MAX_OPERATIONS:
+            self.refuse(f"the region, with its calls inlined, passes {MAX_OPERATIONS} operations. Split it.")
         self.block.append(statement)
         return statement
 

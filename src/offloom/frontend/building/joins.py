@@ -1,5 +1,6 @@
 """Gives a variable one type, and one IR value, where paths of control meet."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -23,10 +24,12 @@ from offloom.frontend.building.values import (
     describe,
     parts,
 )
+from offloom.frontend.limits import MAX_NESTING
 from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT, Scalar, join
 from offloom.location import Location
 
+_STEPS_OF_BLOCK = 8
 RESULT = "the result"  # the key of an expression's or a call's value in an environment
 
 
@@ -189,6 +192,23 @@ class Flow(Builder):
         super().__init__(location, boundscheck)
         self._arrivals: list[_Arrival] = []
         self._loop_forms: dict[Hashable, dict[str, Form]] = {}
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def _nested(self, block: ir.Block) -> Iterator[None]:
+        """As `into`, for a side of a branch or the body of a loop."""
+        if self._depth >= MAX_NESTING:
+            self.refuse(
+                f"branches and loops are nested over {MAX_NESTING} deep, counting those in callers, "
+                "and each 'elif', 'and' and 'or'. Use a table or a loop."
+            )
+        self.spend(_STEPS_OF_BLOCK)
+        self._depth += 1
+        try:
+            with self.into(block):
+                yield
+        finally:
+            self._depth -= 1
 
     def _forms(self, environments: list[Environment]) -> dict[str, Form]:
         forms = {}
@@ -205,6 +225,17 @@ class Flow(Builder):
                     "a row's .copy()) can differ from path to path."
                 )
         return forms
+
+    def _compared(self, environments: list[Environment], serial: int) -> tuple[Environment, dict[str, Form]]:
+        """The numbers that pass all paths untouched, which in a long kernel is most, and the forms of the rest."""
+        same: Environment = {
+            name: value
+            for name, value in environments[0].items()
+            if isinstance(value, ir.Value) and value.serial < serial and value.type.kind != "b"
+        }
+        for other in environments[1:]:
+            same = {name: value for name, value in same.items() if other.get(name) is value}
+        return same, self._forms([{name: each[name] for name in each.keys() - same} for each in environments])
 
     def _conform(self, forms: dict[str, Form], environment: Environment) -> list[ir.Value]:
         """The environment's IR values, converted to the forms."""
@@ -236,7 +267,7 @@ class Flow(Builder):
         if not arrivals:
             raise Unreachable
         self.location = location
-        forms = self._forms([arrival.values for arrival in arrivals])
+        same, forms = self._compared([arrival.values for arrival in arrivals], serial)
         rows, jumps = [], []
         for arrival in arrivals:
             with self.into(arrival.block):
@@ -251,7 +282,7 @@ class Flow(Builder):
             joined.append(scope.results[-1])
             for leave, value in zip(jumps, column, strict=True):
                 leave.values.append(value)
-        return _rebuild(forms, joined)
+        return same | _rebuild(forms, joined)
 
     def branch(
         self, condition: ir.Value, then: Callable[[], Environment], orelse: Callable[[], Environment]
@@ -263,14 +294,14 @@ class Flow(Builder):
 
         def body(scope: ir.Scope) -> Environment:
             for block, build in (node.then, then), (node.orelse, orelse):
-                with self.into(block):
+                with self._nested(block):
                     ends.append((block, build()))
             self.location = location
             if len(ends) == 2 and all(map(is_cheap, (node.then, node.orelse))):
                 self.block += node.then + node.orelse
-                forms = self._forms([values for _, values in ends])
+                same, forms = self._compared([values for _, values in ends], ir.next_serial())
                 first, second = (self._conform(forms, values) for _, values in ends)
-                return _rebuild(
+                return same | _rebuild(
                     forms, [self.select(condition, *pair) for pair in zip(first, second, strict=True)]
                 )
             self.add(node)
@@ -292,19 +323,20 @@ class Flow(Builder):
     ) -> tuple[list[ir.Carried], ir.Block, Environment]:
         """Translates a loop's body until the types of the variables that it carries are settled.
 
+        `key` and `outer`, the variables that the body may use, must hold all that decides those types.
         Gives the carried values, the body, and those variables after the last iteration.
         """
         # Without the memo, each level of a nest would multiply the passes over the levels inside it.
         # Constants are in its key because they can decide branches, and so types.
         key = (key, *((name, _form(value), *_constants(value)) for name, value in outer.items()))
         forms = self._loop_forms.get(key) or self._forms([entry])
-        location, pending = self.location, len(self._arrivals)
+        location, pending, size = self.location, len(self._arrivals), (self.operations, self.calls)
         while True:
             initial = self._conform(forms, entry)
             phis = [ir.Phi(value.type) for value in initial]
             top = end = _rebuild(forms, list(phis))
             block: ir.Block = []
-            with self.into(block):
+            with self._nested(block):
                 end = body(top)
             self.location = location
             settled = self._forms([top, end])
@@ -312,6 +344,7 @@ class Flow(Builder):
                 break
             forms = settled
             del self._arrivals[pending:]
+            self.operations, self.calls = size
         self._loop_forms[key] = forms
         with self.into(block):
             following = self._conform(forms, end)

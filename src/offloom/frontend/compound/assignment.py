@@ -29,7 +29,6 @@ from offloom.frontend.reading.liveness import Names
 from offloom.frontend.regions.region import Region
 from offloom.frontend.sequential.expressions import is_tuple
 from offloom.ir import nodes as ir
-from offloom.ir.types import BOOL
 from offloom.location import Location
 
 
@@ -235,8 +234,8 @@ class Assignment(Elementwise):
 
     def _temporary(self, like: View) -> View:
         """Room for a view of any length. The launch allocates it, for each thread or team."""
-        if "temporaries" not in self.cell_types:
-            self.cell_types["temporaries"] = BOOL
+        if not self.hindsight.has_temporaries:
+            self.hindsight.has_temporaries = True
             raise NeedsTeams
         per_team = self.place.can_fork
         shape = tuple(like.array.shape[span.axis - self._lead(like.array)] for span in like.spans)

@@ -21,7 +21,7 @@ from offloom.frontend.compound.complex_numbers import dtype_of
 from offloom.frontend.compound.composites import Composites, complex_array, element_dtype
 from offloom.frontend.inputs.captures import part_type, scalar_type
 from offloom.frontend.parallelism.memory import whole
-from offloom.frontend.parallelism.places import Widened
+from offloom.frontend.parallelism.places import Revised
 from offloom.frontend.sequential.expressions import OPERATORS, is_tuple
 from offloom.ir import nodes as ir
 from offloom.ir.types import BOOL, PY_INT
@@ -155,6 +155,8 @@ class Elementwise(Composites):
 
     def _item_at(self, shape: Sequence[int], items: Sequence[Number], indices: Indices) -> Number:
         flat, result = self.flat_index(shape, indices), items[0]
+        if isinstance(flat, ir.Const) and 0 <= flat.value < len(items):
+            return items[int(flat.value)]
         for k in range(1, len(items)):
             result = self.pick(self.test("eq", flat, k), items[k], result)
         return result
@@ -174,7 +176,7 @@ class Elementwise(Composites):
             return self.strong(source.at([]))
         if (shape := self.fixed_shape(source.shape)) is None:
             return source
-        if ("scratch", self.location) in self.cell_types:
+        if self.location in self.hindsight.spilled:
             return self.in_scratch(source)
         location = self.location
         return Vector(
@@ -182,8 +184,8 @@ class Elementwise(Composites):
         )
 
     def spill(self, vector: Vector) -> NoReturn:
-        self.cell_types.update({("scratch", origin): BOOL for origin in vector.origins})
-        raise Widened
+        self.hindsight.spilled |= vector.origins
+        raise Revised
 
     def new_scratch(self, shape: Sequence[int], dtype: np.dtype[Any]) -> View:
         element = scalar_type(dtype) or part_type(dtype)

@@ -38,6 +38,7 @@ _FORESEEN: dict[str, Callable[..., int]] = {
     "trips": lambda start, stop, step: max(0, -((start - stop) // (step or 1))),
 }
 _LONGEST_EXPRESSION = 2000
+_MOST_CALLS = 150  # in one; Python parses at most 200 nested brackets
 
 
 @functools.cache
@@ -259,7 +260,8 @@ class Captures:
         if not isinstance(value, ir.Op) or value.name not in _FORESEEN or value.type.is_float:
             return self._now.get(value)
         args = [found for arg in value.args if (found := self.foresee(arg))]
-        if len(args) != len(value.args) or sum(len(text) for text, _ in args) > _LONGEST_EXPRESSION:
+        whole = "".join(text for text, _ in args)
+        if len(args) != len(value.args) or len(whole) > _LONGEST_EXPRESSION or whole.count("(") > _MOST_CALLS:
             return None
         if value.type.is_bool and value.name == "cast":
             return args[0]

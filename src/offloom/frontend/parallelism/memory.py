@@ -8,8 +8,8 @@ from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const, counted
 from offloom.frontend.building.values import Bound, Span, View
 from offloom.frontend.parallelism import reductions
-from offloom.frontend.parallelism.parallel import Parallels
-from offloom.frontend.parallelism.places import Place, Widened
+from offloom.frontend.parallelism.parallel import ANY_LANES, Parallels
+from offloom.frontend.parallelism.places import Hindsight, Place, Revised
 from offloom.frontend.regions.region import Region
 from offloom.ir import nodes as ir
 from offloom.ir.types import INT32, INT64, PY_BOOL, PY_INT, Scalar, join
@@ -26,7 +26,7 @@ class Memory(Parallels):
     region: Region  # the outermost
     place: Place
     asks_threads: bool
-    cell_types: dict[Hashable, Scalar]  # kept from one translation to the next
+    hindsight: Hindsight
     cell_keys: dict[ir.Array, Hashable]
     reduced: dict[ir.Array, str]  # copies that only accumulate, with the operator
     own_accesses: set[ir.Statement]  # those to such copies that are not the user's
@@ -84,7 +84,14 @@ class Memory(Parallels):
         if shared and ranges:
             self.add(
                 ir.Parallel(
-                    ranges, [], [], block, self.location, threads=True, size=self.place.size, max_lanes=64
+                    ranges,
+                    [],
+                    [],
+                    block,
+                    self.location,
+                    threads=True,
+                    size=self.place.size,
+                    max_lanes=ANY_LANES,
                 )
             )
         elif shared:
@@ -97,13 +104,14 @@ class Memory(Parallels):
     # Scalars that threads share
 
     def cell_type(self, key: Hashable, initial: Bound | None) -> Scalar:
-        type_ = self.cell_types.get(key, PY_BOOL)
-        self.cell_types[key] = join(type_, initial.type) if isinstance(initial, ir.Value) else type_
-        return self.cell_types[key]
+        types = self.hindsight.cell_types
+        type_ = types.get(key, PY_BOOL)
+        types[key] = join(type_, initial.type) if isinstance(initial, ir.Value) else type_
+        return types[key]
 
     def fit_cell(self, cell: ir.Array, value: ir.Value) -> None:
         if cell in self.cell_keys and self.cell_type(self.cell_keys[cell], value) != cell.element:
-            raise Widened
+            raise Revised
 
     def set_variable(self, name: str, value: Bound) -> None:
         if name not in self.frame.cells:

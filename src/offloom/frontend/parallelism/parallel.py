@@ -132,7 +132,7 @@ class Parallels(Statements):
         entry = {name: outer[name] for name in carried if name in outer}
         entry |= {name: self.scalar(region, name, outer.get(name)) for name in declared}
         self.location = region.location
-        parts, body, results = self.iterate(region.node, outer, entry, iteration)
+        parts, body, results = self.iterate(self.frame.key(region.node), outer, entry, iteration)
         parallel = ir.Parallel(ranges, latest, [], body, region.location)
         by_result: dict[ir.Value, ir.Carried] = {part.result: part for part in parts}
         for name, value in results.items():

@@ -1,8 +1,12 @@
-"""Who runs the code that is being translated: a team as one, or each of its threads."""
+"""Who runs the code that is being translated: a team as one, or each of its threads. And when to start again."""
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from offloom.ir import nodes as ir
+from offloom.ir.types import Scalar
+from offloom.location import Location
 
 
 class Place(NamedTuple):
@@ -19,5 +23,15 @@ class NeedsTeams(Exception):
     """The region is more than one loop over independent iterations, so it must be translated afresh."""
 
 
-class Widened(Exception):
-    """A shared scalar has been given a wider type, so the region must be translated afresh."""
+class Revised(Exception):
+    """Something has been added to the `Hindsight`, so the region must be translated afresh."""
+
+
+@dataclass
+class Hindsight:
+    """What one attempt to translate a region leaves for the next."""
+
+    cell_types: dict[Hashable, Scalar] = field(default_factory=dict)  # of the scalars that threads share
+    spilled: set[Location] = field(default_factory=set)  # the lines whose small arrays must be in memory
+    has_temporaries: bool = False
+    steps: int = 0

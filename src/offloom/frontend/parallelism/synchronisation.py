@@ -9,6 +9,7 @@ from offloom.frontend.building.builder import Unreachable, const
 from offloom.frontend.building.values import Environment, View, describe
 from offloom.frontend.parallelism.memory import Memory, whole
 from offloom.frontend.reading.liveness import Names
+from offloom.frontend.reading.source import placed
 from offloom.frontend.regions.atomic_forms import LOCATION
 from offloom.frontend.regions.region import Region
 from offloom.ir import nodes as ir
@@ -29,11 +30,7 @@ class Synchronisation(Memory):
     def clause(self, region: Region, key: str) -> ast.expr | None:
         if key not in region.construct.arguments:
             return None
-        tree = ast.parse(region.construct.arguments[key], mode="eval").body
-        region.source.mangle_tree(tree)
-        for node in ast.walk(tree):
-            ast.copy_location(node, region.node)
-        return tree
+        return placed(ast.parse(region.construct.arguments[key], mode="eval").body, region.node)
 
     def integer_clause(self, region: Region, key: str, least: int = 1) -> ir.Value | None:
         if (tree := self.clause(region, key)) is None:
@@ -218,7 +215,8 @@ class Synchronisation(Memory):
                 self.branch(same(found, seen), lambda: self.leave(scope, end), dict)
                 return {LOCATION: found}
 
-            carried, body, _ = self.iterate(region.node, before, {LOCATION: self.add(first)}, attempt)
+            entry: Environment = {LOCATION: self.add(first)}
+            carried, body, _ = self.iterate(self.frame.key(region.node), before, entry, attempt)
             self.add(ir.Loop(None, carried, body))
             raise Unreachable
 

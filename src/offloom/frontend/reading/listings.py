@@ -5,6 +5,7 @@ import __future__
 import ast
 import functools
 import hashlib
+import io
 import itertools
 import linecache
 from collections.abc import Iterator
@@ -56,6 +57,12 @@ def _relisted(code: CodeType, source: Excerpt, shift: int) -> Listing:
     return Listing(moved, linecache.getlines(file), is_sent=True)
 
 
+@functools.lru_cache(maxsize=16)
+def split(text: str) -> list[str]:
+    """Its lines as Python numbers them. `str.splitlines` would also break at a form feed."""
+    return io.StringIO(text).readlines()
+
+
 def codes_in(code: CodeType) -> Iterator[CodeType]:
     """It and all the code inside it, outermost first."""
     yield code
@@ -75,10 +82,15 @@ def compiled(text: str | ast.Module, file: str, flags: int) -> CodeType:
 
 def gives(text: str | ast.Module, code: CodeType) -> bool:
     """Whether compiling the text makes that code."""
+    return code in _codes_of(text, code.co_filename, future_flags(code))
+
+
+@functools.lru_cache(maxsize=4)  # each function that a region calls asks about its whole file
+def _codes_of(text: str | ast.Module, file: str, flags: int) -> list[CodeType]:
     try:
-        return code in codes_in(compiled(text, code.co_filename, future_flags(code)))
+        return list(codes_in(compiled(text, file, flags)))
     except SyntaxError:
-        return False
+        return []
 
 
 def _in_magic(shell: Any, code: CodeType) -> Listing:
@@ -96,7 +108,7 @@ def _in_magic(shell: Any, code: CodeType) -> Listing:
             module.body[0].body, tree = tree.body or module.body[0].body, module
         if gives(tree, code):
             above = cell.count("\n") - body.lstrip().count("\n")
-            file = _own(cell_name(number), ["\n"] * above + text.splitlines(keepends=True))
+            file = _own(cell_name(number), ["\n"] * above + split(text))
             moved = code.replace(co_filename=file, co_firstlineno=code.co_firstlineno + above)
             return Listing(moved, linecache.getlines(file))
     return Listing(code, [])

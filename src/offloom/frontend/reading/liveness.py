@@ -10,21 +10,23 @@ _NONE: Names = frozenset()
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LAZY = (*_FUNCTIONS, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_ENDS = (ast.Name, ast.Constant, *_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)
 # Each region and each pass over a loop asks again. The trees that are analysed are never changed.
 _effects = weakref.WeakKeyDictionary[ast.AST, tuple[Names, Names]]()
 
 
-def _in_scope(nodes: Iterable[ast.AST], skip: Container[ast.AST] = ()) -> Iterator[ast.AST]:
+def in_scope(nodes: Iterable[ast.AST], skip: Container[ast.AST] = ()) -> list[ast.AST]:
     """The nodes and their descendants, as far as the edge of any nested scope."""
-    for node in nodes:
-        yield node
-        if node not in skip and not isinstance(node, (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)):
-            yield from _in_scope(ast.iter_child_nodes(node), skip)
+    found = list(nodes)
+    for node in found:
+        if not isinstance(node, _ENDS) and node not in skip:
+            found += ast.iter_child_nodes(node)
+    return found
 
 
 def assigned(nodes: Iterable[ast.AST], skip: Container[ast.AST] = ()) -> Names:
     return frozenset(
-        n.id for n in _in_scope(nodes, skip) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store
+        n.id for n in in_scope(nodes, skip) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store
     )
 
 
@@ -41,7 +43,7 @@ def parameters(arguments: ast.arguments) -> list[str]:
 
 def read(nodes: Iterable[ast.AST]) -> Names:
     names: set[str] = set()
-    for node in _in_scope(nodes):
+    for node in in_scope(nodes):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             names.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
@@ -59,17 +61,17 @@ def read(nodes: Iterable[ast.AST]) -> Names:
 
 
 def _declared(body: Iterable[ast.AST]) -> Names:
-    return frozenset(n for s in _in_scope(body) if isinstance(s, ast.Global | ast.Nonlocal) for n in s.names)
+    return frozenset(n for s in in_scope(body) if isinstance(s, ast.Global | ast.Nonlocal) for n in s.names)
 
 
 def escaping(body: list[ast.stmt]) -> Names:
     """Variables that other functions can read at any time."""
-    return read(node for node in _in_scope(body) if isinstance(node, _LAZY)) | _declared(body)
+    return read(node for node in in_scope(body) if isinstance(node, _LAZY)) | _declared(body)
 
 
 def _reads_first(node: ast.expr | ast.stmt) -> Names:
     """What one expression or simple statement reads before any `:=` in it has assigned the name."""
-    walruses = [n for n in _in_scope([node]) if isinstance(n, ast.NamedExpr)]
+    walruses = [n for n in in_scope([node]) if isinstance(n, ast.NamedExpr)]
     names = set(read([node]))
     for walrus in walruses:
         end = (walrus.end_lineno or 0, walrus.end_col_offset or 0)

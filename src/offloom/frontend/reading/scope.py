@@ -4,16 +4,21 @@ import ast
 import builtins
 import contextlib
 import dataclasses
+import functools
+import importlib
+import sys
 from collections.abc import Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from offloom.directives.model import COMPILED, Construct
+from offloom.directives.scanner import suggestion
 from offloom.errors import DirectiveError
 from offloom.frontend.markers import Directives
 from offloom.frontend.reading import liveness
 from offloom.frontend.reading.source import Source
 
+_DOORS = ("offloom", "offloom.pyomp")
 _STATIC_NODES = (
     *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript),
     *(ast.JoinedStr, ast.FormattedValue, ast.BinOp, ast.UnaryOp),
@@ -41,7 +46,7 @@ class FunctionScope:
             closure = {name: self.cells[name].cell_contents for name in names & self.cells.keys()}
             code = compile(ast.Expression(node), self.source.file, "eval")
             return eval(code, self.function.__globals__, closure)
-        except (NameError, AttributeError, LookupError, TypeError, ValueError):
+        except (ArithmeticError, NameError, AttributeError, LookupError, TypeError, ValueError):
             return None
 
     def standard(self, node: ast.expr) -> Directives | None:
@@ -54,7 +59,28 @@ class FunctionScope:
         if isinstance(node, ast.Attribute):
             module = self._module_member(node.value)
             return getattr(module, node.attr, None) if isinstance(module, ModuleType) else None
-        return self.static_value(node) if isinstance(node, ast.Name) else None
+        if not isinstance(node, ast.Name):
+            return None
+        return self._imported[node.id] if node.id in self._imported else self.static_value(node)
+
+    @functools.cached_property
+    def _imported(self) -> dict[str, object]:
+        """What the function imports from offloom for itself, under names that it assigns in no other way."""
+        found: dict[str, object] = {}
+        if "offloom" not in " ".join(self.function.__code__.co_names):
+            return found
+        definition = self.source.definition
+        body = definition.body if isinstance(definition.body, list) else []
+        for node in liveness.in_scope(body):
+            if isinstance(node, ast.ImportFrom) and not node.level and node.module in _DOORS:
+                module = importlib.import_module(node.module)
+                found |= {each.asname or each.name: getattr(module, each.name, None) for each in node.names}
+            elif isinstance(node, ast.Import):
+                for each in (each for each in node.names if each.name in _DOORS):
+                    module = importlib.import_module(each.name)
+                    found[each.asname or "offloom"] = module if each.asname else sys.modules["offloom"]
+        others = liveness.assigned(body).union(liveness.parameters(definition.args))
+        return {name: value for name, value in found.items() if name not in others}
 
     @contextlib.contextmanager
     def located(self, node: ast.expr | ast.stmt) -> Iterator[None]:
@@ -82,12 +108,16 @@ class FunctionScope:
             known = self.locals.union(self.cells, self.function.__globals__, dir(builtins))
             for name in sorted(names | construct.named()) if construct.kind in COMPILED else ():
                 if mangle(name) not in known:
-                    raise DirectiveError(f"the directive names '{name}', which this function does not have.")
+                    alike = sorted(each for each in known if each.casefold() == name.casefold())
+                    hint = suggestion(alike[0], alike) if alike else suggestion(name, self.locals)
+                    raise DirectiveError(
+                        f"the directive names '{name}', which this function does not have.{hint}"
+                    )
         return dataclasses.replace(
             construct,
             reductions={mangle(name): operator for name, operator in construct.reductions.items()},
             sharing={kind: list(map(mangle, names)) for kind, names in construct.sharing.items()},
-            arguments=dict(construct.arguments),
+            arguments={key: self.source.mangle_text(text) for key, text in construct.arguments.items()},
             default_map=dict(construct.default_map),
         )
 

@@ -1,21 +1,23 @@
 """Finds the syntax tree of a live function."""
 
 import ast
-import copy
 import functools
 import inspect
 import os
 import re
 import time
-from collections.abc import Iterator
+import unicodedata
 from dataclasses import dataclass
 from types import CodeType, FunctionType
+from typing import Any, TypeVar, cast
 
 from offloom.errors import CompileError
+from offloom.frontend.limits import deep_stack
 from offloom.frontend.reading import listings
 from offloom.location import Location, printable, shown_name
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+N = TypeVar("N", bound=ast.AST)
 _IMPORTED_AT = time.time()
 
 
@@ -35,8 +37,22 @@ class Source:
     def mangle(self, name: str) -> str:
         return _mangle(name, self.class_name)
 
+    def mangle_text(self, expression: str) -> str:
+        if not (self.class_name and "__" in expression):
+            return expression
+        self.mangle_tree(tree := ast.parse(expression))
+        return ast.unparse(tree)
+
     def mangle_tree(self, tree: ast.AST) -> None:
-        _mangle_tree(tree, self.class_name)
+        if self.class_name:
+            _mangle_tree(tree, self.class_name)
+
+
+def placed(tree: N, at: ast.AST) -> N:
+    """Gives every node of a tree that was parsed apart the position of one in the source."""
+    for node in ast.walk(tree):
+        ast.copy_location(node, at)
+    return tree
 
 
 def _mangle(name: str, class_name: str | None) -> str:
@@ -63,6 +79,24 @@ def mangled(expression: str, qualified_name: str) -> ast.Expression:
     return tree
 
 
+def names_in(text: str) -> list[str]:
+    """Its words, as Python would spell them if they were names. Marks that combine with letters are not `\\w`."""
+    return re.findall(r"(?:\w|[^\0-\x7f\s])+", unicodedata.normalize("NFKC", text))
+
+
+def copied(tree: N) -> N:
+    """As `copy.deepcopy`, in a fraction of the time and of the stack."""
+
+    def part(value: Any) -> Any:
+        if isinstance(value, ast.AST):
+            new = type(value).__new__(type(value))
+            vars(new).update({name: part(each) for name, each in vars(value).items()})
+            return new
+        return [part(each) for each in value] if isinstance(value, list) else value
+
+    return cast(N, part(tree))
+
+
 def named_in_strings(function: FunctionType) -> dict[str, object]:
     """Variables of the call that is defining the function, which its strings mention.
 
@@ -78,7 +112,7 @@ def named_in_strings(function: FunctionType) -> dict[str, object]:
     if frame is None or frame.f_locals is frame.f_globals:
         return {}
     texts = [value for value in (*code.co_consts, *frame.f_locals.values()) if isinstance(value, str)]
-    words = set(re.findall(r"\w+", " ".join(text for text in texts if "(" in text)))
+    words = set(names_in(" ".join(text for text in texts if "(" in text)))
     return {
         name: value
         for name, value in frame.f_locals.items()
@@ -87,6 +121,11 @@ def named_in_strings(function: FunctionType) -> dict[str, object]:
 
 
 def find(listing: listings.Listing) -> Source:
+    with deep_stack(Location(listing.code.co_filename, listing.code.co_firstlineno)):
+        return _find(listing)
+
+
+def _find(listing: listings.Listing) -> Source:
     code, lines, is_sent = listing
     if not lines:
         raise CompileError(
@@ -103,7 +142,9 @@ def find(listing: listings.Listing) -> Source:
     around = (
         outer for outer, _ in _definitions(text) if outer.lineno < node.lineno <= (outer.end_lineno or 0)
     )
-    return Source(code.co_name, code.co_filename, lines, copy.deepcopy(node), class_name, tuple(around))
+    return Source(
+        code.co_name, code.co_filename, listings.split(text), copied(node), class_name, tuple(around)
+    )
 
 
 def _remedy(code: CodeType) -> str:
@@ -129,17 +170,20 @@ def code_at(text: str, module: CodeType, name: str, line: int, column: int) -> C
 
 @functools.lru_cache(maxsize=16)
 def _definitions(text: str) -> list[tuple[Definition, str | None]]:
-    def search(parent: ast.AST, owner: str | None) -> Iterator[tuple[Definition, str | None]]:
-        for node in ast.iter_child_nodes(parent):
-            if isinstance(node, Definition):
-                yield node, owner
-            if "lambda" in text or not isinstance(node, ast.expr):
-                yield from search(node, node.name if isinstance(node, ast.ClassDef) else owner)
-
+    """Each with the name of its class. Outer ones come first."""
     try:
-        return list(search(ast.parse(text), None))
+        pending: list[tuple[ast.AST, str | None]] = [(ast.parse(text), None)]
     except SyntaxError:
         return []
+    found, has_lambda = [], "lambda" in text
+    while pending:
+        node, owner = pending.pop()
+        if isinstance(node, Definition):
+            found.append((node, owner))
+        if has_lambda or not isinstance(node, ast.expr):
+            owner = node.name if isinstance(node, ast.ClassDef) else owner
+            pending += [(child, owner) for child in ast.iter_child_nodes(node)][::-1]
+    return found
 
 
 def _defines(node: Definition, code: CodeType) -> bool:

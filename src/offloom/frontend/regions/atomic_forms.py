@@ -5,6 +5,7 @@ import copy
 from typing import Any, NamedTuple
 
 from offloom.errors import DirectiveError
+from offloom.frontend.reading.source import copied
 from offloom.location import Location
 
 LOCATION = "the atomic location"  # as a variable, whose name no user can have
@@ -41,7 +42,7 @@ def recognise(form: str, body: list[ast.stmt], location: Location) -> Form:
 
     if isinstance(target, ast.Name | ast.Subscript):
         replacer = _Replacer(ast.unparse(target))
-        statements = [replacer.visit(copy.deepcopy(statement)) for statement in body]
+        statements = [replacer.visit(copied(statement)) for statement in body]
         others = [
             a for a, stored in zip(assignments, targets, strict=True) if ast.unparse(stored) != replacer.text
         ]

@@ -10,6 +10,7 @@ from offloom.directives.model import Construct, DataItem, Kind, Level
 from offloom.directives.scanner import split
 from offloom.frontend.markers import KEY_NAME
 from offloom.frontend.reading import liveness
+from offloom.frontend.reading.source import placed
 from offloom.frontend.regions import region
 
 Lookup = Callable[[ast.stmt], Construct | None]
@@ -61,9 +62,7 @@ def expand(node: ast.With, kernels: Construct, lookup: Lookup) -> tuple[ast.stmt
     if len(parts) > 1:  # they name the same data again, and find it present
         whole = ast.copy_location(ast.With(_data_directive(node, kernels), list(parts)), node)
     if first_lines:
-        before = ast.parse("\n".join(first_lines))
-        for inner in ast.walk(before):
-            ast.copy_location(inner, node.items[0].context_expr)
+        before = placed(ast.parse("\n".join(first_lines)), node.items[0].context_expr)
         whole = ast.copy_location(ast.If(ast.Constant(True), [*before.body, whole], []), node)
     return whole, parts
 

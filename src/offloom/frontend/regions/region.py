@@ -84,6 +84,15 @@ class Region:
         return liveness.assigned(loop.target for loop in self.loops)
 
     @functools.cached_property
+    def assigned(self) -> Names:
+        """Anywhere in its body."""
+        return liveness.assigned(self.body)
+
+    @functools.cached_property
+    def read(self) -> Names:
+        return liveness.read(self.body)
+
+    @functools.cached_property
     def privatised(self) -> Names:
         """The names whose values outside it are untouched by what it assigns."""
         sharing = self.construct.sharing
@@ -231,7 +240,7 @@ def shape(construct: Construct, source: Source, node: ast.With | ast.Expr, colla
         body = loop.body
     if not loops:
         _refuse_jumps(source, whole, (ast.Break, ast.Continue), "control cannot jump out of a construct")
-    for inner in ast.walk(node):
+    for inner in liveness.in_scope([node]):
         if isinstance(inner, ast.Return | ast.Yield | ast.YieldFrom | ast.Await):
             raise CompileError(source.location(inner).describe("control cannot jump out of a region."))
     region = Region(construct, source, node, loops, loops[-1].body if loops else whole)

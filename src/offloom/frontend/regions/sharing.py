@@ -28,15 +28,15 @@ def publish(region: Region, live_after: Names) -> None:
         guarded = writers.guarded(region)
         own = {*region.privatised, *construct.reductions, *construct.sharing[Sharing.LASTPRIVATE]}
         for name in region.written - own - region.loop_variables:
-            stores = writers.stores(region.body, name, skip=guarded)
+            stores = writers.stores(region, name, skip=guarded)
             is_wanted = name in live_after and name in region.synchronised and not stores
             if name in live_after - region.synchronised - region.always_assigned and not stores:
                 _check_companions(region, name)
             if region.is_bare_fork and name in region.direct:
                 is_wanted |= name in construct.sharing[Sharing.SHARED] or (
                     name in live_after - region.always_assigned
-                    and name not in liveness.read(region.body)
-                    and len(writers.stores(region.body, name)) > 1
+                    and name not in region.read
+                    and len(writers.stores(region, name)) > 1
                 )
             region.published |= {name} if is_wanted else set()
         region.reconsider()
@@ -73,7 +73,7 @@ def _check_names(region: Region) -> None:
     for name in sorted(region.written & region.header_reads - region.loop_variables - region.privatised):
         if name in region.exposed | region.live_after:
             raise _error(region, name, "is assigned in the loop whose range it sets. Use another name.")
-    for name in sorted(region.loop_variables & liveness.assigned(region.body)):
+    for name in sorted(region.loop_variables & region.assigned):
         problem = "is the index of a parallel loop, and cannot be assigned in it. Use another name."
         raise DirectiveError(str(_error(region, name, problem)))
     for name in sorted(region.loop_variables.intersection(region.construct.reductions)):
@@ -137,7 +137,7 @@ class _Classifier:
         return (
             bool(region.loops)
             and not runs_in_order(region)
-            and name in region.always_assigned & liveness.read(region.body)
+            and name in region.always_assigned & region.read
             and name not in region.read_first.union(region.synchronised, self.construct.named())
         )
 
@@ -173,10 +173,7 @@ class _Classifier:
             if name in region.direct or any(use.is_update for use in _unordered_stores(region, name)):
                 raise self.race(name, "is read by threads while others assign it")
             region.carried.append(name)  # only the loops inside set it, to one value for all threads
-        elif (
-            name
-            not in liveness.assigned(_plain_assignments(region)) | region.bound_before | region.loop_variables
-        ):
+        elif name not in region.bound_before | region.loop_variables and _is_only_updated(region, name):
             raise _error(region, name, "is updated before it has a value. Assign it before the region.")
         self.output(name)
 
@@ -237,9 +234,7 @@ class _Classifier:
         # What each iteration or thread assigns for its own use is private. Other writes are to the shared name.
         is_private = name in region.always_assigned and name not in region.cells
         if not construct.is_loop:
-            is_private = (
-                region.is_bare_fork and name in liveness.read(region.body) and name not in region.read_first
-            )
+            is_private = region.is_bare_fork and name in region.read and name not in region.read_first
         is_private = is_private and name not in self.sharing[Sharing.SHARED] and not runs_in_order(region)
         if not is_private and not construct.offloaded:
             region.assigned_outputs.append(name)
@@ -279,20 +274,21 @@ def _unordered_stores(region: Region, name: str, across_teams: bool = False) -> 
         for inner in region.descendants()
         if inner.construct.kind in guards or name in inner.privatised or continues_its_threads(inner)
     }
-    return writers.stores(region.body, name, skip)
+    return writers.stores(region, name, skip)
 
 
 def _stores_by_every_team(region: Region, name: str) -> list[writers.Use]:
     """Those that are in no loop that the teams share."""
     loops = (r for r in region.descendants() if r.construct.automatic or Level.TEAM in r.construct.shares)
     private = (r for r in region.descendants() if name in r.privatised)
-    return writers.stores(region.body, name, skip={inner.node for inner in (*loops, *private)})
+    return writers.stores(region, name, skip={inner.node for inner in (*loops, *private)})
 
 
-def _plain_assignments(region: Region) -> list[ast.AST]:
-    nodes = [node for statement in region.body for node in ast.walk(statement)]
-    updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
-    return [node for node in nodes if isinstance(node, ast.Name) and node not in updated]
+def _is_only_updated(region: Region, name: str) -> bool:
+    return all(
+        isinstance(use.statement, ast.AugAssign) and use.statement.target is use.node
+        for use in writers.stores(region, name)
+    )
 
 
 def _race_hint(region: Region, name: str) -> str:
@@ -334,5 +330,6 @@ def _compared_extremum(region: Region, name: str) -> str | None:
 
 
 def _error(region: Region, name: str, message: str, write: ast.Name | None = None) -> CompileError:
-    write = write or writers.stores([*region.loops, *region.body], name)[0].node
-    return CompileError(region.source.location(write).describe(f"'{name}' {message}"))
+    indices = (loop.target for loop in region.loops if name in liveness.assigned([loop.target]))
+    at = write or next((use.node for use in writers.stores(region, name)), None) or next(indices)
+    return CompileError(region.source.location(at).describe(f"'{name}' {message}"))

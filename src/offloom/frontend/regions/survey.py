@@ -6,6 +6,7 @@ from typing import Any
 
 from offloom.directives.model import COMPILED, Construct, Kind, Level, Sharing
 from offloom.errors import DirectiveError
+from offloom.frontend import limits
 from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
 from offloom.frontend.reading.scope import FunctionScope
@@ -35,19 +36,20 @@ class Survey:
         self.body: list[ast.stmt] = (
             body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
         )
+        limits.check_depth(self.definition, scope.source.location)
         self._search(self.body, None, frozenset())
 
         escaping = liveness.escaping(self.body)
+        self._every = [each for found in self.regions.values() for each in (found, *found.descendants())]
+        if self._every:
+            self._bindings = _Bindings(self.definition, {each.node: each for each in self._every})
+        for each in self._every:
+            each.bound_before = self._bound_before(each) | escaping
+            self._apply_default(each)
+        self._reconsider()
         for found in self.regions.values():
-            for each in found, *found.descendants():
-                each.bound_before = self._bound_before(each) | escaping
-                self._apply_default(each)
-        for found in self.regions.values():
-            for each in found, *found.descendants():
-                each.reconsider()
             self._settle_reductions(found)
-            for each in found, *found.descendants():
-                each.reconsider()
+        self._reconsider()
         after = region.liveness_with(self.regions, self.body, also_reads=self._data_reads).after
         for node, found in self.regions.items():
             sharing.publish(found, after[node] | escaping)
@@ -57,6 +59,10 @@ class Survey:
             sharing.classify(found, live_after, not is_called_in_region, self._copied_back[node])
             found.hidden_writes = found.written & escaping
             found.module = scope.function.__globals__.get("__name__")
+
+    def _reconsider(self) -> None:
+        for each in self._every:
+            each.reconsider()
 
     def _construct(self, node: ast.stmt) -> Construct | None:
         if isinstance(node, ast.With) and len(node.items) > 1:  # `with a, b:` is one `with` inside another
@@ -153,26 +159,20 @@ class Survey:
 
     def _bound_before(self, found: Region) -> Names:
         """What can have been assigned by then: higher up, or anywhere in a loop around it."""
-        start, around = found.node, list(found.ancestors())
-        loops = (
-            n
-            for n in ast.walk(self.definition)
-            if isinstance(n, ast.For | ast.While) and start in ast.walk(n)
-        )
+        around = list(found.ancestors())
         shared_out = {loop for outer in around for loop in outer.loops}
-        limit = max([start.lineno, *(loop.end_lineno or 0 for loop in loops if loop not in shared_out)])
-        others = [
+        loops = (loop for loop in self._bindings.loops_around[found] if loop not in shared_out)
+        limit = max([found.node.lineno, *(loop.end_lineno or 0 for loop in loops)])
+        others = {
             other
-            for outermost in self.regions.values()
-            for other in (outermost, *outermost.descendants())
+            for other in self._every
             if other is found or not (other in around or other.is_synchronising)
-        ]
-        hidden = {inner for other in others for inner in ast.walk(other.node)}
+        }
         guarded = liveness.assigned(r.node for r in (found, *found.descendants()) if r.is_synchronising)
         names = set(liveness.parameters(self.definition.args))
-        for node in ast.walk(self.definition):
-            if isinstance(node, ast.Name) and type(node.ctx) is ast.Store and node not in hidden:
-                names |= {node.id} if node.lineno <= limit else set()
+        for within, lines in self._bindings.first_lines.items():
+            if others.isdisjoint(within):
+                names.update(name for name, line in lines.items() if line <= limit)
         for other in others:
             if other is not found and other.node.lineno <= limit:
                 names.update(
@@ -180,7 +180,7 @@ class Survey:
                 )
                 names.update(item.text for item in other.construct.data if item.from_device)
                 if other.construct.default_map.get("scalar") in ("from", "tofrom"):
-                    names.update(liveness.assigned(other.body))
+                    names.update(other.assigned)
                 if not (other.parent or other.construct.offloaded):  # its shared scalars were rebound
                     names.update(guarded & other.written - other.always_assigned - other.privatised)
         return frozenset(names)
@@ -190,9 +190,7 @@ class Survey:
         if construct.default_sharing in (None, "shared"):
             return
         counters = liveness.assigned(n.target for n in ast.walk(found.node) if isinstance(n, ast.For))
-        used = liveness.read([*found.body, *(loop.iter for loop in found.loops)]) | liveness.assigned(
-            found.body
-        )
+        used = found.read | found.assigned | liveness.read(loop.iter for loop in found.loops)
         named = construct.named().union(item.variable for item in construct.data)
         unnamed = sorted(used & found.bound_before & self.scope.locals - named - counters)
         if construct.default_sharing != "none":
@@ -212,7 +210,7 @@ class Survey:
                 Level.TEAM in inner.construct.shares or inner.construct.automatic
             )
             if outer is outermost and not construct.is_loop:
-                for name in own.keys() - outermost.direct - outermost.privatised:
+                for name in sorted(own.keys() - outermost.direct - outermost.privatised):
                     if spans_teams:
                         construct.reductions.setdefault(name, own[name])
                     elif construct.is_openacc or Level.TEAM not in construct.opens:
@@ -223,9 +221,28 @@ class Survey:
                 continue
             updated = inner.written - inner.synchronised | writers.arrays_updated(inner)
             for around in inner.ancestors():
-                for name in around.construct.reductions.keys() & updated - inner.construct.named():
+                for name in sorted(around.construct.reductions.keys() & updated - inner.construct.named()):
                     own[name] = around.construct.reductions[name]
                     inner.inherited.add(name)
+
+
+class _Bindings:
+    """Where a function binds its variables, from one pass over it."""
+
+    def __init__(self, definition: ast.AST, regions: dict[ast.AST, Region]) -> None:
+        self.loops_around: dict[Region, tuple[ast.stmt, ...]] = {}
+        self.first_lines: dict[tuple[Region, ...], dict[str, int]] = {}  # by the regions around the binding
+        pending: list[tuple[ast.AST, tuple[ast.stmt, ...], tuple[Region, ...]]] = [(definition, (), ())]
+        for node, loops, within in pending:
+            if node in regions:
+                self.loops_around[regions[node]], within = loops, (*within, regions[node])
+            elif isinstance(node, ast.For | ast.While):
+                loops = (*loops, node)
+            elif isinstance(node, ast.alias) or (isinstance(node, ast.Name) and type(node.ctx) is ast.Store):
+                name = node.id if isinstance(node, ast.Name) else node.asname or node.name
+                lines = self.first_lines.setdefault(within, {})
+                lines[name] = min(node.lineno, lines.get(name, node.lineno))
+            pending += [(child, loops, within) for child in ast.iter_child_nodes(node)]
 
 
 def _barrier_after(node: ast.With, construct: Construct) -> list[ast.stmt]:

@@ -1,6 +1,7 @@
 """Who assigns a scalar: all of a construct's threads, teams or iterations, or just one of them."""
 
 import ast
+import weakref
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class Use(NamedTuple):
     statement: ast.stmt
     tests: tuple[ast.expr, ...]  # the conditions that hold there
     is_conditional: bool
+    within: tuple[ast.stmt, ...]  # the constructs around it, inside the region
 
     @property
     def is_store(self) -> bool:
@@ -29,22 +31,39 @@ class Use(NamedTuple):
         return self.is_store and self.node.id in liveness.read([*simple, *self.tests])
 
 
-def uses(body: list[ast.stmt], name: str, skip: Container[ast.stmt] = ()) -> list[Use]:
-    def search(block: list[ast.stmt], tests: tuple[ast.expr, ...], is_conditional: bool) -> Iterator[Use]:
-        for statement in (statement for statement in block if statement not in skip):
+# Each variable is asked about several times, so a region's body is searched just once.
+_mentions = weakref.WeakKeyDictionary[Region, dict[str, list[Use]]]()
+
+
+def mentions(region: Region) -> dict[str, list[Use]]:
+    """Those in its body, in order, by variable."""
+    if region in _mentions:
+        return _mentions[region]
+    found, constructs = dict[str, list[Use]](), {inner.node for inner in region.descendants()}
+
+    def search(
+        block: list[ast.stmt], tests: tuple[ast.expr, ...], is_conditional: bool, around: tuple[ast.stmt, ...]
+    ) -> None:
+        for statement in block:
+            within = (*around, statement) if statement in constructs else around
             parts = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
-            for node in (node for part in parts for node in ast.walk(part)):
-                if isinstance(node, ast.Name) and node.id == name:
-                    yield Use(node, statement, tests, is_conditional)
+            for node in (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)):
+                found.setdefault(node.id, []).append(Use(node, statement, tests, is_conditional, within))
             holds = tuple(_conjuncts(statement.test)) if isinstance(statement, ast.If) else ()
-            yield from search(getattr(statement, "body", []), tests + holds, is_conditional or bool(holds))
-            yield from search(getattr(statement, "orelse", []), tests, is_conditional or bool(holds))
+            search(getattr(statement, "body", []), tests + holds, is_conditional or bool(holds), within)
+            search(getattr(statement, "orelse", []), tests, is_conditional or bool(holds), within)
 
-    return list(search(body, (), False))
+    search(region.body, (), False, ())
+    return _mentions.setdefault(region, found)
 
 
-def stores(body: list[ast.stmt], name: str, skip: Container[ast.stmt] = ()) -> list[Use]:
-    return [use for use in uses(body, name, skip) if use.is_store]
+def uses(region: Region, name: str, skip: Container[ast.stmt] = ()) -> list[Use]:
+    """`skip` has the nodes of constructs to leave out."""
+    return [use for use in mentions(region).get(name, ()) if not any(node in skip for node in use.within)]
+
+
+def stores(region: Region, name: str, skip: Container[ast.stmt] = ()) -> list[Use]:
+    return [use for use in uses(region, name, skip) if use.is_store]
 
 
 def guarded(region: Region) -> set[ast.stmt]:
@@ -54,14 +73,16 @@ def guarded(region: Region) -> set[ast.stmt]:
 
 def arrays_updated(region: Region) -> Names:
     """The names that its threads index or pass on unguarded, as they would to update an array."""
-    return frozenset(
-        name
-        for name in liveness.read(region.body) - region.written
-        for use in uses(region.body, name, skip=guarded(region))
-        for node in ast.walk(use.statement)
-        if (isinstance(node, ast.Subscript) and node.value is use.node)
-        or (isinstance(node, ast.Call) and use.node in (*node.args, *(k.value for k in node.keywords)))
-    )
+    found: set[str] = set()
+    for node in liveness.in_scope(region.body, skip=guarded(region)):
+        if isinstance(node, ast.Subscript | ast.Call):
+            parts = (
+                [node.value]
+                if isinstance(node, ast.Subscript)
+                else [*node.args, *(k.value for k in node.keywords)]
+            )
+            found.update(part.id for part in parts if isinstance(part, ast.Name))
+    return frozenset(found) - region.written
 
 
 def _conjuncts(test: ast.expr) -> Iterator[ast.expr]:
@@ -82,19 +103,22 @@ def by_one(region: Region, found: Iterable[Use], level: Level) -> bool:
     """Whether each use is under a test like `thread == 0`, for that level's number."""
     routine = "team_num" if level is Level.TEAM else "thread_num"
     *_, outermost = region, *region.ancestors()
-    numbers = {routine} | {
-        name
-        for name in liveness.assigned(outermost.body)
-        if all(_term(_value(use)) == routine for use in stores(outermost.body, name))
-    }
-    return all(any(_fixes(test, numbers) for test in use.tests) for use in found)
+
+    def is_number(term: str) -> bool:
+        values = [_term(_value(use)) for use in stores(outermost, term)]
+        return term == routine or set(values) == {routine}
+
+    def numbers(test: ast.expr) -> set[str]:
+        return set(filter(is_number, map(_term, ast.walk(test))))
+
+    return all(any(_fixes(test, numbers(test)) for test in use.tests) for use in found)
 
 
 def by_one_iteration(region: Region, name: str) -> bool:
     """Whether all its uses are under one test like `i == 0`, which fixes every index of the loop."""
-    found = uses(region.body, name)
+    found = uses(region, name)
     tests = [test for test in found[0].tests if all(test in use.tests for use in found)] if found else []
-    assigned = liveness.assigned(region.body)
+    assigned = region.assigned
     return assigned.isdisjoint(region.loop_variables) and all(
         any(_fixes(test, {index}, assigned | region.loop_variables) for test in tests)
         for index in region.loop_variables

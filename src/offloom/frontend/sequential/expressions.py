@@ -4,7 +4,7 @@ import ast
 import functools
 import operator
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
 
@@ -26,6 +26,7 @@ from offloom.frontend.building.values import (
     describe,
 )
 from offloom.frontend.inputs.captures import Captures, conversion_hint
+from offloom.frontend.limits import MAX_TUPLE, MAX_TUPLE_VALUES
 from offloom.frontend.reading.liveness import Liveness, Names
 from offloom.frontend.reading.source import Source
 from offloom.frontend.regions.region import Region
@@ -57,7 +58,6 @@ OPERATORS: dict[type[ast.AST], str] = {
     ast.NotEq: "ne",
 }
 SCALAR_METHODS = ("astype", "view", "item")
-MAX_TUPLE = 256
 _UNSUPPORTED: dict[type[ast.AST], str] = {
     ast.List: "a list is not supported in a region. Use a tuple",
     ast.Dict: "a dict cannot be made in a region",
@@ -85,6 +85,10 @@ class Frame:
     returns: ir.Scope | None = None
     regions: dict[ast.stmt, Region] = field(default_factory=dict)  # the constructs among its statements
     cells: dict[str, ir.Array] = field(default_factory=dict)  # variables that threads share through memory
+
+    def key(self, node: ast.stmt) -> Hashable:
+        """Tells a statement from the same one in another closure, where it may see other types."""
+        return node, self.function and self.function.value
 
 
 class Expressions(Arithmetic):
@@ -139,6 +143,7 @@ class Expressions(Arithmetic):
 
     def expression(self, node: ast.expr) -> Bound:
         self.locate(node)
+        self.spend()
         match node:
             case ast.Constant(value=value):
                 return NONE if value is None else self.captures.capture(value, repr(value), None)
@@ -180,6 +185,13 @@ class Expressions(Arithmetic):
                 if isinstance(node, ast.Starred)
                 else [self.expression(node)]
             )
+        pending = list(values)
+        for value in pending:  # a tuple that holds itself twice can double with each line
+            pending += value if isinstance(value, tuple) else ()
+            if len(pending) > MAX_TUPLE_VALUES:
+                self.refuse(
+                    f"this holds over {MAX_TUPLE_VALUES} values, with those in its tuples. Use an array."
+                )
         return tuple(values)
 
     def set_variable(self, name: str, value: Bound) -> None:

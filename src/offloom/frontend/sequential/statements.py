@@ -71,6 +71,7 @@ class Statements(Expressions):
     def statements(self, body: list[ast.stmt]) -> None:
         for node in body:
             self.locate(node)
+            self.spend()
             self._statement(node)
 
     def live(self, names: Names) -> Environment:
@@ -203,6 +204,9 @@ class Statements(Expressions):
         before, assigned = frame.variables, liveness.assigned([node]) | self.changed_in_place(node)
         changing = assigned & frame.liveness.loop_top[node]
         fixed = {name: value for name, value in before.items() if name not in assigned}
+        # A directive's text can name any variable.
+        named = before.keys() if frame.regions else assigned | liveness.read([node])
+        seen = {name: before[name] for name in sorted(before.keys() & named)}
 
         def finish(scope: ir.Scope) -> Environment:
             self.statements(node.orelse)
@@ -225,7 +229,8 @@ class Statements(Expressions):
         def whole(scope: ir.Scope) -> Environment:
             # Values older than a scope are taken to exist outside it, so these must be younger.
             range_ = bounds and replace(bounds, counter=ir.Phi(PY_INT), index=ir.Phi(PY_INT))
-            carried, body, results = self.iterate(node, before, self.live(changing), one_pass(scope, range_))
+            entry = self.live(changing)
+            carried, body, results = self.iterate(frame.key(node), seen, entry, one_pass(scope, range_))
             self.loop_built(node, self.add(ir.Loop(range_, carried, body)), results)
             if range_ is None:
                 raise Unreachable
