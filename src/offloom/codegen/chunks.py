@@ -43,6 +43,7 @@ class CpuEmitter(LanesEmitter):
         self.team_size = i64(1) if plan.facts.lone_threads else self.job_word(Job.THREADS)
         self.thread = i64(0)  # counted across all teams
         self.budget = f.variable(i64(_BUDGET))
+        self._toll = 1  # of an iteration of the loop that is being emitted
 
     def job_word(self, field: Job, element: str = I64) -> Reg:
         return self.f.load(element, self.f.offset(self.job, field, I64))
@@ -166,6 +167,11 @@ class CpuEmitter(LanesEmitter):
             self.iteration(parallel.body, parallel.carried, slots)
 
     def loop(self, loop: ir.Loop) -> None:
+        outer, self._toll = self._toll, _SHORT_LOOP if _has_loop(loop.body) else 1
+        self._loop(loop)
+        self._toll = outer
+
+    def _loop(self, loop: ir.Loop) -> None:
         if loop.range and loop in self.plan.inner:
             slots = dict(zip(loop.carried, self.begin_carrying(loop.carried), strict=True))
             self.in_lanes(self.plan.inner[loop], slots, i64(0), self[loop.range.trips])
@@ -216,7 +222,7 @@ class CpuEmitter(LanesEmitter):
 
     def back_edge(self) -> None:
         if self.f.is_open:
-            self._charge(1)
+            self._charge(self._toll)
 
     @contextlib.contextmanager
     def repeat(self, body: ir.Block, start: Reg, stop: Reg, step: int = 1) -> Iterator[Reg]:

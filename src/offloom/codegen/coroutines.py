@@ -14,7 +14,7 @@ from offloom.codegen.chunks import CpuEmitter
 from offloom.codegen.llvm import I1, I8, I64, PTR, Function, Reg, constant, i32, i64
 from offloom.codegen.plan import Plan
 from offloom.codegen.processor import Processor
-from offloom.codegen.threads import Job
+from offloom.codegen.threads import POLL, Job
 from offloom.ir import nodes as ir
 
 EXTRA_PARAMETERS = [
@@ -25,6 +25,7 @@ EXTRA_PARAMETERS = [
 ]  # the job, the chunk, the thread's number in all teams, its team's area
 _FRAME, _IS_DONE, _EXCHANGE = range(3)  # words of a thread's seat
 _NULL = Reg(PTR, "null")
+_STEPS = 64  # between looks for Ctrl-C. A thread counts only its own iterations, and there may be millions of threads
 OUT_OF_MEMORY = 1  # the first site
 
 
@@ -153,6 +154,8 @@ def drive(f: Function, kernel: ir.Kernel, thread: Function, words: list[Reg]) ->
     areas = f.load(PTR, f.offset(job, Job.AREAS, I64))
     stop, unfinished = f.offset(job, Job.STOP, I64), f.variable(constant(I1, 0))
 
+    steps = f.variable(i64(0))
+
     def is_going() -> Reg:
         return f.compare("eq", f.value(I64, f"load atomic i64, {stop} monotonic, align 8"), 0)
 
@@ -179,6 +182,9 @@ def drive(f: Function, kernel: ir.Kernel, thread: Function, words: list[Reg]) ->
             f.start(resume)
             f.call("llvm.coro.resume", "void", frame)
             f.start(after)
+            f.set(steps, f.binary("add", f.get(steps), 1))
+            with f.when(f.compare("eq", f.binary("and", f.get(steps), _STEPS - 1), 0), likely=False):
+                f.call(POLL, "void", job, traits="cold")
             f.set(unfinished, f.binary("or", f.get(unfinished), f.compare("eq", f.load(I64, is_done), 0)))
 
     with f.when(f.compare("ne", areas, _NULL)):
@@ -193,6 +199,7 @@ def drive(f: Function, kernel: ir.Kernel, thread: Function, words: list[Reg]) ->
             f.statement(f"store atomic i64 1, {f.offset(job, Job.AGAIN, I64)} monotonic, align 8")
         f.jump(done)
     area = layout.allocate(f, i64(1), team_size, words[Header.REPORT], done)
+    stopped = f.label()
     with f.count(*own_part(teams)) as team:
         f.start(again := f.label())
         f.set(unfinished, constant(I1, 0))
@@ -200,5 +207,7 @@ def drive(f: Function, kernel: ir.Kernel, thread: Function, words: list[Reg]) ->
             step(f.binary("add", f.binary("mul", team, team_size), k), area)
         f.jump_unless(f.invert(f.get(unfinished)), again)
         layout.release(f, area, team_size)
+        f.jump_unless(is_going(), stopped)
+    f.start(stopped)
     f.call("free", "void", area)
     f.start(done)

@@ -75,13 +75,16 @@ class _PoolFunction(Function):
             "llvm.aarch64.hint", "void", i32(1)
         )
 
-    def futex(self, state: Reg, operation: int, value: int) -> None:
+    def syscall(self, on_x86: int, on_arm: int, *arguments: Reg) -> Reg:
         self.module.declarations["syscall"] = "declare i64 @syscall(i64, ...)"
-        number = 202 if self.is_x86 else 98
-        self.value(
-            I64,
-            f"call i64 (i64, ...) @syscall(i64 {number}, {state}, i64 {operation}, i64 {value}, ptr null)",
-        )
+        listed = ", ".join(map(str, (i64(on_x86 if self.is_x86 else on_arm), *arguments)))
+        return self.value(I64, f"call i64 (i64, ...) @syscall({listed})")
+
+    def futex(self, state: Reg, operation: int, value: int) -> None:
+        self.syscall(202, 98, state, i64(operation), i64(value), Reg(PTR, "null"))
+
+    def is_main_thread(self) -> Reg:
+        return self.compare("eq", self.syscall(186, 178), self.syscall(39, 172))  # gettid and getpid
 
     def is_stopped(self, job: Reg) -> Reg:
         return self.compare("ne", self.observe(I64, self.word(job, Job.STOP)), 0)
@@ -222,7 +225,11 @@ def _run(f: _PoolFunction) -> None:
 
 
 def _poll(f: _PoolFunction) -> None:
-    """Now and then, the caller lets Python run its signal handlers, and stops the job if one raises."""
+    """Now and then, the caller lets Python run its signal handlers, and stops the job if one raises.
+
+    Only the main thread has any to run. At exit, Python ends any other that asks for the GIL, and the
+    workers would be left with a job on its stack.
+    """
     (job,) = f.parameters
     is_caller = f.compare("eq", f.call("pthread_self", I64), f.load(I64, f.word(job, Job.CALLER)))
     with f.when(f.binary("and", is_caller, f.invert(f.is_stopped(job)))):
@@ -233,8 +240,9 @@ def _poll(f: _PoolFunction) -> None:
             f.store(now, last_look)
         with f.when(f.compare("ugt", f.binary("sub", now, f.load(I64, last_look)), _SIGNAL_INTERVAL_NS)):
             f.store(now, last_look)
-            f.call("PyEval_RestoreThread", "void", f.load(PTR, f.word(job, Job.THREAD_STATE)))
-            with f.when(f.compare("ne", f.call("PyErr_CheckSignals", I32), 0)):
-                f.publish(i64(1), f.word(job, Job.STOP))
-            f.call("PyEval_SaveThread", PTR)
+            with f.when(f.is_main_thread()):
+                f.call("PyEval_RestoreThread", "void", f.load(PTR, f.word(job, Job.THREAD_STATE)))
+                with f.when(f.compare("ne", f.call("PyErr_CheckSignals", I32), 0)):
+                    f.publish(i64(1), f.word(job, Job.STOP))
+                f.call("PyEval_SaveThread", PTR)
     f.end("ret void")

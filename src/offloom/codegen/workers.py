@@ -31,8 +31,9 @@ class Pool:
         with self._lock:
             # Workers inherit this mask, which leaves signals to the program's own threads.
             synchronous = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - synchronous)
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
             try:
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - synchronous)
                 while self.size < size:
                     self.size += 1
                     create(ctypes.byref(ctypes.c_ulong()), None, self._worker, self.size - 1)
