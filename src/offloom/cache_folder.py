@@ -24,6 +24,18 @@ def path() -> str:
     return os.path.join(environment.text("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offloom")
 
 
+def spare() -> str:
+    """Return where a shim goes if the cache cannot take it: unlike a kernel, it has to be in a file."""
+    return os.path.join(os.path.abspath(os.environ.get("TMPDIR") or "/tmp"), f"offloom-{os.geteuid()}")
+
+
+def protects_entries(folder: str) -> bool:
+    """Tell whether other users are unable to rename what this one has in the folder."""
+    link, status = os.lstat(folder), os.stat(folder)
+    is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not status.st_mode & stat.S_ISVTX
+    return {link.st_uid, status.st_uid} <= {0, os.geteuid()} and not is_open
+
+
 def is_private(status: os.stat_result) -> bool:
     """Entries are code, so what another user can write is not trusted."""
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

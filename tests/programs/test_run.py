@@ -1,6 +1,5 @@
 """`offloom run` as a command: what passes through it, and what it refuses."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from offloom.programs import preload
-from offloom.programs.refusal import Refusal
 from tests.doubles.build import MissingTool
 from tests.runtime.support import lack
 from tests.toolchains import CLANG_22, GCC, environment, offloom_command, offloom_run, output, run
@@ -191,17 +189,6 @@ def test_only_compiled_code_needs_a_compiler(tmp_path):
     done = offloom_run(script, **variables)
     assert (done.returncode, done.stdout) == (0, "ran\n")
     assert "libraries that the script loads will use their own runtime" in done.stderr
-
-
-def test_a_cache_that_cannot_be_trusted_or_named_is_refused(tmp_path):
-    assert "no space, colon or dollar" in refusal(GCC.build(EMPTY), OFFLOOM_CACHE_DIR=tmp_path / "a b")
-    shim = preload.libraries()[0]
-    os.chmod(shim, 0o777)
-    try:
-        with pytest.raises(Refusal, match="another user can write"):
-            preload.libraries()
-    finally:
-        os.chmod(shim, 0o700)
 
 
 def test_without_a_shared_libpython_the_package_is_named(program, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Builds the shim with the user's compiler, once for each version of its sources and each Python."""
 
+import errno
 import os
 import sys
 import zlib
@@ -11,6 +12,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _SOURCES = os.path.join(_HERE, "shim")
 _PACKAGE_ROOT = os.path.dirname(os.path.dirname(_HERE))
 _FLAGS = ("-std=gnu11", "-O2", "-D_GNU_SOURCE", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 _COMPILERS = ("cc", "gcc", "clang", *(f"clang-{version}" for version in range(22, 18, -1)))
 
 # Empty libraries take the names of LLVM's runtime. So it is never loaded, and nothing can reach its state.
@@ -21,6 +23,10 @@ _WATCH = cache_folder.WATCH  # from shim/watch
 
 class NoCompiler(Refusal):
     pass
+
+
+class _Unfit(Exception):
+    """Why a folder cannot hold the shim."""
 
 
 def libraries(watch: bool = False) -> list[str]:
@@ -38,28 +44,57 @@ def _built(wanted: tuple[str, ...], files: list[str]) -> list[str]:
     recipe = ascii((sys.executable, sys.version, _PACKAGE_ROOT, _FLAGS, wanted, names)).encode()
     inputs = b"\0".join([recipe, *sources, _read(__file__)])
     key = f"{zlib.crc32(inputs):08x}{zlib.adler32(inputs):08x}"  # hashlib takes 5 ms to load
-    folder = os.path.join(os.path.abspath(cache_folder.path()), cache_folder.SHIM_PREFIX + key)
-    if any(separator in folder for separator in " :$"):
-        raise Refusal(
-            f"LD_PRELOAD cannot name a file in {os.path.dirname(folder)!r}. "
-            "Set OFFLOOM_CACHE_DIR to a folder whose path has no space, colon or dollar sign."
-        )
-    paths = [os.path.join(folder, name) for name in wanted]
-    try:
-        if os.path.isdir(folder):  # first, so that it is not evicted from now on
-            cache_folder.touch(folder, os.stat(folder))
-        if not all(map(_is_whole, paths)):
+    own, homes = cache_folder.SHIM_PREFIX + key, (os.path.abspath(cache_folder.path()), cache_folder.spare())
+    for home in homes:
+        try:
+            if paths := _found(os.path.join(home, own), wanted):
+                return paths
+        except (OSError, _Unfit):
+            continue
+    problems = []
+    for home in homes:
+        folder = os.path.join(home, own)
+        try:
+            _prepare(folder)
             _add(folder, wanted, [os.path.join(_SOURCES, name) for name in names if name.endswith(".c")])
-        if not all(cache_folder.is_private(os.stat(path)) for path in (folder, *paths)):
-            raise Refusal(f"another user can write to {folder!r}. Remove it, or set OFFLOOM_CACHE_DIR.")
-        if os.statvfs(folder).f_flag & os.ST_NOEXEC:  # the loader would carry on without the shim
-            raise Refusal(f"{folder!r} is mounted noexec. Set OFFLOOM_CACHE_DIR to a folder that is not.")
-    except OSError as error:
-        raise Refusal(
-            f"cannot build the shim in {os.path.dirname(folder)!r}: {error.strerror}. "
-            "Set OFFLOOM_CACHE_DIR to a folder that you can write to."
-        ) from None
-    return paths
+            return [os.path.join(folder, name) for name in wanted]
+        except (OSError, _Unfit) as error:
+            problems.append(f"{home!r}: {getattr(error, 'strerror', error)}")
+            log.info("cannot build the shim in %s", problems[-1])
+    raise Refusal(
+        "cannot build the shim. Set OFFLOOM_CACHE_DIR to a folder that only you can write to.\n"
+        + "\n".join(problems)
+    )
+
+
+def _found(folder: str, wanted: tuple[str, ...]) -> list[str] | None:
+    _check(folder)
+    cache_folder.touch(folder, os.stat(folder))  # first, so that it is not evicted from now on
+    paths = [os.path.join(folder, name) for name in wanted]
+    return paths if all(map(_is_sound, paths)) else None
+
+
+def _prepare(folder: str) -> None:
+    _check_name(folder)
+    os.makedirs(os.path.dirname(folder), mode=0o700, exist_ok=True)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    _check(folder)
+
+
+def _check_name(folder: str) -> None:
+    if any(separator in folder for separator in " :$"):
+        raise _Unfit("LD_PRELOAD needs a path with no space, colon or dollar sign")
+
+
+def _check(folder: str) -> None:
+    """The loader opens the shim by name, so nobody else may be able to put another in its place."""
+    _check_name(folder)
+    if not (
+        cache_folder.protects_entries(os.path.dirname(folder)) and cache_folder.is_private(os.lstat(folder))
+    ):
+        raise _Unfit("another user can write to it")
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:  # the loader would carry on without the shim
+        raise _Unfit("it is mounted noexec")
 
 
 def _read(path: str) -> bytes:
@@ -72,8 +107,8 @@ def _seal(contents: bytes) -> bytes:
     return zlib.crc32(contents).to_bytes(4)
 
 
-def _is_whole(path: str) -> bool:
-    contents = _read(path) if os.path.isfile(path) else b""
+def _is_sound(path: str) -> bool:
+    contents = _read(path) if os.path.isfile(path) and cache_folder.is_private(os.lstat(path)) else b""
     return len(contents) > 4 and contents[-4:] == _seal(contents[:-4])
 
 
@@ -94,8 +129,6 @@ def _build(folder: str, wanted: tuple[str, ...], sources: list[str]) -> None:
     import tempfile
 
     compiler = _compiler()
-    os.makedirs(os.path.dirname(folder), mode=0o700, exist_ok=True)
-    os.makedirs(folder, mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(cache_folder.PARTIAL_SUFFIX, dir=folder) as scratch:
 
         def link(name: str, *arguments: str) -> None:
@@ -106,7 +139,10 @@ def _build(folder: str, wanted: tuple[str, ...], sources: list[str]) -> None:
                 capture_output=True,
                 text=True,
                 errors="replace",
+                env={**os.environ, "LC_ALL": "C"},
             )
+            if done.returncode and any(os.strerror(number) in done.stderr for number in _FULL):
+                raise _Unfit("it is full")
             if done.returncode:
                 raise Refusal(
                     f"{compiler[0]} cannot build the shim. It needs the C library's headers (Debian: libc6-dev), "
