@@ -69,5 +69,6 @@ if not TYPE_CHECKING:
         importlib.import_module("offloom.runtime.logbook").start()
         if "OFFLOOM_RUN_JOURNAL" in os.environ:  # a Python that a program under `check` or `trace` started
             importlib.import_module("offloom.programs.process").start()
-        value = globals()[name] = getattr(importlib.import_module(f"offloom.{_HOMES[name]}"), name)
+        with importlib.import_module("offloom.plugins.locks").importing:
+            value = globals()[name] = getattr(importlib.import_module(f"offloom.{_HOMES[name]}"), name)
         return value

@@ -166,7 +166,7 @@ def test_what_the_user_was_handling_stays_in_the_chain():
 
 
 def test_a_bug_of_ours_keeps_its_frames(on_virtual, monkeypatch):
-    monkeypatch.setattr(runner, "_items", None)
+    monkeypatch.setattr(runner.placement, "items_for", None)
     assert "_launch" in dict(frames(TypeError, jit(quiet.__wrapped__), np.zeros(4), GOOD))
     monkeypatch.undo()
     task = tasks.Task(on_virtual.backend, lambda: [][0], "here", None, (), (), tasks.AfterFailure.RUN, None)

@@ -76,7 +76,14 @@ omp.nothing()  # wrong
 acc.copyin_async(array)  # wrong
 """
 # By a word of the annotation; the first that fits.
-ARGUMENTS = {"ndarray": "array", "Sequence": "[1]", "bool": "True", "str": "'gpu'", "int": "1", "Index": "1"}
+ARGUMENTS = {
+    "ndarray": "array",
+    "Sequence": "[np.int32(1)]",
+    "bool": "True",
+    "str": "'gpu'",
+    "Index": "np.int64(1)",
+    "int": "1",
+}
 _ABOVE = {"jit", "njit", "openmp_context", "omp_shared_array"}
 
 
@@ -141,6 +148,5 @@ def test_inspect_and_help():
             text = pydoc.plain(pydoc.render_doc(each))
             assert f"step{signature}" in text and "Advances the solution." in text
     assert f"step{unbound}" in pydoc.plain(pydoc.render_doc(Solver))
-    assert "target_alloc(size: int, device_num: int) -> int" in pydoc.plain(
-        pydoc.render_doc(omp.target_alloc)
-    )
+    text = pydoc.plain(pydoc.render_doc(omp.target_alloc))
+    assert re.search(r"target_alloc\(\s*size: .*SupportsIndex.*,\s+device_num: ", text)

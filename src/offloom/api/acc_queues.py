@@ -2,50 +2,62 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Final, Protocol, overload
+from typing import Any, ClassVar, Final, Protocol, SupportsIndex, overload
 
 from offloom.api import deferral
 from offloom.api.acc_routines import DataRoutines
 from offloom.api.addresses import Address
-from offloom.api.data import locate
+from offloom.api.frames import locate
 from offloom.api.standard import routines
 from offloom.location import Location, callers_frame
-from offloom.runtime import acc_devices, ordering, tasks
+from offloom.runtime import acc_devices, interrupts, ordering, tasks
 from offloom.runtime.devices import Device
 
 
 # The length may be left out, though the queue follows it.
 class _OnData(Protocol):
     @overload
-    def __call__(self, data_arg: Address, async_arg: int) -> None: ...
+    def __call__(self, data_arg: Address, async_arg: SupportsIndex) -> None: ...
     @overload
-    def __call__(self, data_arg: Address, bytes: int | None, async_arg: int) -> None: ...
+    def __call__(self, data_arg: Address, bytes: SupportsIndex | None, async_arg: SupportsIndex) -> None: ...
 
 
 class _ToDevice(Protocol):
     @overload
-    def __call__(self, data_dev_dest: Address, data_host_src: Address, async_arg: int) -> None: ...
+    def __call__(self, data_dev_dest: Address, data_host_src: Address, async_arg: SupportsIndex) -> None: ...
     @overload
     def __call__(
-        self, data_dev_dest: Address, data_host_src: Address, bytes: int | None, async_arg: int
+        self,
+        data_dev_dest: Address,
+        data_host_src: Address,
+        bytes: SupportsIndex | None,
+        async_arg: SupportsIndex,
     ) -> None: ...
 
 
 class _FromDevice(Protocol):
     @overload
-    def __call__(self, data_host_dest: Address, data_dev_src: Address, async_arg: int) -> None: ...
+    def __call__(self, data_host_dest: Address, data_dev_src: Address, async_arg: SupportsIndex) -> None: ...
     @overload
     def __call__(
-        self, data_host_dest: Address, data_dev_src: Address, bytes: int | None, async_arg: int
+        self,
+        data_host_dest: Address,
+        data_dev_src: Address,
+        bytes: SupportsIndex | None,
+        async_arg: SupportsIndex,
     ) -> None: ...
 
 
 class _OnDevice(Protocol):
     @overload
-    def __call__(self, data_dev_dest: Address, data_dev_src: Address, async_arg: int) -> None: ...
+    def __call__(self, data_dev_dest: Address, data_dev_src: Address, async_arg: SupportsIndex) -> None: ...
     @overload
     def __call__(
-        self, data_dev_dest: Address, data_dev_src: Address, bytes: int | None, async_arg: int
+        self,
+        data_dev_dest: Address,
+        data_dev_src: Address,
+        bytes: SupportsIndex | None,
+        async_arg: SupportsIndex,
     ) -> None: ...
 
 
@@ -54,10 +66,10 @@ class _BetweenDevices(Protocol):
         self,
         data_arg_dest: Address,
         data_arg_src: Address,
-        bytes: int,
-        dev_num_dest: int,
-        dev_num_src: int,
-        async_arg: int,
+        bytes: SupportsIndex,
+        dev_num_dest: SupportsIndex,
+        dev_num_src: SupportsIndex,
+        async_arg: SupportsIndex,
     ) -> None: ...
 
 
@@ -72,11 +84,14 @@ def _deferred(routine: Callable[..., object]) -> Any:
                 )
             args, keywords["async_arg"] = args[:-1], args[-1]
         location = _caller()
-        with deferral.in_queue(_device(location), keywords.pop("async_arg"), None, location):
+        with (
+            interrupts.guard,
+            deferral.in_queue(_device(location), keywords.pop("async_arg"), None, location),
+        ):
             routine(*args, **keywords)
 
     signature = inspect.signature(routine)
-    queue = inspect.Parameter("async_arg", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=int)
+    queue = inspect.Parameter("async_arg", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=SupportsIndex)
     parameters = [each.replace(default=each.empty) for each in signature.parameters.values()]
     vars(deferred)["__signature__"] = inspect.Signature([*parameters, queue], return_annotation=None)
     deferred.__name__, deferred.__qualname__ = name, f"QueueRoutines.{name}"
@@ -106,7 +121,7 @@ class QueueRoutines:
     memcpy_d2d_async: ClassVar[_BetweenDevices] = _deferred(DataRoutines.memcpy_d2d)
 
     @staticmethod
-    def wait(wait_arg: int) -> None:
+    def wait(wait_arg: SupportsIndex) -> None:
         """Returns when the queue's work has ended, or raises its error."""
         _join([wait_arg], ordering.ASYNC_SYNC)
 
@@ -115,16 +130,16 @@ class QueueRoutines:
         _join([], ordering.ASYNC_SYNC)
 
     @staticmethod
-    def wait_async(wait_arg: int, async_arg: int) -> None:
+    def wait_async(wait_arg: SupportsIndex, async_arg: SupportsIndex) -> None:
         """Makes the second queue's later work follow what is in the first now. Python goes on."""
         _join([wait_arg], async_arg)
 
     @staticmethod
-    def wait_all_async(async_arg: int) -> None:
+    def wait_all_async(async_arg: SupportsIndex) -> None:
         _join([], async_arg)
 
     @staticmethod
-    def async_test(wait_arg: int) -> bool:
+    def async_test(wait_arg: SupportsIndex) -> bool:
         """Whether the queue's work has ended. If it ended in an error, this raises that."""
         return _test([wait_arg])
 
@@ -138,7 +153,7 @@ class QueueRoutines:
         return ordering.default_queue()
 
     @staticmethod
-    def set_default_async(async_arg: int) -> None:
+    def set_default_async(async_arg: SupportsIndex) -> None:
         number = deferral.queue_number(async_arg, _caller())
         ordering.set_default_queue(0 if async_arg == ordering.ASYNC_DEFAULT else number)
 
@@ -153,7 +168,7 @@ def _device(location: Location) -> Device:
 
 def _join(waits: list[Any], number: Any) -> None:
     location = _caller()
-    with deferral.in_queue(_device(location), number, waits, location):
+    with interrupts.guard, deferral.in_queue(_device(location), number, waits, location):
         pass
 
 

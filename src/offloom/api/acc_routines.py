@@ -12,7 +12,7 @@ from offloom.api.standard import in_regions_too, routines
 from offloom.errors import MappingError
 from offloom.frontend.inputs import tensors
 from offloom.location import callers_line
-from offloom.runtime import acc_devices, devices, memory
+from offloom.runtime import acc_devices, devices, interrupts, memory
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 
@@ -49,7 +49,7 @@ class DeviceRoutines:
         return acc_devices.current_type()
 
     @staticmethod
-    def set_device_num(dev_num: int, dev_type: int) -> None:
+    def set_device_num(dev_num: SupportsIndex, dev_type: int) -> None:
         """Chooses this thread's device. A negative number is the default, and `device_none` keeps the type."""
         dev_type = dev_type or DeviceRoutines.get_device_type()
         acc_devices.make_current(acc_devices.numbered(operator.index(dev_num), dev_type))
@@ -60,13 +60,13 @@ class DeviceRoutines:
         return acc_devices.chosen_number(dev_type)
 
     @staticmethod
-    def get_property(dev_num: int, dev_type: int, property: int) -> int:
+    def get_property(dev_num: SupportsIndex, dev_type: int, property: int) -> int:
         """A size in bytes or a truth value, or 0 for a property that is not a number."""
         device = acc_devices.numbered(operator.index(dev_num), dev_type)
         return acc_devices.numeric_property(device, property)
 
     @staticmethod
-    def get_property_string(dev_num: int, dev_type: int, property: int) -> str | None:
+    def get_property_string(dev_num: SupportsIndex, dev_type: int, property: int) -> str | None:
         """None for a property that is not a string."""
         return acc_devices.text_property(acc_devices.numbered(operator.index(dev_num), dev_type), property)
 
@@ -77,7 +77,7 @@ class DeviceRoutines:
         acc_devices.peek().backend.available_nbytes()
 
     @staticmethod
-    def init_device(dev_num: int, dev_type: int) -> None:
+    def init_device(dev_num: SupportsIndex, dev_type: int) -> None:
         DeviceRoutines.set_device_num(dev_num, dev_type)
         acc_devices.peek().backend.available_nbytes()
 
@@ -85,11 +85,11 @@ class DeviceRoutines:
     def shutdown(dev_type: int) -> None:
         """Unmaps what OpenACC has mapped on the devices of a type, and copies nothing back."""
         for device in acc_devices.of_type(dev_type):
-            acc_devices.shut_down(device, callers_line())
+            _shut_down(device)
 
     @staticmethod
-    def shutdown_device(dev_num: int, dev_type: int) -> None:
-        acc_devices.shut_down(acc_devices.numbered(operator.index(dev_num), dev_type), callers_line())
+    def shutdown_device(dev_num: SupportsIndex, dev_type: int) -> None:
+        _shut_down(acc_devices.numbered(operator.index(dev_num), dev_type))
 
     @staticmethod
     @in_regions_too
@@ -101,7 +101,7 @@ class DeviceRoutines:
 @routines
 class DataRoutines:
     @staticmethod
-    def malloc(bytes: int) -> int:
+    def malloc(bytes: SupportsIndex) -> int:
         """The address of new memory on the current device, or 0 for none."""
         return memory.allocate(_current(), operator.index(bytes), callers_line())
 
@@ -110,12 +110,12 @@ class DataRoutines:
         memory.free(_current(), operator.index(data_dev), callers_line())
 
     @staticmethod
-    def copyin(data_arg: Address, bytes: int | None = None) -> int:
+    def copyin(data_arg: Address, bytes: SupportsIndex | None = None) -> int:
         """As `enter data copyin`. Gives the device's address."""
         return _enter(_item(data_arg, bytes)._replace(to_device=True))
 
     @staticmethod
-    def create(data_arg: Address, bytes: int | None = None) -> int:
+    def create(data_arg: Address, bytes: SupportsIndex | None = None) -> int:
         """As `enter data create`. Gives the device's address."""
         return _enter(_item(data_arg, bytes))
 
@@ -123,39 +123,41 @@ class DataRoutines:
     present_or_create = pcreate = create
 
     @staticmethod
-    def copyout(data_arg: Address, bytes: int | None = None) -> None:
+    def copyout(data_arg: Address, bytes: SupportsIndex | None = None) -> None:
         _do(_current().table.exit_data, data_arg, bytes, from_device=True)
 
     @staticmethod
-    def copyout_finalize(data_arg: Address, bytes: int | None = None) -> None:
+    def copyout_finalize(data_arg: Address, bytes: SupportsIndex | None = None) -> None:
         _do(_current().table.exit_data, data_arg, bytes, from_device=True, delete=True)
 
     @staticmethod
-    def delete(data_arg: Address, bytes: int | None = None) -> None:
+    def delete(data_arg: Address, bytes: SupportsIndex | None = None) -> None:
         _do(_current().table.exit_data, data_arg, bytes)
 
     @staticmethod
-    def delete_finalize(data_arg: Address, bytes: int | None = None) -> None:
+    def delete_finalize(data_arg: Address, bytes: SupportsIndex | None = None) -> None:
         _do(_current().table.exit_data, data_arg, bytes, delete=True)
 
     @staticmethod
-    def update_device(data_arg: Address, bytes: int | None = None) -> None:
+    def update_device(data_arg: Address, bytes: SupportsIndex | None = None) -> None:
         _do(_current().table.update, data_arg, bytes, to_device=True, present=True)
 
     @staticmethod
-    def update_self(data_arg: Address, bytes: int | None = None) -> None:
+    def update_self(data_arg: Address, bytes: SupportsIndex | None = None) -> None:
         _do(_current().table.update, data_arg, bytes, from_device=True, present=True)
 
     @staticmethod
-    def map_data(data_arg: Address, data_dev: Address, bytes: int | None = None) -> None:
+    def map_data(data_arg: Address, data_dev: Address, bytes: SupportsIndex | None = None) -> None:
         """Makes device memory the copy of host memory, which is then present until `unmap_data`."""
         target = addresses.place(data_dev, 0, _current(), written=True, openacc=True)
-        memory.associate(_item(data_arg, bytes), target, callers_line())
+        with interrupts.guard:
+            memory.associate(_item(data_arg, bytes), target, callers_line())
 
     @staticmethod
     def unmap_data(data_arg: Address) -> None:
         """Undoes `map_data`. It copies and frees nothing."""
-        _current().table.disassociate(addresses.host_view(data_arg).address, callers_line())
+        with interrupts.guard:
+            _current().table.disassociate(addresses.host_view(data_arg).address, callers_line())
 
     @staticmethod
     def deviceptr(data_arg: Address) -> int:
@@ -168,7 +170,7 @@ class DataRoutines:
         return _current().table.host_address(operator.index(data_dev)) or 0
 
     @staticmethod
-    def is_present(data_arg: Address, bytes: int | None = None) -> bool:
+    def is_present(data_arg: Address, bytes: SupportsIndex | None = None) -> bool:
         """Whether all of it is in one mapping. A length of 0 asks about the first byte."""
         if isinstance(data_arg, int) and not data_arg:
             return False
@@ -177,20 +179,30 @@ class DataRoutines:
         return _current().table.is_present(addresses.host_view(data_arg).address)
 
     @staticmethod
-    def memcpy_to_device(data_dev_dest: Address, data_host_src: Address, bytes: int | None = None) -> None:
+    def memcpy_to_device(
+        data_dev_dest: Address, data_host_src: Address, bytes: SupportsIndex | None = None
+    ) -> None:
         _copy(data_dev_dest, _current(), data_host_src, devices.host(), bytes)
 
     @staticmethod
-    def memcpy_from_device(data_host_dest: Address, data_dev_src: Address, bytes: int | None = None) -> None:
+    def memcpy_from_device(
+        data_host_dest: Address, data_dev_src: Address, bytes: SupportsIndex | None = None
+    ) -> None:
         _copy(data_host_dest, devices.host(), data_dev_src, _current(), bytes)
 
     @staticmethod
-    def memcpy_device(data_dev_dest: Address, data_dev_src: Address, bytes: int | None = None) -> None:
+    def memcpy_device(
+        data_dev_dest: Address, data_dev_src: Address, bytes: SupportsIndex | None = None
+    ) -> None:
         _copy(data_dev_dest, _current(), data_dev_src, _current(), bytes)
 
     @staticmethod
     def memcpy_d2d(
-        data_arg_dest: Address, data_arg_src: Address, bytes: int, dev_num_dest: int, dev_num_src: int
+        data_arg_dest: Address,
+        data_arg_src: Address,
+        bytes: SupportsIndex,
+        dev_num_dest: SupportsIndex,
+        dev_num_src: SupportsIndex,
     ) -> None:
         """Copies between the copies of host data on two devices of the current type."""
         type_, ends = DeviceRoutines.get_device_type(), []
@@ -207,20 +219,26 @@ def _current() -> Device:
     return acc_devices.current(callers_line())
 
 
-def _item(address: Address, nbytes: int | None) -> Item:
+def _shut_down(device: Device) -> None:
+    with interrupts.guard:
+        acc_devices.shut_down(device, callers_line())
+
+
+def _item(address: Address, nbytes: SupportsIndex | None) -> Item:
     return addresses.host_item(address, nbytes, openacc=True)
 
 
 def _enter(item: Item) -> int:
     table = _current().table
-    table.enter_data([item], callers_line())
+    with interrupts.guard:
+        table.enter_data([item], callers_line())
     return table.lookup(item.view) or 0
 
 
 def _do(
     action: Callable[[list[Item], str], None],
     address: Address,
-    nbytes: int | None,
+    nbytes: SupportsIndex | None,
     *,
     to_device: bool = False,
     from_device: bool = False,
@@ -229,12 +247,15 @@ def _do(
 ) -> None:
     item = _item(address, nbytes)
     item = item._replace(to_device=to_device, from_device=from_device, present=present, delete=delete)
-    action([item], callers_line())
+    with interrupts.guard:
+        action([item], callers_line())
     if from_device:
         tensors.note_written(item.owner)
 
 
-def _copy(dest: Address, receiver: Device, src: Address, sender: Device, nbytes: int | None) -> None:
+def _copy(
+    dest: Address, receiver: Device, src: Address, sender: Device, nbytes: SupportsIndex | None
+) -> None:
     target = addresses.place(dest, 0, receiver, written=True, openacc=True)
     source = addresses.place(src, 0, sender, written=False, openacc=True)
     if nbytes is None:

@@ -6,7 +6,8 @@ from typing import Any, Protocol, SupportsIndex, TypeAlias
 import numpy as np
 
 from offloom.api.arrays import adopted, named_arrays, view_of
-from offloom.api.device_array import Borrowed, DeviceArray, await_borrowers
+from offloom.api.borrowed import Borrowed
+from offloom.api.device_array import DeviceArray, await_borrowers
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend.inputs import foreign, tensors
@@ -54,13 +55,13 @@ def host_view(address: Address) -> View:
     return address._view if isinstance(address, DeviceArray) else View(operator.index(address), (), (), 1)
 
 
-def host_item(address: Address, nbytes: int | None, openacc: bool) -> Item:
-    """What a data routine acts on: an array, its first `nbytes`, or so many bytes at an address."""
+def host_item(address: Address, length: SupportsIndex | None, openacc: bool) -> Item:
+    """What a data routine acts on: an array, its first `length` bytes, or so many bytes at an address."""
 
     def refuse(problem: str) -> MappingError:
         return MappingError(f"{callers_line()}: {problem}.")
 
-    address = plain(address, lasting=True)
+    address, nbytes = plain(address, lasting=True), None if length is None else operator.index(length)
     if isinstance(address, DeviceArray):
         raise refuse(f"{address!r} is device memory. Give the host's array")
     if isinstance(address, np.ndarray):
@@ -73,16 +74,18 @@ def host_item(address: Address, nbytes: int | None, openacc: bool) -> Item:
             raise refuse(
                 f"the array does not start with a run of {nbytes} bytes. Give a slice of it and no length"
             )
-        return item._replace(view=View(item.view.address, (operator.index(nbytes),), (1,), 1))
+        return item._replace(view=View(item.view.address, (nbytes,), (1,), 1))
     if nbytes is None:
         raise refuse("an address needs a length in bytes. Give one, or give an array")
-    start, nbytes = operator.index(address), operator.index(nbytes)
+    start = operator.index(address)
     if nbytes < 0 or (nbytes and not 0 < start <= 2**64 - nbytes):
         raise refuse(f"{nbytes} bytes at {start:#x} are not a range of addresses")
     return Item(View(start, (nbytes,), (1,), 1), f"{start:#x}", False, False, None, openacc=openacc)
 
 
-def place(address: Address, offset: int, device: Device, *, written: bool, openacc: bool = False) -> Place:
+def place(
+    address: Address, offset: SupportsIndex, device: Device, *, written: bool, openacc: bool = False
+) -> Place:
     """One end of a copy. An array must be where the caller says that it is, and be one run of bytes."""
 
     def refuse(problem: str) -> MappingError:

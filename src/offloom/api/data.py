@@ -1,26 +1,21 @@
 """Data directives, which run as ordinary Python in any function."""
 
-import ast
-import dis
-import functools
-import linecache
-from types import CodeType, FrameType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from offloom.api import clauses, deferral, frames
 from offloom.api.arrays import named_arrays
-from offloom.api.device_array import await_borrowers, check_pointer, on_device, take_back
-from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, DataItem, Kind
+from offloom.api.device_array import await_borrowers, take_back
+from offloom.api.device_pointers import check_pointer, on_device
+from offloom.api.frames import Names, is_discarded, locate
+from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, Kind
 from offloom.errors import DirectiveError
 from offloom.frontend.inputs import tensors
-from offloom.frontend.markers import KEY_NAME
-from offloom.frontend.outline import KEY
-from offloom.frontend.reading.source import mangled
 from offloom.location import Location, callers_frame
-from offloom.runtime import devices, ordering
+from offloom.runtime import devices, interrupts, ordering
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Held, Item
-from offloom.tracebacks import CLAUSE_FILE, entry
+from offloom.tracebacks import entry
 
 
 class Directive:
@@ -54,7 +49,7 @@ class _DataRegion(Directive):
 
     @entry
     def __enter__(self) -> Any:
-        with self._timing:
+        with interrupts.guard, self._timing:
             self._held.append(self._table.enter(self._items, self._where))
 
     @entry
@@ -62,7 +57,7 @@ class _DataRegion(Directive):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         try:
-            with self._timing:
+            with interrupts.guard, self._timing:
                 self._table.exit(
                     self._held.pop(),
                     self._where,
@@ -81,7 +76,7 @@ class _UsingRegion(_DataRegion):
     """With `use_device` and its like. `as` takes the device's copies, or else the variables do."""
 
     def __init__(
-        self, device: Device, items: list[Item], location: Location, construct: Construct, names: "_Names"
+        self, device: Device, items: list[Item], location: Location, construct: Construct, names: Names
     ) -> None:
         super().__init__(device, items, location)
         self._location, self._names = location, names
@@ -93,7 +88,7 @@ class _UsingRegion(_DataRegion):
     @entry
     def __enter__(self) -> Any:
         caller = callers_frame()
-        rebinds = _is_discarded(caller.f_code, caller.f_lasti)
+        rebinds = is_discarded(caller.f_code, caller.f_lasti)
         for clause, _, _ in self._uses if rebinds else ():
             self._names.check_rebindable(clause)
         super().__enter__()
@@ -120,7 +115,7 @@ class _UsingRegion(_DataRegion):
     ) -> None:
         # The body may have exchanged the variables, or given them other values, which stay.
         swaps, frame = self._swaps.pop(), self._names.frame
-        now = frame.f_locals
+        now = frames.variables(frame)
         back = {name: value for name, _, _ in swaps for _, value, copy in swaps if now.get(name) is copy}
         frames.assign(frame, back)
         try:
@@ -129,18 +124,13 @@ class _UsingRegion(_DataRegion):
             super().__exit__(kind, error, trace)
 
 
-def locate(frame: FrameType) -> Location:
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    return Location(file, line, linecache.getline(file, line, frame.f_globals))
-
-
 def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) -> Directive:
     location = locate(frame)
     if construct.kind in SYNCHRONISING:  # outside a region there is one thread, which needs none of them
         return _without_threads(construct)
     if construct.kind in COMPILED:
         raise DirectiveError(location.describe(_why_not_compiled(construct, frame)))
-    if construct.kind is Kind.DATA and _is_discarded(frame.f_code, frame.f_lasti):
+    if construct.kind is Kind.DATA and is_discarded(frame.f_code, frame.f_lasti):
         other = "enter data" if construct.is_openacc else "target enter data"
         message = f"'{construct.name}' needs a body. Use it in a 'with', or use '{other}'."
         raise DirectiveError(location.describe(message))
@@ -150,14 +140,14 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
         except DirectiveError as error:
             raise DirectiveError(location.describe(str(error))) from None
         return Directive()
-    names = _Names(frame, keywords, location, "acc" if construct.is_openacc else "omp")
+    names = Names(frame, keywords, location, "acc" if construct.is_openacc else "omp")
     arguments = {key: names.value(text) for key, text in construct.arguments.items()}
     timing = deferral.NOW
     if deferral.is_ordered(construct):
         depends = [names.item(clause) for _, clause in construct.depends]
         timing = deferral.timing(construct, arguments, depends, location)
     if construct.kind is Kind.WAIT:
-        with timing:
+        with interrupts.guard, timing:
             return Directive()
     device = clauses.device_for(arguments, location, construct.is_openacc)
     for clause in construct.device_pointers:
@@ -174,7 +164,7 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
         return _DataRegion(device, items, location, timing)
     table = device.table
     action = {Kind.ENTER_DATA: table.enter_data, Kind.EXIT_DATA: table.exit_data, Kind.UPDATE: table.update}
-    with timing:
+    with interrupts.guard, timing:
         action[construct.kind](items, str(location))
     _note_copied_back(items)
     return Directive()
@@ -194,60 +184,9 @@ def _without_threads(construct: Construct) -> Directive:
 
 
 def _why_not_compiled(construct: Construct, frame: FrameType) -> str:
-    if _is_discarded(frame.f_code, frame.f_lasti):
+    if is_discarded(frame.f_code, frame.f_lasti):
         return f"'{construct.name}' needs a body. Write it as: with {'acc' if construct.is_openacc else 'omp'}(...):"
     return (
         f"'{construct.name}' must be compiled. Put @jit on the function that holds it, and build "
         "the directive's text only from literals, globals and closure variables."
     )
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_discarded(code: CodeType, call_offset: int) -> bool:
-    """Whether the call at that offset is a statement by itself."""
-    following = (
-        i.opname for i in dis.get_instructions(code) if i.offset > call_offset and i.opname != "CALL"
-    )
-    return next(following, "") == "POP_TOP"
-
-
-@functools.lru_cache(maxsize=4096)
-def _compiled(text: str, qualified_name: str) -> CodeType:
-    return compile(mangled(text, qualified_name), CLAUSE_FILE, "eval")
-
-
-class _Names:
-    """Evaluates clause arguments with the names that the calling code has."""
-
-    def __init__(self, frame: FrameType, keywords: dict[str, Any], location: Location, standard: str) -> None:
-        self._standard = standard
-        self.frame, self._keywords, self._location = frame, keywords, location
-        self._locals = {**frame.f_locals, **keywords, KEY_NAME: KEY}
-
-    def value(self, text: str) -> Any:
-        try:
-            return eval(_compiled(text, self.frame.f_code.co_qualname), self.frame.f_globals, self._locals)
-        except NameError as error:
-            name = error.name
-            message = f"the directive names '{name}', which has no value here. "
-            message += f"If it should, pass it: {self._standard}(..., {name}={name})."
-            raise DirectiveError(self._location.describe(message)) from None
-
-    def spelling(self, clause: DataItem) -> str:
-        """The clause's variable as the calling code has it, which inside a class may be mangled."""
-        return ast.unparse(mangled(clause.variable, self.frame.f_code.co_qualname))
-
-    def check_rebindable(self, clause: DataItem) -> None:
-        name = self.spelling(clause)
-        variables = self.frame.f_locals
-        if name not in variables or self._keywords.get(name, variables[name]) is not variables[name]:
-            message = (
-                f"'{clause.variable}' is not a local variable, so it cannot stand for the device's copy. "
-                f"Give the copy a name: with {self._standard}(...) as on_device:"
-            )
-            raise DirectiveError(self._location.describe(message))
-
-    def item(self, clause: DataItem) -> tuple[Any, Any]:
-        return self.value(clause.variable), None if clause.section is None else self.value(
-            f"{KEY_NAME}[{clause.section}]"
-        )

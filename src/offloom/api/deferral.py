@@ -102,12 +102,10 @@ def queue_number(value: Any, location: Location) -> int:
     except TypeError:
         problem = f"a queue is an integer, and this is a {type(value).__name__}."
         raise DirectiveError(location.describe(problem)) from None
-    if number in (ordering.ASYNC_NOVAL, ordering.ASYNC_DEFAULT):
-        return ordering.default_queue()
-    if not (0 <= number < 1 << 63 or number == ordering.ASYNC_SYNC):
+    if (meant := ordering.queue_meant_by(number)) is None:
         problem = f"there is no queue {number}. Use 0 to 2**63 - 1, acc.async_noval or acc.async_sync."
         raise DirectiveError(location.describe(problem))
-    return number
+    return meant
 
 
 def launch(

@@ -2,21 +2,18 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from offloom.api import checking
-from offloom.api.arrays import adopted, named_arrays, view_of
-from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend.inputs import dlpack
-from offloom.frontend.inputs.captures import AnyArray
-from offloom.frontend.inputs.foreign import Alias, GpuArray, alias_of, way_to_host
+from offloom.frontend.inputs.foreign import Alias, alias_of
 from offloom.frontend.markers import DeviceMemory
-from offloom.location import Location, callers_line
-from offloom.runtime import devices, memory, ordering, tasks
+from offloom.location import callers_line
+from offloom.runtime import memory, ordering, tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
@@ -26,7 +23,7 @@ _DEVICE_TYPES = {"nvidia": dlpack.DeviceType.CUDA, "amd": dlpack.DeviceType.ROCM
 
 
 # The copies on GPUs that other libraries have taken, until the constructs that named them end.
-lent: "set[_Copy]" = set()
+lent: "set[MappedCopy]" = set()
 
 
 class DeviceArray(DeviceMemory):
@@ -40,14 +37,14 @@ class DeviceArray(DeviceMemory):
     def __init__(
         self,
         address: SupportsIndex,
-        shape: int | Sequence[int],
+        shape: SupportsIndex | Sequence[SupportsIndex],
         dtype: DTypeLike,
         *,
-        strides: Sequence[int] | None = None,
-        device: int | None = None,
+        strides: Sequence[SupportsIndex] | None = None,
+        device: SupportsIndex | None = None,
     ) -> None:
         start, where = operator.index(address), callers_line()
-        like = np.broadcast_to(np.empty((), dtype), shape)  # NumPy checks both
+        like = np.broadcast_to(np.empty((), dtype), cast(Any, shape))  # NumPy checks both
         if strides is None:
             strides = dlpack.c_strides(like.shape, like.itemsize)
         if like.dtype.hasobject or len(strides) != like.ndim:
@@ -193,10 +190,9 @@ class DeviceArray(DeviceMemory):
         return f"Run it on device {self.device_num}, or copy the data."
 
 
-class _Copy(DeviceArray):
+class MappedCopy(DeviceArray):
     """A mapped array's copy. Its view is the host's, and its address lasts as long as the mapping."""
 
-    @entry
     def __init__(self, view: View, dtype: np.dtype[Any], device: Device, mapped: Item, where: str) -> None:
         self._describe(view, dtype, device, where)
         self._mapped, self._writeable = mapped, not mapped.readonly
@@ -244,130 +240,9 @@ def await_borrowers(items: Sequence[Item]) -> None:
 
 def take_back(copies: Sequence[object]) -> None:
     """Ends what `on_device` began, once other libraries' work on its results has ended."""
-    own = [copy for copy in copies if isinstance(copy, _Copy)]
+    own = [copy for copy in copies if isinstance(copy, MappedCopy)]
     lent.difference_update(own)
     for copy in own:
         copy._is_named = False
     for copy in own:
         copy._await_others()
-
-
-class Borrowed(DeviceArray):
-    """Another library's array on a GPU, for one construct or routine. `name` is for messages."""
-
-    def __init__(self, array: GpuArray, name: str, where: str, wanted: Device | None = None) -> None:
-        is_empty = 0 in array.view.shape  # it has no memory, so any device will do
-        device = (wanted or devices.select(None, where)) if is_empty else _holder(array, name, where)
-        self._describe(array.view, array.dtype, device, where)
-        self._array, self._writeable, self._block = array, array.writeable, None
-
-    def _await_others(self) -> None:
-        for stream in self._array.streams if self.size else ():
-            self._device.backend.wait_for_others(stream)
-
-    def _fix(self, name: str, openacc: bool) -> str:
-        alike = [device for device in devices.devices() if device.kind == self._device.kind]
-        type_ = "radeon" if self._device.kind == "amd" else self._device.kind
-        choice = (
-            f"acc.set_device_num({alike.index(self._device)}, acc.device_{type_})"
-            if openacc
-            else f"'target device({self.device_num})'"
-        )
-        return f"Run it there with {choice}, or pass {way_to_host(self._array.source, name)}."
-
-
-def _holder(array: GpuArray, name: str, where: str) -> Device:
-    """The library's number for a GPU is not ours: we leave some out, and count two vendors' together."""
-    alike = [device for device in devices.devices() if device.kind == array.kind]
-    for device in alike:
-        backend = device.backend
-        if (
-            backend.owns(array.view.address)
-            if array.number is None
-            else backend.number_for_others() == array.number
-        ):
-            return device
-    interface = "CUDA" if array.kind == "nvidia" else "HIP"
-    place = f"a {interface} device" if array.number is None else f"{interface} device {array.number}"
-    problem = f"is on {place}, which is not one of offloom's devices"
-    if alike and array.number is None:
-        problem = f"is at {array.view.address:#x}, which is not memory of any of offloom's devices"
-    raise MappingError(
-        f"{where}: '{name}' {problem}. Run `offloom doctor` to see why, or pass {way_to_host(array.source, name)}."
-    )
-
-
-def usable(memory: DeviceMemory, name: str, device: Device, location: Location, openacc: bool) -> DeviceArray:
-    """The array, once it is known to be on the device, and other libraries' work on it has ended."""
-    array = Borrowed(memory, name, str(location), device) if isinstance(memory, GpuArray) else memory
-    assert isinstance(array, DeviceArray)
-    if device is not array._device:
-        here = "the host" if device.is_host else f"device {device.number}"
-        message = f"'{name}' is on device {array.device_num}, but this construct runs on {here}."
-        raise MappingError(location.describe(f"{message} {array._fix(name, openacc)}"))
-    int(array)
-    array._await_others()
-    return array
-
-
-def check_pointer(
-    clause: DataItem, value: Any, key: tuple[Any] | None, device: Device, location: Location
-) -> None:
-    """Checks an item of `deviceptr`, `is_device_ptr` or `has_device_addr`."""
-    if key is not None and isinstance(value, list | tuple | dict):
-        value = value[key[0]]
-    array = adopted(value, f"the array '{clause.variable}'", location)
-    if isinstance(array, DeviceMemory):
-        usable(array, clause.variable, device, location, clause.openacc)
-    elif not (
-        isinstance(value, int | np.integer) or (isinstance(array, np.ndarray) and device.shares_memory)
-    ):
-        fix = "'host_data use_device'" if clause.openacc else "'target data use_device_addr'"
-        message = (
-            f"'{clause.variable}' is a {type(value).__name__} on the host, and not memory of device {device.number}. "
-            f"Map it instead, or give an offloom.DeviceArray, as {fix} does."
-        )
-        raise MappingError(location.describe(message))
-
-
-def on_device(
-    clause: DataItem,
-    value: Any,
-    key: tuple[Any] | None,
-    device: Device,
-    location: Location,
-    whole: bool,
-    if_present: bool,
-) -> object:
-    """The device's side of one item of the clause. With `whole`, of the array that the item is a section of."""
-    if key is not None and isinstance(value, list | tuple | dict) and not whole:
-        value, key = value[key[0]], None
-    given, value = value, adopted(value, f"the array '{clause.variable}'", location, lasting=True)
-    if isinstance(value, GpuArray):
-        usable(value, clause.variable, device, location, clause.openacc)
-        return given if whole or key is None else given[key[0]]
-    if isinstance(value, np.ndarray):
-        [named] = named_arrays(clause, value, key, location)
-        mapped = named.item._replace(implicit=True)  # one section of it will do, as for a region
-        array: AnyArray = value if whole or key is None else value[_keeping_a_view(key[0])]
-        if if_present and device.table.translate(mapped, str(location)) is None:
-            return given if array is value else array
-        copy = _Copy(view_of(array), array.dtype, device, mapped, str(location))
-        checking.given_out(int(copy))  # raises if it is absent
-        return copy
-    if key is None and isinstance(value, DeviceArray) and value._device is device:
-        return value
-    if key is None and isinstance(value, int | np.integer):
-        address = device.table.lookup(View(int(value), (), (), 1))
-        # OpenMP takes an address that is not mapped to be the device's already.
-        if address is not None or if_present or not clause.openacc:
-            return address or value
-    what = repr(value) if isinstance(value, DeviceArray) else f"a {type(value).__name__}"
-    message = f"'{clause.variable}' is {what}, and has no address on device {device.number}."
-    raise MappingError(location.describe(f"{message} Name an array, or an integer that is a mapped address."))
-
-
-def _keeping_a_view(key: Any) -> tuple[Any, ...]:
-    """The same subscript, but for one element it gives an array of no dimensions and not a scalar."""
-    keys = key if isinstance(key, tuple) else (key,)
-    return keys if any(part is Ellipsis for part in keys) else (*keys, ...)

@@ -3,20 +3,21 @@
 import operator
 import os
 from time import perf_counter
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from offloom.api import arguments
 from offloom.api.arrays import adopted, named_arrays
-from offloom.api.device_array import Borrowed, DeviceArray, await_borrowers
+from offloom.api.borrowed import Borrowed
+from offloom.api.device_array import DeviceArray, await_borrowers
 from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
 from offloom.frontend.inputs import foreign, tensors
 from offloom.location import Location, callers_line, printable
 from offloom.plugins.formats.image import bytes_of
 from offloom.plugins.signatures import Parameter, Signature
-from offloom.runtime import devices, images, ordering, tasks, watching
+from offloom.runtime import devices, images, interrupts, ordering, tasks, watching
 from offloom.runtime.devices import Device
 from offloom.runtime.events import emit, recordings
 from offloom.runtime.present import Item
@@ -64,9 +65,9 @@ class Image:
         name: str,
         /,
         *args: Any,
-        teams: int | None = None,
-        threads: int | None = None,
-        device: int | None = None,
+        teams: SupportsIndex | None = None,
+        threads: SupportsIndex | None = None,
+        device: SupportsIndex | None = None,
     ) -> None:
         """Runs a kernel to its end. Arrays that are not on the device yet are mapped `tofrom`.
 
@@ -83,23 +84,24 @@ class Image:
             chosen.backend.wait()  # so that a fault is laid at the door of this launch
 
         await_borrowers(items)
-        held = chosen.table.enter(items, where)
-        try:
-            tasks.wait(ordering.uses(held.mappings))
-            for offset, address in zip(offsets, held.addresses, strict=True):
-                block[offset : offset + 8] = arguments.address(address)
-            began = perf_counter()
-            watching.launch(watching.Run(chosen.number, name, where, *shape, watching.uses(held)), run)
-            if recordings:
-                emit("launch", chosen.number, 0, name, where, perf_counter() - began, *shape)
-        except BaseException:
-            chosen.table.exit(held, where, copy_back=False)
-            raise
-        for k in range(len(items)):
-            held.note_written(k)
-        for value in args:
-            tensors.note_written(value)
-        chosen.table.exit(held, where)
+        with interrupts.guard:
+            held = chosen.table.enter(items, where)
+            try:
+                tasks.wait(ordering.uses(held.mappings))
+                for offset, address in zip(offsets, held.addresses, strict=True):
+                    block[offset : offset + 8] = arguments.address(address)
+                began = perf_counter()
+                watching.launch(watching.Run(chosen.number, name, where, *shape, watching.uses(held)), run)
+                if recordings:
+                    emit("launch", chosen.number, 0, name, where, perf_counter() - began, *shape)
+            except BaseException:
+                chosen.table.exit(held, where, copy_back=False)
+                raise
+            for k in range(len(items)):
+                held.note_written(k)
+            for value in args:
+                tensors.note_written(value)
+            chosen.table.exit(held, where)
 
 
 def _pack(

@@ -8,12 +8,13 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from offloom.api import checking
-from offloom.api.runner import Runner
+from offloom.api.runner import Runner, translating
 from offloom.frontend import outline
 from offloom.frontend.kernel import Options
 from offloom.frontend.markers import Compiled
 from offloom.frontend.reading import listings, source
 from offloom.frontend.regions.region import Region
+from offloom.plugins.locks import importing
 from offloom.tracebacks import entry
 
 P = ParamSpec("P")
@@ -23,7 +24,11 @@ R = TypeVar("R")
 
 class _OnFirstUse(functools.cached_property[R]):
     if not TYPE_CHECKING:
-        __get__ = entry(functools.cached_property.__get__)
+
+        @entry
+        def __get__(self, instance, owner=None):
+            with translating:
+                return super().__get__(instance, owner)
 
 
 class JitFunction(Compiled, Generic[P, R]):
@@ -79,7 +84,8 @@ class JitFunction(Compiled, Generic[P, R]):
 
         With `code`, also its assembly or PTX. The text is for people, and may change.
         """
-        from offloom.api.explain import explain
+        with importing:
+            from offloom.api.explain import explain
 
         _ = self._outlined
         return explain(self.__qualname__, self._runners, code)
@@ -107,12 +113,14 @@ class JitFunction(Compiled, Generic[P, R]):
 
     @entry
     def __reduce__(self) -> str | tuple[Any, ...]:
-        from offloom.api import packing
+        with importing:
+            from offloom.api import packing
 
         return packing.reduce(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from offloom.api import unpacking
+        with importing:
+            from offloom.api import unpacking
 
         if not vars(self):  # else it is this process's own
             unpacking.fill(self, state)
@@ -169,7 +177,8 @@ class _Method(functools.partial[R], Compiled, Generic[P, R]):
         return f"<@jit method {self.__qualname__}{inspect.signature(self.__wrapped__)} of {self.__self__!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from offloom.api import packing, unpacking
+        with importing:
+            from offloom.api import packing, unpacking
 
         packer = packing.Packer()
         packer.attach(self.__self__)

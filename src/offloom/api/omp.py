@@ -4,7 +4,7 @@ import operator
 import os
 import time
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, SupportsIndex
 
 from offloom.api import addresses, checking
 from offloom.api.addresses import Address
@@ -12,7 +12,7 @@ from offloom.api.standard import Standard, in_regions_too, routines
 from offloom.directives import openmp
 from offloom.directives.model import Construct
 from offloom.location import callers_line
-from offloom.runtime import controls, devices, memory
+from offloom.runtime import controls, devices, interrupts, memory
 
 _MAX_DIMENSIONS = 2**31 - 1
 
@@ -44,7 +44,7 @@ class OpenMP(Standard):
         return devices.default_device()
 
     @staticmethod
-    def set_default_device(device_num: int) -> None:
+    def set_default_device(device_num: SupportsIndex) -> None:
         devices.set_default_device(operator.index(device_num))
 
     @staticmethod
@@ -88,12 +88,12 @@ class OpenMP(Standard):
         return controls.max_threads()
 
     @staticmethod
-    def set_num_threads(num_threads: int) -> None:
+    def set_num_threads(num_threads: SupportsIndex) -> None:
         """Sets that number, for the calling thread. It may exceed the number of CPUs."""
         controls.set_num_threads(_positive(num_threads, "threads"))
 
     @staticmethod
-    def set_num_teams(num_teams: int) -> None:
+    def set_num_teams(num_teams: SupportsIndex) -> None:
         """Sets the number of teams of a `teams` with no `num_teams`."""
         controls.set_num_teams(_positive(num_teams, "teams"))
 
@@ -103,7 +103,7 @@ class OpenMP(Standard):
         return controls.max_teams()
 
     @staticmethod
-    def set_teams_thread_limit(thread_limit: int) -> None:
+    def set_teams_thread_limit(thread_limit: SupportsIndex) -> None:
         """Limits the threads in each team of a `teams` with no `thread_limit`."""
         controls.set_teams_thread_limit(_positive(thread_limit, "threads"))
 
@@ -138,13 +138,13 @@ class OpenMP(Standard):
 
     @staticmethod
     @in_regions_too
-    def get_ancestor_thread_num(level: int) -> int:
+    def get_ancestor_thread_num(level: SupportsIndex) -> int:
         """The number of the caller's thread at a level of nesting, or -1 if there is no such level."""
         return -1 if level else 0
 
     @staticmethod
     @in_regions_too
-    def get_team_size(level: int) -> int:
+    def get_team_size(level: SupportsIndex) -> int:
         """The number of threads at a level of nesting, or -1 if there is no such level."""
         return -1 if level else 1
 
@@ -183,27 +183,27 @@ class OpenMP(Standard):
         return time.get_clock_info("perf_counter").resolution
 
     @staticmethod
-    def target_is_accessible(ptr: Address, size: int, device_num: int) -> bool:
+    def target_is_accessible(ptr: Address, size: SupportsIndex, device_num: SupportsIndex) -> bool:
         """Whether the device can use the host's memory without a copy."""
         return _device(device_num).shares_memory and addresses.host_view(ptr).address != 0
 
     @staticmethod
-    def target_is_present(ptr: Address, device_num: int) -> bool:
+    def target_is_present(ptr: Address, device_num: SupportsIndex) -> bool:
         """Whether all of an array's elements, or the byte at an address, are mapped on the device."""
         return _device(device_num).table.lookup(addresses.host_view(ptr)) is not None
 
     @staticmethod
-    def get_mapped_ptr(ptr: Address, device_num: int) -> int:
+    def get_mapped_ptr(ptr: Address, device_num: SupportsIndex) -> int:
         """The address of the device's copy, or 0 if there is none."""
         return checking.given_out(_device(device_num).table.lookup(addresses.host_view(ptr)) or 0)
 
     @staticmethod
-    def target_alloc(size: int, device_num: int) -> int:
+    def target_alloc(size: SupportsIndex, device_num: SupportsIndex) -> int:
         """The address of `size` new bytes on the device, or 0 for none."""
         return memory.allocate(_device(device_num), operator.index(size), callers_line())
 
     @staticmethod
-    def target_free(device_ptr: int, device_num: int) -> None:
+    def target_free(device_ptr: SupportsIndex, device_num: SupportsIndex) -> None:
         """Frees what `target_alloc` gave."""
         memory.free(_device(device_num), operator.index(device_ptr), callers_line())
 
@@ -211,11 +211,11 @@ class OpenMP(Standard):
     def target_memcpy(
         dst: Address,
         src: Address,
-        length: int,
-        dst_offset: int,
-        src_offset: int,
-        dst_device_num: int,
-        src_device_num: int,
+        length: SupportsIndex,
+        dst_offset: SupportsIndex,
+        src_offset: SupportsIndex,
+        dst_device_num: SupportsIndex,
+        src_device_num: SupportsIndex,
     ) -> int:
         """Copies `length` bytes between any two devices, the host included. Gives 0, as a failure raises."""
         target = addresses.place(dst, dst_offset, _device(dst_device_num), written=True)
@@ -227,25 +227,25 @@ class OpenMP(Standard):
     def target_memcpy_rect(
         dst: Address | None,
         src: Address | None,
-        element_size: int,
-        num_dims: int,
-        volume: Sequence[int],
-        dst_offsets: Sequence[int],
-        src_offsets: Sequence[int],
-        dst_dimensions: Sequence[int],
-        src_dimensions: Sequence[int],
-        dst_device_num: int,
-        src_device_num: int,
+        element_size: SupportsIndex,
+        num_dims: SupportsIndex,
+        volume: Sequence[SupportsIndex],
+        dst_offsets: Sequence[SupportsIndex],
+        src_offsets: Sequence[SupportsIndex],
+        dst_dimensions: Sequence[SupportsIndex],
+        src_dimensions: Sequence[SupportsIndex],
+        dst_device_num: SupportsIndex,
+        src_device_num: SupportsIndex,
     ) -> int:
         """Copies a block between arrays in C order, and gives 0. With two nulls, gives the most dimensions."""
         to_device, from_device = _device(dst_device_num), _device(src_device_num)
         if all(end is None or (isinstance(end, int) and not end) for end in (dst, src)):
             return _MAX_DIMENSIONS
 
-        def axes(given: Sequence[int]) -> list[int]:
-            if not 1 <= num_dims <= len(given):
+        def axes(given: Sequence[SupportsIndex]) -> list[int]:
+            if not 1 <= operator.index(num_dims) <= len(given):
                 raise ValueError(f"num_dims is {num_dims}, but {given} has {len(given)} numbers.")
-            return [operator.index(n) for n in given[:num_dims]]
+            return [operator.index(n) for n in given[: operator.index(num_dims)]]
 
         target = addresses.place(0 if dst is None else dst, 0, to_device, written=True)
         source = addresses.place(0 if src is None else src, 0, from_device, written=False)
@@ -259,7 +259,9 @@ class OpenMP(Standard):
         return 0
 
     @staticmethod
-    def target_memset(ptr: Address, val: int, count: int, device_num: int) -> int:
+    def target_memset(
+        ptr: Address, val: SupportsIndex, count: SupportsIndex, device_num: SupportsIndex
+    ) -> int:
         """Sets `count` bytes to the low byte of `val`, and gives their address."""
         target = addresses.place(ptr, 0, _device(device_num), written=True)
         memory.fill(target, operator.index(val) & 0xFF, operator.index(count), callers_line())
@@ -267,27 +269,33 @@ class OpenMP(Standard):
 
     @staticmethod
     def target_associate_ptr(
-        host_ptr: Address, device_ptr: Address, size: int, device_offset: int, device_num: int
+        host_ptr: Address,
+        device_ptr: Address,
+        size: SupportsIndex,
+        device_offset: SupportsIndex,
+        device_num: SupportsIndex,
     ) -> int:
         """Makes device memory the copy of host memory, which is then present until it is disassociated."""
         target = addresses.place(device_ptr, device_offset, _device(device_num), written=True)
-        memory.associate(addresses.host_item(host_ptr, size, openacc=False), target, callers_line())
+        with interrupts.guard:
+            memory.associate(addresses.host_item(host_ptr, size, openacc=False), target, callers_line())
         return 0
 
     @staticmethod
-    def target_disassociate_ptr(ptr: Address, device_num: int) -> int:
+    def target_disassociate_ptr(ptr: Address, device_num: SupportsIndex) -> int:
         """Undoes `target_associate_ptr`. It copies and frees nothing."""
-        _device(device_num).table.disassociate(addresses.host_view(ptr).address, callers_line())
+        with interrupts.guard:
+            _device(device_num).table.disassociate(addresses.host_view(ptr).address, callers_line())
         return 0
 
 
-def _positive(number: int, what: str) -> int:
+def _positive(number: SupportsIndex, what: str) -> int:
     if operator.index(number) < 1:
         raise ValueError(f"The number of {what} must be at least 1, and is {number}.")
     return operator.index(number)
 
 
-def _device(number: int) -> devices.Device:
+def _device(number: SupportsIndex) -> devices.Device:
     return devices.exactly(operator.index(number))
 
 

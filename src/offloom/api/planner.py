@@ -22,6 +22,7 @@ from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.frontend.regions.region import Region
 from offloom.ir import nodes as ir
 from offloom.plugins.base import Backend, Function
+from offloom.plugins.locks import importing
 from offloom.runtime import acc_devices, devices, geometry, mailbox
 from offloom.runtime.devices import Device
 from offloom.runtime.events import EventKind, emit, recordings
@@ -129,7 +130,7 @@ class Planner:
         large = self._workload.specialised(facts, lengths, views, 0 if gpu else backend.info.compute_units)
         if large in self._granted or len(self._granted) < _MAX_VARIANTS:
             self._granted.add(facts := large)
-        elif not any(granted.proven == proven for granted in self._granted):
+        elif not any(granted.proven == proven for granted in self._granted.copy()):  # threads add to it
             facts = facts._replace(proven=(False,) * len(proven))
         request, facts = self._request(launch.request, facts, sizes)
         each = self._copy_nbytes(launch.views)
@@ -254,14 +255,17 @@ class Planner:
 def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
     # LLVM is loaded only when the first region runs.
     if gpu and gpu.info.code == "amdgpu":
-        from offloom.codegen import amdgpu
+        with importing:
+            from offloom.codegen import amdgpu
 
         return amdgpu.compile_kernel(kernel, facts, gpu.info)
     if gpu:
-        from offloom.codegen import nvptx
+        with importing:
+            from offloom.codegen import nvptx
 
         return nvptx.compile_kernel(kernel, facts, gpu.info)
-    from offloom.codegen import native
+    with importing:
+        from offloom.codegen import native
 
     return native.compile_kernel(kernel, facts)
 

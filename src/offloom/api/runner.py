@@ -7,25 +7,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from offloom.api import clauses as values
-from offloom.api import deferral
-from offloom.api.arrays import Named, Section, Sections, named_arrays, view_of
-from offloom.api.device_array import DeviceArray, await_borrowers, check_pointer, lent, usable
+from offloom.api import deferral, placement
+from offloom.api.arrays import Named, named_arrays, view_of
+from offloom.api.borrowed import usable
+from offloom.api.device_array import await_borrowers, lent
+from offloom.api.device_pointers import check_pointer
 from offloom.api.planner import Launch
 from offloom.api.program import Call, Program
 from offloom.directives.model import Level
-from offloom.errors import CompileError, MappingError
+from offloom.errors import CompileError
 from offloom.frontend.inputs.captures import AnyArray
 from offloom.frontend.inputs.foreign import Alias, GpuArray, adopter
 from offloom.frontend.kernel import Options, translate
 from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.frontend.regions.region import Region
-from offloom.runtime import controls, devices, stamps
+from offloom.plugins.locks import fork_safe_lock, importing
+from offloom.runtime import controls, devices, interrupts, stamps
 from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings
 from offloom.runtime.geometry import Request
-from offloom.runtime.present import Held, Item
+from offloom.runtime.present import Held
 from offloom.runtime.tasks import pending, unreported
-from offloom.runtime.views import View
 from offloom.runtime.watching import Use, watchers
 
 if TYPE_CHECKING:
@@ -34,6 +36,10 @@ if TYPE_CHECKING:
 WARM_UP = 3  # launches of a region before it is worth loading the launcher for
 _SIZES = ("num_teams", "num_threads", "thread_limit", "num_workers", "vector_length")
 _new = tuple.__new__  # a NamedTuple's own constructor is a Python call
+
+# For all use of the front end, so that threads which start together share one result. It also covers the locks
+# of Python 3.11's `cached_property`, which `fork` does not wait for.
+translating = fork_safe_lock()
 
 
 class Runner:
@@ -91,9 +97,10 @@ class Runner:
             if fetched := program.fetch(*inputs):
                 break
         else:
-            program, fetched = self._specialise(inputs)
+            with translating:
+                program, fetched = self._specialise(inputs)
         if self._is_ordered:
-            with self._timing(program, fetched[0], data, clauses):
+            with interrupts.guard, self._timing(program, fetched[0], data, clauses):
                 outputs = self._run(program, *fetched, data, clauses, given)
         else:
             outputs = self._run(program, *fetched, data, clauses, given)
@@ -141,22 +148,29 @@ class Runner:
         if program.in_place or region.construct.device_pointers:
             self._check_in_place(program, arrays, data, device)
         named = self._named(data) if data else []
+        launch = _new(Launch, (device.backend, device, views, None, request, lanes))
         if device.is_host:
-            launch = _new(Launch, (device.backend, device, views, None, request, lanes))
             if self._is_ordered:
                 return deferral.launch(program, launch, scalars, (), arrays)
             outputs = program.run(launch, scalars)
             self._learn(program, call, launch, None)
             return outputs
+        with interrupts.guard:
+            return self._run_mapped(program, call, launch, device, named)
 
-        items, places = _items(program, arrays, views, named)
+    def _run_mapped(
+        self, program: Program, call: Call, launch: Launch, device: Device, named: list[Named]
+    ) -> Sequence[object]:
+        """`launch` still has the host's addresses."""
+        arrays, scalars = call.arrays, call.scalars
+        items, places = placement.items_for(program, arrays, call.views, named)
         if lent:
             await_borrowers(items)
         held = device.table.enter(items, self._where)
         try:
-            views, sections = _on_device(views, items, places, held)
-            launch = _new(Launch, (device.backend, device, views, sections, request, lanes))
-            uses = _uses(program, places, held) if watchers else ()
+            views, sections = placement.on_device(call.views, items, places, held)
+            launch = _new(Launch, (device.backend, device, views, sections, launch.request, launch.max_lanes))
+            uses = placement.uses(program, places, held) if watchers else ()
             if self._is_ordered or pending or unreported:
                 outputs = deferral.launch(program, launch, scalars, held.mappings, arrays, uses)
             else:
@@ -181,18 +195,26 @@ class Runner:
             return
         kind = program, held is not None
         if kind not in self._shortcuts:
-            from offloom.api import shortcuts
-
-            self._shortcuts[kind] = shortcuts.for_program(*kind)
-            if found := [each for each in list(self._shortcuts.values()) if each]:
-                self._fastest = shortcuts.before(self._launch, found[::-1])
-                self.launch = self._adopting if self._maps_foreign else self._fastest
+            self._add_shortcuts(kind)
         if own := self._shortcuts[kind]:
             own.learn(call, launch, held, uses)
+
+    def _add_shortcuts(self, kind: tuple[Program, bool]) -> None:
+        with importing:
+            from offloom.api import shortcuts
+        with translating:
+            if kind not in self._shortcuts:
+                self._shortcuts[kind] = shortcuts.for_program(*kind)
+            if found := [each for each in self._shortcuts.values() if each]:
+                self._fastest = shortcuts.before(self._launch, found[::-1])
+                self.launch = self._adopting if self._maps_foreign else self._fastest
 
     def _specialise(
         self, inputs: tuple[Any, ...]
     ) -> tuple[Program, tuple[tuple[AnyArray, ...], tuple[Any, ...]]]:
+        for program in self.programs:  # another thread may have just done it
+            if fetched := program.fetch(*inputs):
+                return program, fetched
         program = Program(self.region, translate(self.region, inputs, self.options))
         fetched = program.fetch(*inputs)
         if fetched is None:
@@ -239,73 +261,3 @@ class Runner:
         if (Level.LANE in construct.shares or construct.automatic) and clauses.get("if_simd", True):
             return request, min(ANY_LANES, values.integer(clauses, "safelen", location) or ANY_LANES)
         return request, 1 if request.is_serial else ANY_LANES
-
-
-# For each item that a kernel accesses: its array's position, its own, and the section that it is.
-_Places = list[tuple[int, int, Section | None]]
-
-
-def _items(
-    program: Program, arrays: Sequence[AnyArray], views: Sequence[View], named: list[Named]
-) -> tuple[list[Item], _Places]:
-    """What the construct maps: the arrays in its clauses, and `tofrom` for the kernel's other arrays."""
-    items = [found.item for found in named]
-    places: _Places = []
-    construct = program.region.construct
-    names = [array.name for array in program.kernel.arrays]
-    for k in program.accessed:
-        array = arrays[k]
-        if isinstance(array, Alias):
-            if isinstance(array.origin, DeviceArray) and (mapped := array.origin._item(views[k])):
-                places.append((k, len(items), None))
-                items.append(mapped._replace(openacc=construct.is_openacc))
-            continue
-        own = [j for j, found in enumerate(named) if found.array is array or view_of(found.array) == views[k]]
-        # Two variables can name one array. A clause on one of them does not speak for the other.
-        own = [j for j in own if named[j].variable == names[k]] or [
-            j for j in own if named[j].variable not in names
-        ]
-        whole = [j for j in own if named[j].section is None]
-        if own:
-            places += [(k, j, named[j].section) for j in whole[:1] or own]
-        else:
-            how = (
-                "tofrom"
-                if k in program.hidden or names[k] in construct.reductions
-                else construct.default_map.get("aggregate", "tofrom")
-            )
-            visible = None if k in program.hidden else construct.visible.get(names[k])
-            optional = visible is not None and visible.no_create
-            moves = how in ("to", "tofrom", "none"), how in ("from", "tofrom", "none")
-            places.append((k, len(items), None))
-            present, readonly = how == "present" and not optional, not array.flags.writeable
-            modifiers = True, False, present, False, optional, construct.is_openacc  # from `implicit` on
-            items.append(Item(views[k], names[k], *moves, array, readonly, *modifiers))
-    return items, places
-
-
-def _uses(program: Program, places: _Places, held: Held) -> list[Use]:
-    uses = [_new(Use, (item, place, False, False, ())) for item, place in held.members()]
-    for k, j, _ in places:
-        item, place, _, is_written, arrays = uses[j]
-        uses[j] = _new(Use, (item, place, True, is_written or k in program.written, (*arrays, k)))
-    return uses
-
-
-def _on_device(
-    views: tuple[View, ...], items: list[Item], places: _Places, held: Held
-) -> tuple[tuple[View, ...], tuple[Sections, ...]]:
-    moved = list(views)
-    sections: list[Sections] = [()] * len(views)
-    for k, j, section in places:
-        address, shape, strides, itemsize = views[k]
-        address += held.addresses[j] - items[j].view.address
-        if not sections[k]:
-            moved[k] = _new(View, (address, shape, strides, itemsize))
-        if box := held.boxes[j]:
-            section = tuple((low, high, 1) for low, high in box)
-        elif box is not None and items[j].no_create:  # it has no index for the kernel to check
-            raise MappingError(f"'{items[j].name}' is used but not present. Map it, in place of 'no_create'.")
-        if section:
-            sections[k] += ((address - moved[k].address, section),)
-    return tuple(moved), tuple(sections)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from offloom import tracebacks
-from offloom.api import data
+from offloom.api import data, frames
 from offloom.directives.model import Construct
 from offloom.errors import DirectiveError
 from offloom.frontend.markers import QUERIES, Directives
@@ -51,4 +51,4 @@ class Standard(Directives, ABC):
                 raise DirectiveError(f"a directive is a string, and this is a {type(text).__name__}.")
             return self._parse(text)
         except DirectiveError as error:
-            raise DirectiveError(data.locate(callers_frame()).describe(str(error))) from None
+            raise DirectiveError(frames.locate(callers_frame()).describe(str(error))) from None

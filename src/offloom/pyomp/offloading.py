@@ -1,6 +1,6 @@
 """Looks devices up by type, vendor and architecture."""
 
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 from offloom.api.omp import omp
 from offloom.runtime import devices
@@ -22,7 +22,7 @@ class _Traits(NamedTuple):
     arch: str | None = None
 
 
-def _traits() -> dict[int, _Traits]:
+def _traits() -> dict[SupportsIndex, _Traits]:
     """With the host last, so that asking for a "host" always finds a number that `device` takes."""
     return {
         device.number: _Traits(
@@ -38,32 +38,32 @@ def _traits() -> dict[int, _Traits]:
 def find_device_ids(type: str | None = None, vendor: str | None = None, arch: str | None = None) -> list[int]:
     """The numbers of the devices that have all the given traits."""
     return [
-        number
+        int(number)
         for number, traits in _traits().items()
         if all(not wanted or wanted == own for wanted, own in zip((type, vendor, arch), traits, strict=True))
     ]
 
 
 @entry
-def get_device_type(device_id: int) -> str | None:
+def get_device_type(device_id: SupportsIndex) -> str | None:
     """Gives "gpu"; "host" for the host and virtual devices; or None if there is no such device."""
     return _traits().get(device_id, _Traits()).type
 
 
 @entry
-def get_device_vendor(device_id: int) -> str | None:
+def get_device_vendor(device_id: SupportsIndex) -> str | None:
     """Gives "nvidia", "amd", "host", or None if there is no such device."""
     return _traits().get(device_id, _Traits()).vendor
 
 
 @entry
-def get_device_arch(device_id: int) -> str | None:
+def get_device_arch(device_id: SupportsIndex) -> str | None:
     """Gives a name like "sm_90", "gfx942" or "host", or None if there is no such device."""
     return _traits().get(device_id, _Traits()).arch
 
 
 @entry
-def print_device_info(device_id: int) -> None:
+def print_device_info(device_id: SupportsIndex) -> None:
     found = [d for d in (*devices.devices(), devices.host()) if d.number == device_id]
     text = f"{found[0].name} ({found[0].kind}, {found[0].isa})" if found else "there is none"
     print(f"device {device_id}: {text}")

@@ -1,7 +1,7 @@
 """The routines that PyOMP has and `omp` lacks: a team's arrays, and the answers for one level and no places."""
 
 import operator
-from typing import Any, TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,17 +13,19 @@ S = TypeVar("S", bound=np.generic)
 
 
 @overload
-def omp_shared_array(size: int | tuple[int, ...], dtype: type[S] | np.dtype[S]) -> NDArray[S]: ...
+def omp_shared_array(
+    size: SupportsIndex | tuple[SupportsIndex, ...], dtype: type[S] | np.dtype[S]
+) -> NDArray[S]: ...
 @overload
-def omp_shared_array(size: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]: ...
+def omp_shared_array(size: SupportsIndex | tuple[SupportsIndex, ...], dtype: DTypeLike) -> NDArray[Any]: ...
 @in_regions_too
-def omp_shared_array(size: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+def omp_shared_array(size: SupportsIndex | tuple[SupportsIndex, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Scratch that the threads of a team share."""
     return np.empty(size, dtype)
 
 
 @entry
-def omp_set_max_active_levels(max_levels: int) -> None:
+def omp_set_max_active_levels(max_levels: SupportsIndex) -> None:
     """The standard clamps the request to what is supported, which is one level."""
     if operator.index(max_levels) < 1:
         raise ValueError(
@@ -49,7 +51,7 @@ def omp_get_num_places() -> int:
     return 0
 
 
-def omp_get_place_num_procs(place_num: int) -> int:
+def omp_get_place_num_procs(place_num: SupportsIndex) -> int:
     return 0
 
 

@@ -148,6 +148,14 @@ def host_backend() -> Backend:
     return _host_backend or _make_host_backend()
 
 
+def any_mapped() -> bool:
+    """Tell whether some device has a mapping. This touches no driver."""
+    for device in _node.devices if _node else ():  # noqa: SIM110  # a generator would take twice as long
+        if len(device.table):
+            return True
+    return False
+
+
 def default_device() -> int:
     """Return the number of this thread's default device."""
     return _discovered().default.number
@@ -175,6 +183,17 @@ def exactly(number: int) -> Device:
     if not 0 <= number < len(node.devices):
         raise DeviceError(why_missing(number))
     return node.devices[number]
+
+
+def known_to_others(kind: str, number: int | None, address: int) -> Device | None:
+    """Return the GPU to which another library gives that number, or with none, the one that has the address.
+
+    Its number is not ours: we leave some GPUs out, and count two vendors' together.
+    """
+    alike = (device for device in _discovered().devices if device.kind == kind)
+    if number is None:
+        return next((device for device in alike if device.backend.owns(address)), None)
+    return next((device for device in alike if device.backend.number_for_others() == number), None)
 
 
 def why_missing(number: int) -> str:

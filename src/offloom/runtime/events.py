@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
+from offloom.plugins.locks import importing
+
 if TYPE_CHECKING:
     from offloom.runtime.event import Event
 
@@ -28,7 +30,9 @@ def emit(kind: EventKind, *fields: Any, **named: Any) -> None:
 @contextmanager
 def record() -> Iterator[list[Event]]:
     """Give a live list of what the runtime does, in any thread, until the block ends."""
-    from offloom.runtime.tables import Recording
+    with importing:
+        import offloom.runtime.event  # noqa: F401  # for `emit`
+        from offloom.runtime.tables import Recording
 
     events = Recording()
     recordings.append(events.append)

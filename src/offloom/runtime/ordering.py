@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import TracebackType
 
+from offloom.plugins import locks
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.runtime import tasks
 from offloom.runtime.dependences import EVERYTHING, Access, span
@@ -35,6 +36,8 @@ class Order:
         self._has_steps = False
 
     def __enter__(self) -> None:
+        if not _thread.order:
+            locks.give_way()
         self._outer, _thread.order, self._has_steps = _thread.order, self, False
 
     def __exit__(
@@ -95,6 +98,13 @@ def queue(backend: Backend, number: int | None) -> Access:
 
 def default_queue() -> int:
     return _thread.default_queue
+
+
+def queue_meant_by(number: int) -> int | None:
+    """Return a queue's number or ASYNC_SYNC for an `async` argument, or None if it is not one."""
+    if number in (ASYNC_NOVAL, ASYNC_DEFAULT):
+        return _thread.default_queue
+    return number if 0 <= number < 1 << 63 or number == ASYNC_SYNC else None
 
 
 def set_default_queue(number: int) -> None:

@@ -306,9 +306,13 @@ def drain() -> BaseException | None:
         return _scheduler.failures.report(list(unreported))
 
 
-def _before_fork() -> None:
+def _holds_up_fork() -> bool:
     """A child has no workers, and so must not inherit arrays that are half written."""
-    if pending and not streams.current.number:
+    return bool(pending) and not streams.current.number
+
+
+def _before_fork() -> None:
+    if _holds_up_fork():
         with _scheduler.lock:
             _scheduler.wait_for(list(pending))
 
@@ -351,6 +355,6 @@ def _die_of_interrupt() -> None:
     signal.raise_signal(signal.SIGINT)
 
 
-locks.before_fork.append(_before_fork)
+locks.unfinished.append((_holds_up_fork, _before_fork))
 os.register_at_fork(after_in_child=_in_child)
 atexit.register(_at_exit)

@@ -1,0 +1,83 @@
+"""Keeps Ctrl-C out of the runtime's bookkeeping.
+
+Python can raise KeyboardInterrupt between any two steps, even on the first line of `__exit__`, and no `try` covers
+them all. One reference left in a present table would have later regions skip their copies without a word. So
+while a construct runs or anything is mapped, a handler stands in for Python's own. It raises at once in the user's
+code, a kernel, a wait or the compiler. Anywhere else it leaves the signal pending.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, which takes ten times as long
+import _thread
+import threading
+from time import monotonic
+from types import FrameType
+
+from offloom.runtime import devices
+
+_BOOKKEEPING = ("offloom.api.", "offloom.runtime.", "offloom.tracebacks")
+_COMPILER = ("offloom.frontend.", "offloom.ir.", "offloom.codegen.")
+_WAITS = {"CpuBackend.launch", "_Scheduler.wait_until"}
+_PATIENCE_S = 0.5  # so long a step is a copy, or a wait that is not named here, and either may fail anyway
+
+
+class _Again:
+    """`+again` makes the signal pending. After a call, Python would run the handler inside itself."""
+
+    __pos__ = staticmethod(_thread.interrupt_main)
+
+
+_again = _Again()
+_since: float | None = None
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    global _since
+    since = _since or monotonic()
+    if _is_in_bookkeeping(frame) and monotonic() - since < _PATIENCE_S:
+        _since = since
+        +_again  # noqa: B018
+    else:
+        _since = None
+        raise KeyboardInterrupt
+
+
+def _is_in_bookkeeping(frame: FrameType | None) -> bool:
+    if frame and (frame.f_code.co_qualname in _WAITS or _module(frame).startswith(_COMPILER)):
+        return False
+    while frame and not _module(frame).startswith(_BOOKKEEPING):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+class _Guard:
+    """Python's handler comes back when it can, since asyncio and Trio add theirs only in place of that one."""
+
+    _depth = 0
+
+    def __enter__(self) -> None:
+        global _since
+        if threading.get_ident() == threading.main_thread().ident:
+            if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+                _since = None
+                _install(_handle)
+            self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        if self._depth and threading.get_ident() == threading.main_thread().ident:
+            self._depth -= 1
+            if not (self._depth or devices.any_mapped()) and _signal.getsignal(_signal.SIGINT) is _handle:
+                _install(_signal.default_int_handler)
+
+
+def _install(handler: object) -> None:
+    try:
+        _signal.signal(_signal.SIGINT, handler)
+    except ValueError:  # an embedded Python, whose main thread is not the one that `threading` saw first
+        return
+
+
+guard = _Guard()
