@@ -23,7 +23,7 @@ PYTHONS = re.findall(r"Python :: (3\.\d+)", str(PROJECT["classifiers"]))
 # What depends most on Python's syntax trees and objects, on NumPy's rules, and on LLVM.
 KERNELS = ["names", "control", "messages", "records"]
 SLICE = [f"tests/kernels/test_{name}.py" for name in KERNELS]
-SLICE += ["tests/test_launcher.py::test_layouts_types_and_overlaps_are_told_apart"]
+SLICE += ["tests/launcher/test_changes.py::test_layouts_types_and_overlaps_are_told_apart"]
 # LLVM 20's full optimiser stalls on this one.
 SLICE += ["tests/kernels/test_rewrites.py::test_loads_and_stores_of_one_row_keep_their_order[2]"]
 SLICE += [f"tests/daily/test_{name}.py" for name in ("tracebacks", "tables", "pickling")]

@@ -1,13 +1,12 @@
-"""Living in a user's process: imports, the cache, threads, signals and fork."""
+"""A user's process from its start: imports, the cache, fork, and the source of its functions."""
 
-import concurrent.futures
 import json
 
 import numpy as np
 import pytest
 
 from offloom import CompileError, jit
-from tests.oracle import LOOP, loop_over, module_from, random, run_script
+from tests.oracle import LOOP, module_from, run_script
 
 SAXPY = f"""
 @jit
@@ -52,65 +51,6 @@ def test_the_cache_is_on_by_default_and_may_be_unusable(tmp_path):
     run_script(tmp_path, source, OFFLOOM_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path))
     assert list((tmp_path / "offloom").iterdir())
     assert run_script(tmp_path, source, OFFLOOM_CACHE_DIR=str(tmp_path / "script.py")) == "2.0 1\n"
-
-
-def test_threads_compile_and_launch_at_once(anywhere, tmp_path):
-    kernel = loop_over(tmp_path, "a, k", "s += a[i] * k", "reduction(+: s)", "s = 0", "return s")
-    a = random(50_000, "i2")
-    with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(lambda k: kernel(a.astype("i8"), k), range(24))) == [
-            k * a.sum() for k in range(24)
-        ]
-
-
-@pytest.mark.parametrize("loop", ["while a[i] >= 0:", "for k in range(10**18):"])
-def test_ctrl_c_ends_a_region_while_other_threads_run(tmp_path, loop):
-    source = f"""
-        import os, signal, threading
-
-        @jit
-        def spin(a, forever):
-            with omp("parallel for"):
-                for i in range(len(a)):
-                    if i >= forever:
-                        {loop}
-                            a[i] = a[i] * 0.5 + 1
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        spin(np.zeros(64), 64)
-        for forever in 0, 63:
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-            try:
-                spin(np.zeros(64), forever)
-            except KeyboardInterrupt:
-                print("stopped")
-        spin(np.zeros(64), 64)
-    """
-    assert run_script(tmp_path, source, OMP_NUM_THREADS="3") == "stopped\nstopped\n"
-
-
-def test_a_signal_handler_that_returns_leaves_the_answer_right(tmp_path):
-    source = """
-        import signal
-
-        @jit
-        def count(a, n):
-            with omp("parallel for"):
-                for i in range(len(a)):
-                    x = a[i]
-                    while x < n:
-                        x += 1.0
-                    a[i] = x + i
-
-        calls = []
-        signal.signal(signal.SIGALRM, lambda *_: calls.append(np.sin(np.arange(99.0)).sum()))
-        count(np.zeros(16), 1.0)
-        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-        count(a := np.zeros(16), 3e8)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print((a == 3e8 + np.arange(16)).all(), len(calls) > 1)
-    """
-    assert run_script(tmp_path, source, OMP_NUM_THREADS="1") == "True True\n"
 
 
 def test_the_host_works_after_fork(tmp_path):
