@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offloom.runtime.index import FootprintIndex
+from offloom.runtime.index import FootprintIndex, SpanIndex
 from offloom.runtime.views import View, box_of, covers
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
@@ -17,6 +17,11 @@ def bytes_of(view):
         [index * stride for index in range(n)] for n, stride in zip(view.shape, view.strides, strict=True)
     ]
     return {view.address + sum(offsets) for offsets in itertools.product(*steps, range(view.itemsize))}
+
+
+def contains(outer, inner):
+    pieces, wanted = list(filter(None, [outer.footprint()])), inner.footprint()
+    return wanted is None or covers(pieces, wanted)
 
 
 @st.composite
@@ -48,8 +53,8 @@ filled = views.filter(View.footprint)
 @given(views, views)
 def test_overlap_and_containment_are_exact(a, b):
     assert a.overlaps(b) == b.overlaps(a) == bool(bytes_of(a) & bytes_of(b))
-    assert a.contains(b) == (bytes_of(a) >= bytes_of(b))
-    assert a.contains(a)
+    assert contains(a, b) == (bytes_of(a) >= bytes_of(b))
+    assert contains(a, a)
 
 
 @quick
@@ -92,6 +97,29 @@ def test_the_index_misses_nothing(stored, wanted):
     assert set(index.overlapping(wanted.footprint())) == {view for view in kept if view.overlaps(wanted)}
 
 
+BYTES = FootprintIndex()
+for address in range(700, 1400, 3):
+    BYTES.add(View(address, (), (), 1).footprint(), address)
+
+
+@quick
+@given(filled)
+def test_nor_does_it_among_many_small_ones(wanted):
+    assert set(BYTES.overlapping(wanted.footprint())) == bytes_of(wanted) & set(range(700, 1400, 3))
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 99), st.integers(1, 40))), st.integers(0, 120), st.integers(1, 20))
+def test_spans_are_found_even_if_equal(spans, start, nbytes):
+    index, kept = SpanIndex(), dict(enumerate(spans))
+    for k, span in kept.items():
+        index.add(*span, k)
+    for k in range(0, len(spans), 3):
+        index.discard(*kept.pop(k), k)
+    meeting = [k for k, (at, n) in kept.items() if at < start + nbytes and start < at + n]
+    assert sorted(index.overlapping(start, start + nbytes)) == meeting
+
+
 N = 10**9  # squared, this is far more elements than could be visited
 
 
@@ -102,7 +130,7 @@ def huge(rows=slice(None), columns=slice(None)):
 
 
 @pytest.mark.parametrize(
-    ("a", "b", "overlaps", "contains"),
+    ("a", "b", "overlaps", "is_inside"),
     [
         (huge(columns=slice(0, N, 2)), huge(columns=slice(1, N, 2)), False, False),
         (huge(columns=slice(5)), huge(columns=slice(5, N)), False, False),
@@ -113,8 +141,8 @@ def huge(rows=slice(None), columns=slice(None)):
         (huge(slice(1, -1), slice(1, -1)), huge(slice(2, -2), slice(N - 2, 1, -7)), True, True),
     ],
 )
-def test_large_views_are_not_enumerated(a, b, overlaps, contains):
-    assert (a.overlaps(b), a.contains(b)) == (overlaps, contains)
+def test_large_views_are_not_enumerated(a, b, overlaps, is_inside):
+    assert (a.overlaps(b), contains(a, b)) == (overlaps, is_inside)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +164,7 @@ def test_copies_are_as_few_as_possible(view, copies):
         pytest.param(lambda k: View(100 * k, (10,), (8,), 8), id="separate arrays"),
         pytest.param(lambda k: View(100 * k, (5,), (16,), 8), id="separate strided arrays"),
         pytest.param(lambda k: View(8 * k, (1000,), (8 * 5000,), 8), id="columns of a matrix"),
+        pytest.param(lambda k: View(8 * k, (4,), (80_000 * (5000 - k),), 8), id="every stride different"),
     ],
 )
 def test_a_search_examines_few_of_many_footprints(nth, monkeypatch):

@@ -1,5 +1,6 @@
 """One region for one set of types: runs its launches, and reads their results and errors."""
 
+import contextlib
 import functools
 import operator
 import struct
@@ -128,13 +129,11 @@ class Program:
     ) -> Sequence[object]:
         """Gives `run` the addresses of memory for the private copies of arrays."""
         memory, addresses = launch.device or launch.backend, []
-        try:
+        with contextlib.ExitStack() as freeing:  # one failure does not stop the rest
             for nbytes in plan.copies:
                 addresses.append(memory.allocate(nbytes))
+                freeing.callback(memory.free, addresses[-1])
             return run(addresses)
-        finally:
-            for address in addresses:
-                memory.free(address)
 
     @staticmethod
     def rehearse(launch: Launch, plan: Plan, scalars: tuple[Any, ...]) -> None:

@@ -11,6 +11,7 @@ from offloom.plugins.base import Backend, OutOfMemoryError, Verdict
 from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime import controls, discovery, stamps
+from offloom.runtime.index import SpanIndex
 from offloom.runtime.pool import Pool, format_nbytes
 from offloom.runtime.present import PresentTable
 from offloom.runtime.settings import settings
@@ -33,10 +34,12 @@ class Device:
         self.name = backend.info.name
         self.isa = backend.info.isa
         self.is_host = self.kind == "host"
+        self._lock = fork_safe_lock()
         self.pool = Pool(backend)
         self.shares_memory = shares_memory or backend.shares_memory
         self.table = (SharedTable if self.shares_memory else PresentTable)(number, backend, self.pool)
         self.blocks: dict[int, int] = {}  # the size of each block from `allocate`
+        self._starts: SpanIndex[int] = SpanIndex()
 
     def __repr__(self) -> str:
         return f"Device(number={self.number}, kind={self.kind!r}, name={self.name!r}, isa={self.isa!r})"
@@ -53,17 +56,28 @@ class Device:
                 f"{format_nbytes(self.backend.available_nbytes())} are free.\n"
                 "Unmap or free what is no longer needed, or ask for less."
             ) from None
-        self.blocks[address] = nbytes
+        with self._lock:
+            self.blocks[address] = nbytes
+            self._starts.add(address, nbytes, address)
         return address
 
     def free(self, address: int) -> None:
         """Give back a block from `allocate`."""
-        if self.blocks.pop(address, None) is None:
+        with self._lock:
+            self._starts.discard(address, self.blocks.get(address, 0), address)
+            nbytes = self.blocks.pop(address, None)
+        if nbytes is None:
             raise MappingError(
                 f"Cannot free {address:#x} on device {self.number}: it is not an allocation of this device, "
                 "or has been freed already. Mapped data is freed by unmapping it."
             )
         self.pool.free(address)
+
+    def block_at(self, address: int) -> tuple[int, int] | None:
+        """Return the start and size of the block from `allocate` that holds an address."""
+        with self._lock:
+            starts = self._starts.overlapping(address, address + 1)
+            return (starts[0], self.blocks[starts[0]]) if starts else None
 
 
 class _Choice(threading.local):

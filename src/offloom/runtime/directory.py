@@ -7,13 +7,8 @@ from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime import complaints, ordering
 from offloom.runtime.events import recordings
-from offloom.runtime.index import FootprintIndex
-from offloom.runtime.mappings import (
-    ALIGNMENT,
-    Item,
-    Mapping,
-    Place,
-)
+from offloom.runtime.index import FootprintIndex, SpanIndex
+from offloom.runtime.mappings import ALIGNMENT, Item, Mapping, Place
 from offloom.runtime.pointers import POINTER_NBYTES, run_of, section
 from offloom.runtime.pool import Pool
 from offloom.runtime.transfers import Transfers
@@ -37,6 +32,7 @@ class Directory:
         self._links: dict[Footprint, int] = {}  # the offsets of variables whose device memory is set aside
         self.changes = 0  # goes up with each new mapping, update and change of an attached pointer
         self._index: FootprintIndex[Mapping] = FootprintIndex()
+        self._by_device_address: SpanIndex[Mapping] = SpanIndex()
         self._memo: dict[View, Place] = {}  # views lately found to be wholly present
 
     def __len__(self) -> int:
@@ -99,9 +95,8 @@ class Directory:
     def mapping_at(self, address: int) -> Mapping | None:
         """Return the mapping that has an element at a device address."""
         with self._lock:
-            for mapping in self._mappings:
-                byte = View(address - mapping.offset, (), (), 1)
-                if 0 <= byte.address - mapping.start < mapping.nbytes and self.lookup(byte) == address:
+            for mapping in self._by_device_address.overlapping(address, address + 1):
+                if self.lookup(View(address - mapping.offset, (), (), 1)) == address:
                     return mapping
             return None
 
@@ -115,6 +110,7 @@ class Directory:
     def _insert(self, mapping: Mapping) -> None:
         self.changes += 1
         self._mappings.add(mapping)
+        self._by_device_address.add(mapping.start + mapping.offset, mapping.nbytes, mapping)
         for piece in mapping.pieces:
             self._index.add(piece, mapping)
 
@@ -216,6 +212,7 @@ class Directory:
             self._memo.pop(view, None)
         for piece in mapping.pieces:
             self._index.discard(piece)
+        self._by_device_address.discard(mapping.start + mapping.offset, mapping.nbytes, mapping)
         self._mappings.discard(mapping)
         if self._associations.get(mapping.start) is mapping:
             del self._associations[mapping.start]

@@ -1,12 +1,15 @@
-"""Finding, among many disjoint footprints, the few that another may touch."""
+"""Finding, among many pieces of memory, the few that another may touch."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from offloom.runtime.pointers import run_of
 from offloom.runtime.views import Footprint
 
 T = TypeVar("T")
+
+_FEW_RUNS = 4
 
 # cell, period, breadth, phase, footprint: see `_key`.
 _Key = tuple[int, int, int, int, Footprint]
@@ -25,18 +28,13 @@ class FootprintIndex(Generic[T]):
         self._values: dict[Footprint, T] = {}
 
     def add(self, footprint: Footprint, value: T) -> None:
-        level, key = _key(footprint)
         self._values[footprint] = value
-        insort(self._levels.setdefault(level, []), key)
+        for level, key in _keys(footprint):
+            insort(self._levels.setdefault(level, []), key)
 
     def discard(self, footprint: Footprint) -> None:
-        level, key = _key(footprint)
-        keys = self._levels.get(level, [])
-        position = bisect_left(keys, key)
-        if keys[position : position + 1] == [key]:
-            del keys[position]
-        if not keys:
-            self._levels.pop(level, None)
+        for level, key in _keys(footprint):
+            _remove(self._levels, level, key)
         self._values.pop(footprint, None)
 
     def overlapping(self, wanted: Footprint) -> list[T]:
@@ -47,13 +45,64 @@ class FootprintIndex(Generic[T]):
         )
 
 
-def _key(footprint: Footprint) -> tuple[int, _Key]:
+class SpanIndex(Generic[T]):
+    """The same for plain runs of addresses, which may overlap or be equal."""
+
+    def __init__(self) -> None:
+        self._levels: dict[int, list[tuple[int, int, int]]] = {}
+        self._values: dict[tuple[int, int, int], T] = {}
+
+    def add(self, start: int, nbytes: int, value: T) -> None:
+        key = start, start + nbytes, hash(value)
+        self._values[key] = value
+        insort(self._levels.setdefault(nbytes.bit_length(), []), key)
+
+    def discard(self, start: int, nbytes: int, value: T) -> None:
+        key = start, start + nbytes, hash(value)
+        _remove(self._levels, nbytes.bit_length(), key)
+        self._values.pop(key, None)
+
+    def overlapping(self, start: int, stop: int) -> list[T]:
+        return [
+            self._values[key]
+            for level, keys in list(self._levels.items())
+            for key in keys[bisect_left(keys, (start - (1 << level),)) : bisect_left(keys, (stop,))]
+            if key[1] > start
+        ]
+
+
+def _remove(levels: dict[int, list[Any]], level: int, key: object) -> None:
+    keys = levels.get(level, [])
+    position = bisect_left(keys, key)  # type: ignore[call-overload]
+    if keys[position : position + 1] == [key]:
+        del keys[position]
+    if not keys:
+        levels.pop(level, None)
+
+
+def _keys(footprint: Footprint) -> list[tuple[int, _Key]]:
+    """One of a few runs is entered under each, as those can nest with every period different."""
+    parts = _runs(footprint) if len(footprint.axes) > 1 and _count(footprint) <= _FEW_RUNS else [footprint]
+    return [_key(part, footprint) for part in parts]
+
+
+def _key(part: Footprint, whole: Footprint) -> tuple[int, _Key]:
     """Describe a footprint as rows a period apart, which start at a phase and end within a breadth."""
-    start, stop, axes = footprint
+    start, stop, axes = part
     level = (stop - start).bit_length()
     period = axes[-1][0]
-    breadth = 1 << _row_reach(footprint, period).bit_length()
-    return level, (start >> level, period, breadth, start % period, footprint)
+    breadth = 1 << _row_reach(part, period).bit_length()
+    return level, (start >> level, period, breadth, start % period, whole)
+
+
+def _count(footprint: Footprint) -> int:
+    return footprint.nbytes // footprint.axes[0][1]
+
+
+def _runs(footprint: Footprint) -> Iterator[Footprint]:
+    for first, width, rows, pitch in footprint.rows():
+        for row in range(rows):
+            yield run_of(first + row * pitch, first + row * pitch + width)
 
 
 def _row_reach(footprint: Footprint, period: int) -> int:
@@ -64,6 +113,13 @@ def _row_reach(footprint: Footprint, period: int) -> int:
 def _near(wanted: Footprint, level: int, keys: list[_Key]) -> Iterator[_Key]:
     begin = bisect_left(keys, ((wanted.start >> level) - 1,))
     end = bisect_left(keys, ((wanted.stop >> level) + 1,), begin)
+    if (
+        end - begin > _FEW_RUNS
+        and min(end - begin, (wanted.stop - wanted.start) >> level) > 4 * _count(wanted) > 4
+    ):
+        for run in _runs(wanted):  # most of these lie in its gaps
+            yield from _near(run, level, keys)
+        return
     while begin < end:
         cell, period, breadth, _, _ = keys[begin]
         alike = bisect_left(keys, (cell, period, breadth + 1), begin, end)

@@ -68,7 +68,11 @@ class Shelf:
 
     def put_back(self, box: Mailbox) -> None:
         if box.words[0]:  # an error
-            box.clear()
+            try:
+                box.clear()
+            except BaseException:
+                box.close()
+                raise
         self._idle.append(box)
 
 

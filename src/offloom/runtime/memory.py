@@ -8,8 +8,8 @@ from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
-from offloom.errors import MappingError
-from offloom.runtime import devices, ordering, tasks, watching
+from offloom.errors import DeviceError, MappingError
+from offloom.runtime import devices, ordering, recovery, tasks, watching
 from offloom.runtime.dependences import Access, span
 from offloom.runtime.devices import Device
 from offloom.runtime.events import EventKind, emit, recordings
@@ -130,8 +130,10 @@ def copy_rectangle(
     last = [n - 1 for n in volume[:outer]]
     _checked(run(target, last), nbytes, "to", location)
     _checked(run(source, last), nbytes, "from", location)
-    for index in itertools.product(*map(range, volume[:outer])):
-        copy(run(target, index), run(source, index), nbytes, location)
+    recovery.each(
+        lambda index: copy(run(target, index), run(source, index), nbytes, location),
+        itertools.product(*map(range, volume[:outer])),
+    )
 
 
 def fill(target: Place, byte: int, nbytes: int, location: str) -> None:
@@ -160,18 +162,12 @@ def associate(item: Item, target: Place, location: str) -> None:
     target.device.table.associate(item, address, location)
 
 
-def block_at(device: Device, address: int) -> tuple[int, int] | None:
-    """Return the start and size of the block from `allocate` that holds an address."""
-    blocks = device.blocks.copy().items()
-    return next(((start, size) for start, size in blocks if 0 <= address - start < size), None)
-
-
 def device_of(address: int, number: int | None, location: str) -> Device:
     """Return the device whose memory an address is in. Only for another library's is `number` needed."""
     owners = [
         device
         for device in (*devices.devices(), devices.host())
-        if block_at(device, address) or (not device.shares_memory and device.table.host_address(address))
+        if device.block_at(address) or (not device.shares_memory and device.table.host_address(address))
     ]
     if number is None and not (address and devices.devices()):  # no memory, or only the host's
         return devices.host() if address else devices.select(None, location)
@@ -187,7 +183,7 @@ def device_of(address: int, number: int | None, location: str) -> Device:
 
 def checked_block(device: Device, view: View, location: str) -> tuple[int, int] | None:
     """Return the block that a view of device memory starts in, if it is known, having checked that it fits."""
-    block, footprint = block_at(device, view.address), view.footprint()
+    block, footprint = device.block_at(view.address), view.footprint()
     start, nbytes = block or (1, 2**64 - 1)
     if footprint and not start <= footprint.start <= footprint.stop <= start + nbytes:
         problem = f"the block at {start:#x} has {nbytes}" if block else "that is not an address"
@@ -217,7 +213,7 @@ def _owner(device: Device, address: int) -> Device | None:
     """Return the device if the address is in its own memory, or None once it is safe to use as the host's."""
     if not device.shares_memory:
         return device
-    if not device.is_host and block_at(device, address):
+    if not device.is_host and device.block_at(address):
         return device
     device.backend.wait()
     return None
@@ -234,12 +230,14 @@ def _to_device(device: Device, target: int, source: int, nbytes: int, location: 
 
 
 def _from_device(device: Device, target: int, source: int, nbytes: int, location: str) -> None:
-    began = perf_counter()
-    if watchers:
-        what = Copy(device.number, False, "routine", "", location, nbytes, target, source)
-        watching.copy(what, partial(device.backend.copy_to_host, target, source, nbytes))
-    else:
-        device.backend.copy_to_host(target, source, nbytes)
+    began, fetch = perf_counter(), partial(device.backend.copy_to_host, target, source, nbytes)
+    try:
+        if watchers:
+            watching.copy(Copy(device.number, False, "routine", "", location, nbytes, target, source), fetch)
+        else:
+            fetch()
+    except DeviceError as error:
+        raise recovery.finish(error, fetch, f"{target:#x}")  # noqa: B904
     _emit("from_device", device, nbytes, source, location, began)
 
 

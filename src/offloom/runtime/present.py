@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from offloom.errors import MappingError
-from offloom.runtime import complaints
+from offloom.runtime import complaints, recovery
 from offloom.runtime.directory import Directory
 from offloom.runtime.events import recordings
 from offloom.runtime.mappings import (
@@ -19,7 +19,7 @@ from offloom.runtime.mappings import (
     plan_absent,
 )
 from offloom.runtime.pointers import Attachment
-from offloom.runtime.views import Box, View
+from offloom.runtime.views import Box, Footprint, View
 from offloom.runtime.watching import screened, skip_watchers, watchers
 
 __all__ = ["Held", "Item", "PresentTable"]
@@ -217,10 +217,7 @@ class PresentTable(Directory):
             if link:
                 self._links[footprint] = address - footprint.start
                 return
-            mapping = Mapping([(item, footprint)], location)
-            mapping.offset, mapping.count, mapping.filled = address - mapping.start, ASSOCIATED, True
-            self._insert(mapping)
-            self._transfers.tell_mapped(mapping, [(item, Place(mapping, footprint))], location)
+            self._adopt(item, footprint, address, location)
 
     def undeclare(self, view: View, location: str) -> None:
         """Forget a variable whose image is being unloaded."""
@@ -235,20 +232,17 @@ class PresentTable(Directory):
         footprint = item.view.footprint()
         assert footprint
         with self._lock:
-            mapping = Mapping([(item, footprint)], location)
-            mapping.offset, mapping.count, mapping.filled = address - mapping.start, ASSOCIATED, True
-            same = self._associations.get(mapping.start)
-            if same and not item.openacc and (same.offset, same.nbytes) == (mapping.offset, mapping.nbytes):
+            start, nbytes = footprint.start, footprint.nbytes
+            same = self._associations.get(start)
+            if same and not item.openacc and (same.offset, same.nbytes) == (address - start, nbytes):
                 return
-            taken = self.associated_within(address, mapping.nbytes) if item.openacc else None
+            taken = self.associated_within(address, nbytes) if item.openacc else None
             if other := next(iter(self._index.overlapping(footprint)), taken):
                 raise MappingError(
                     f"{location}: cannot give '{item.name}' the memory at {address:#x} on device {self._number}: "
                     f"one of them belongs to '{other.name}', mapped at {other.location}. Unmap that first."
                 )
-            self._associations[mapping.start] = mapping
-            self._insert(mapping)
-            self._transfers.tell_mapped(mapping, [(item, Place(mapping, footprint))], location)
+            self._associations[start] = self._adopt(item, footprint, address, location)
 
     def disassociate(self, address: int, location: str) -> None:
         """End the association that starts at a host address. Nothing is copied or freed."""
@@ -263,8 +257,8 @@ class PresentTable(Directory):
     def associated_within(self, address: int, nbytes: int) -> Mapping | None:
         """Return an association that uses some of these bytes of the device."""
         with self._lock:
-            found = self._associations.values()
-            return next((m for m in found if -m.nbytes < m.start + m.offset - address < nbytes), None)
+            found = self._by_device_address.overlapping(address, address + nbytes)
+            return next((each for each in found if self._associations.get(each.start) is each), None)
 
     def end_openacc(self, location: str) -> None:
         """Unmap what OpenACC has mapped, with no copies."""
@@ -272,6 +266,14 @@ class PresentTable(Directory):
             self._end([mapping for mapping in self._mappings if mapping.openacc], location)
 
     # The lock is held in all that follows.
+
+    def _adopt(self, item: Item, footprint: Footprint, address: int, location: str) -> Mapping:
+        """Map an item to device memory that is somebody else's."""
+        mapping = Mapping([(item, footprint)], location)
+        mapping.offset, mapping.count, mapping.filled = address - mapping.start, ASSOCIATED, True
+        self._insert(mapping)
+        self._transfers.tell_mapped(mapping, [(item, Place(mapping, footprint))], location)
+        return mapping
 
     def _end(self, mappings: Sequence[Mapping], location: str) -> None:
         for mapping in mappings:
@@ -335,16 +337,15 @@ class PresentTable(Directory):
         counts: dict[Mapping, int],
         location: str,
     ) -> None:
-        for item, place in zip(items, places, strict=True):
-            if (
-                place
-                and item.from_device
-                and not item.readonly
-                and (item.always or not counts[place.mapping])
-            ):
-                self._transfers.copy("from_device", "exit", item, place, location, not counts[place.mapping])
+        def copy(member: tuple[Item, Place | None]) -> None:
+            item, place = member
+            is_last = place is not None and not counts[place.mapping]
+            if place and item.from_device and not item.readonly and (item.always or is_last):
+                self._transfers.copy("from_device", "exit", item, place, location, is_last)
             elif skip_watchers:
-                self._transfers.tell_skipped([(item, place)], location, to_device=False)
+                self._transfers.tell_skipped([member], location, to_device=False)
+
+        recovery.each(copy, zip(items, places, strict=True))
 
 
 def _box(item: Item, place: Place | None) -> Box | None:

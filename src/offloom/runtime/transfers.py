@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from time import perf_counter
 
+from offloom.errors import DeviceError
 from offloom.plugins.base import Backend
-from offloom.runtime import ordering, watching
+from offloom.runtime import ordering, recovery, watching
 from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item, Mapping, Place
 from offloom.runtime.pointers import POINTER_NBYTES, rows_around, run_of
@@ -124,6 +125,16 @@ class Transfers:
         self, direction: EventKind, item: Item, place: Place, slots: Sequence[int], location: str
     ) -> None:
         began = perf_counter() if recordings else 0.0
+        try:
+            self._move(direction, place, slots)
+        except DeviceError as error:
+            if direction == "to_device":
+                raise
+            raise recovery.finish(error, partial(self._move, direction, place, slots), item.name)  # noqa: B904
+        if began:
+            self.emit(direction, place.footprint.nbytes, item.name, location, began)
+
+    def _move(self, direction: EventKind, place: Place, slots: Sequence[int]) -> None:
         mapping, offset = place.mapping, place.mapping.offset
         for address, width, rows, pitch in (
             rows_around(place.footprint, slots) if slots else place.footprint.rows()
@@ -136,8 +147,6 @@ class Transfers:
                 self._backend.copy_to_device(address + offset, address, width, rows, pitch)
             else:
                 self._backend.copy_to_host(address, address + offset, width, rows, pitch)
-        if began:
-            self.emit(direction, place.footprint.nbytes, item.name, location, began)
 
     def _free(self, mapping: Mapping, location: str) -> None:
         began = perf_counter() if recordings else 0.0

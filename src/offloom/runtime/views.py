@@ -34,11 +34,6 @@ class View(NamedTuple):
         mine, theirs = self.footprint(), other.footprint()
         return mine is not None and theirs is not None and mine.overlaps(theirs)
 
-    def contains(self, other: "View") -> bool:
-        """Tell whether every byte of `other` belongs to this view."""
-        mine, theirs = self.footprint(), other.footprint()
-        return theirs is None or (mine is not None and covers([mine], theirs))
-
     def section(self, box: Box) -> "View":
         """Return `self[lo0:hi0, lo1:hi1, ...]`."""
         address = self.address + sum(lo * stride for (lo, _), stride in zip(box, self.strides, strict=True))

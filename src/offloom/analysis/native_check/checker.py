@@ -11,7 +11,7 @@ from offloom.analysis.native_check.sections import Sections, array_at
 from offloom.analysis.native_check.stories import Stories
 from offloom.plugins.locks import fork_safe_lock
 from offloom.programs import launches, process, sources
-from offloom.runtime import devices, memory
+from offloom.runtime import devices
 from offloom.runtime.mappings import ALIGNMENT, ASSOCIATED, Item, Mapping, Place
 from offloom.runtime.watching import Copy, Run, Watcher, skip_watchers, watchers
 
@@ -187,7 +187,7 @@ class Checker(Watcher):
     def _watch_stray(self, device: devices.Device, item: Item, location: str) -> None:
         """A virtual device can follow a pointer to the host's memory, and a GPU cannot."""
         address = item.view.address
-        if not address or memory.block_at(device, address) or not (array := array_at(address)):
+        if not address or device.block_at(address) or not (array := array_at(address)):
             return
         if any(0 <= address - each.offset - each.start <= each.nbytes for each in list(self._unwatched)):
             return
