@@ -190,8 +190,10 @@ def script(tmp_path):
     )
 
 
-def test_ctrl_c_ends_a_wait_and_then_the_process(script):
-    code = """
+@pytest.mark.parametrize("status", [0, 0x1000], ids=["stopped", "not stopped"])
+def test_ctrl_c_ends_a_wait_and_then_the_process(script, status):
+    code = f"""
+        double.set_fault("hsa_queue_inactivate", {status}, 0)
         def press():
             while double.calls("hsa_signal_wait_scacquire") < 3:
                 time.sleep(0.001)

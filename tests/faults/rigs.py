@@ -1,0 +1,152 @@
+"""One device of each kind, whose driver's calls can be counted and made to fail."""
+
+import ctypes
+import itertools
+import os
+
+from offloom.plugins import cuda_driver, cuda_staging, hsa_copy, hsa_driver, hsa_queue
+from offloom.plugins.hsa_agent import Gpu
+from offloom.plugins.virtual import VirtualBackend
+from tests.doubles import build
+
+GIVEN_UP = "lost until the process restarts"
+
+
+class _Double:
+    """`functions` can fail. `allocators` can be out of memory, and `waits` can find that a kernel has faulted."""
+
+    def __init__(self, folder):
+        self._folder, self._copies = folder, itertools.count()
+        self.replace()
+
+    def replace(self):
+        """Start again with a new copy of the library. Work that the old one has queued never runs."""
+        name = self.soname.replace("lib", "own")
+        path = self._folder / f"{next(self._copies)}-{name}"
+        path.write_bytes(
+            (self.build() / self.soname).read_bytes().replace(self.soname.encode(), name.encode())
+        )
+        self.library, self.driver.LIBRARY = ctypes.CDLL(str(path)), str(path)
+        path.unlink()
+
+    def hook(self, name, *arguments):
+        return self.library[f"{self.prefix}_double_{name}"](*arguments)
+
+    def calls(self, function):
+        return self.hook("calls", function.encode())
+
+    def fail(self, function, status, nth):
+        self.hook("set_fault", function.encode(), status, nth)
+
+    def mend(self):
+        self.hook("clear_faults")
+
+
+class Nvidia(_Double):
+    prefix, soname, driver, build = "cuda", "libcuda.so.1", cuda_driver, staticmethod(build.cuda_double)
+    functions = all_functions = tuple(cuda_driver.SIGNATURES)
+    creators = ("cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuEventCreate", "cuModuleLoadDataEx")
+    allocators = ("cuMemAlloc_v2", "cuMemAllocHost_v2", "cuLaunchKernel", *creators)
+    waits = ("cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize")
+    frees = ("cuMemFree_v2",)
+    destructors = ()
+    ERROR, OUT_OF_MEMORY, FAULT = 999, 2, 700
+
+    def __init__(self, folder):
+        os.environ.update(CUDA_DOUBLE_DEVICES="sm_90:memory=64M:sms=1")
+        hsa_driver.LIBRARY = "libabsent.so"
+        cuda_staging.LEAST_NBYTES, cuda_staging.CHUNK_NBYTES = 1024, 256
+        os.sched_getaffinity = lambda _: {0, 1}
+        super().__init__(folder)
+
+    def live(self):
+        return self.hook("live_allocations"), self.hook("live_host_allocations")
+
+    def check_at_rest(self, device, failed):
+        current, context = ctypes.c_void_p(), device.backend._context
+        assert not self.library.cuCtxGetCurrent(ctypes.byref(current))
+        while not self.library.cuCtxPopCurrent_v2(None):
+            pass
+        assert not current or failed == ("cuCtxPopCurrent_v2", True), "our context was left current"
+        if context._streams and not context.lost:
+            with context:
+                for stream in context._streams.values():
+                    assert not self.library.cuStreamQuery(ctypes.c_void_p(stream)), "work was left running"
+
+
+class Amd(_Double):
+    prefix, soname, driver, build = "hsa", hsa_driver.LIBRARY, hsa_driver, staticmethod(build.hsa_double)
+    all_functions = tuple(hsa_driver.SIGNATURES)
+    functions = tuple(name for name in all_functions if name not in hsa_driver.RESULTS)
+    creators = ("hsa_signal_create", "hsa_queue_create")
+    allocators = ("hsa_amd_memory_pool_allocate", "hsa_amd_agents_allow_access", *creators)
+    waits = ("wait",)  # ROCr's has no status: a fault comes from another thread
+    frees = ("hsa_amd_memory_pool_free",)
+    destructors = ("hsa_executable_destroy", "hsa_code_object_reader_destroy")
+    ERROR, OUT_OF_MEMORY, FAULT = 0x1000, 0x1008, None
+
+    def __init__(self, folder):
+        os.environ.update(HSA_DOUBLE_DEVICES="gfx90a:memory=64M:cus=1")
+        cuda_driver.LIBRARY = "libabsent.so"
+        hsa_copy.STAGE_NBYTES, hsa_queue._PACKETS = 512, 64
+        self._waits, self._fatal_wait, wait_below = 0, None, Gpu.wait_below
+
+        def counted(*arguments):
+            self._waits += 1
+            if self._waits == self._fatal_wait:
+                self.hook("reset_gpu", 0)
+            return wait_below(*arguments)
+
+        Gpu.wait_below = counted
+        super().__init__(folder)
+
+    def calls(self, function):
+        return self._waits if function == "wait" else super().calls(function)
+
+    def fail(self, function, status, nth):
+        if function == "wait":
+            self._fatal_wait = self._waits + nth
+        else:
+            super().fail(function, status, nth)
+
+    def live(self):
+        return self.hook("live_allocations"), self.hook("live_host_allocations"), self.hook("live_code")
+
+    def check_at_rest(self, device, failed):
+        assert not self.hook("complaints")
+
+
+class Virtual:
+    all_functions = allocators = ("allocate",)
+    functions = creators = waits = frees = destructors = ()
+    ERROR = OUT_OF_MEMORY = FAULT = None
+
+    def __init__(self, folder):
+        os.environ.update(OFFLOOM_VIRTUAL_DEVICES="1", OFFLOOM_VIRTUAL_MEMORY="64M", OMP_NUM_THREADS="1")
+        self._calls, self._failing = 0, ()
+        fits = VirtualBackend._fits
+
+        def counted(backend, nbytes):
+            self._calls += 1
+            return self._calls not in self._failing and fits(backend, nbytes)
+
+        VirtualBackend._fits = counted
+
+    def calls(self, function):
+        return self._calls
+
+    def fail(self, function, status, nth):
+        first = self._calls + abs(nth)
+        self._failing = range(first, first + 1 if nth > 0 else 1 << 62)
+
+    def mend(self):
+        self._failing = ()
+
+    def live(self):
+        return ()
+
+    def check_at_rest(self, device, failed):
+        assert len(device.backend._sizes) == len(device.pool) + sum(map(len, device.pool._idle.values()))
+
+
+RIGS = {"nvidia": Nvidia, "amd": Amd, "virtual": Virtual}
