@@ -151,6 +151,19 @@ def test_a_strided_section_of_a_member_or_of_varying_length_is_placed_or_refused
     assert "Write each leading subscript" in done.stderr
 
 
+def test_a_step_that_clang_19_drops_is_never_silent():
+    source = """
+        int main(int count, char **words) {
+            int a[4] = {0}, step = 2;
+            #pragma omp target update to(a[0:2:step])
+            #pragma omp target update to(a[0:2:2])
+        }"""
+    done = offloom_run(build(source, "-g", clang=CLANG_19))
+    warning, refusal = done.stderr.splitlines()
+    assert "warning: Clang has dropped the step of 'a[0:2:step]'" in warning
+    assert done.returncode == 2 and "dropped the step of 'a[0:2:2]'" in refusal
+
+
 def test_a_mapper_takes_a_long_array():
     program = build(r"""
         typedef struct { int n, unmapped; int *values; } row;

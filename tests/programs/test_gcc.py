@@ -266,6 +266,11 @@ def test_a_fixed_executable_runs_unless_it_has_variables():
     assert "-fPIE -pie" in failure(offloom_run(GCC.build(GLOBAL, "-fno-pie", "-no-pie")), 2)
 
 
+def test_indirect_functions_beside_variables_are_refused():
+    table = 'void *listed __attribute__((section(".gnu.offload_ind_funcs"))) = main;'  # as GCC 14 writes it
+    assert "Call the functions by name" in failure(offloom_run(GCC.build(f"{GLOBAL}\n{table}")), 2)
+
+
 def test_a_program_that_lost_its_tables_is_refused():
     assert "without --gc-sections" in failure(offloom_run(GCC.build(GLOBAL, "-Wl,--gc-sections")), 2)
 

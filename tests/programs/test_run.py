@@ -198,3 +198,99 @@ def test_without_a_shared_libpython_the_package_is_named(program, tmp_path, monk
     done = run(program, "devices", LD_PRELOAD=":".join(preload.libraries()))
     assert done.returncode == 2
     assert f"Install it (Debian: libpython3.{sys.version_info.minor})" in done.stderr
+
+
+FORKS = r"""
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+static volatile int is_over;
+static int add(int *a, int k) {
+    #pragma omp target map(a[:1])
+    a[0] += k;
+    return a[0];
+}
+static void *work(void *unused) {
+    for (int a[1] = {0}, k = 1; !is_over; k++, usleep(200))
+        if (add(a, 1) != k) abort();
+    return unused;
+}
+int main(void) {
+    pthread_t threads[8];
+    int status, failures = 0, a[1] = {0};
+    for (int k = 0; k < 8; k++) pthread_create(threads + k, NULL, work, NULL);
+    for (int k = 0; k < 10; k++) {
+        usleep(5000);
+        if (!fork()) alarm(30), _exit(add(a, 3) != 3);
+    }
+    while (wait(&status) > 0) failures += status != 0;
+    is_over = 1;
+    for (int k = 0; k < 8; k++) pthread_join(threads[k], NULL);
+    return failures;
+}
+"""
+
+
+@pytest.mark.parametrize("toolchain", [GCC, CLANG_22], ids=str)
+def test_a_thread_that_never_offloaded_forks_while_others_start_the_runtime(toolchain):
+    assert output(offloom_run(toolchain.build(FORKS))) == ""
+
+
+def test_a_child_that_escapes_the_shim_is_warned_of(tmp_path):
+    source = "int main(int count, char **words) {\nif (count > 1)\n#pragma omp target\n{}\n}"
+    static, dynamic = GCC.build(source, "-static", name="static"), GCC.build(source, name="dynamic")
+    (script := tmp_path / "script.py").write_text(f"""
+import os, subprocess
+subprocess.run(["sh", "-c", "{dynamic}; {GCC.with_flags().build(EMPTY, "-static")}; env -i true; {static}"])
+subprocess.run(["env", "-u", "LD_PRELOAD", "dynamic"])
+os.waitpid(os.posix_spawnp("static", ["static"], os.environ), 0)
+""")
+    done = offloom_run(script, PATH=f"{static.parent}:{dynamic.parent}:{os.environ['PATH']}", virtual=1)
+    warnings = [line.split(": ")[1::2] for line in done.stderr.splitlines()]
+    is_static = [
+        str(static),
+        "it runs on its own runtime, as it is linked statically. Link it without -static.",
+    ]
+    lacks = [
+        str(dynamic),
+        "it runs on its own runtime, as its LD_PRELOAD lacks the shim. Pass that variable on.",
+    ]
+    assert (done.returncode, warnings) == (0, [is_static, lacks, is_static])
+
+
+def test_a_library_that_is_opened_with_deep_binding_still_offloads():
+    source = """
+        #include <omp.h>
+        int probe(void) {
+            int kept = 1, on_device = 0;
+            #pragma omp target parallel num_threads(2) map(to: kept) reduction(+: on_device)
+            on_device += !omp_is_initial_device(), kept = 2;
+            return 100 * omp_get_num_devices() + 10 * on_device + kept;
+        }"""
+    program = GCC.with_flags().build(r"""
+        #include <dlfcn.h>
+        #include <stdio.h>
+        int main(int count, char **paths) {
+            for (int k = 1; k < count; k++)
+                printf("%d ", ((int (*)(void))dlsym(dlopen(paths[k], RTLD_LAZY | RTLD_DEEPBIND), "probe"))());
+        }""")
+    libraries = GCC.library(source), GCC.library(source, "-fno-plt", "-Wl,-z,now"), CLANG_22.library(source)
+    assert output(offloom_run(program, *libraries, virtual=3)) == "321 " * 3
+
+
+def test_a_scripts_handler_can_exit_during_a_librarys_construct(tmp_path):
+    library = GCC.library("""
+        #include <signal.h>
+        void step(void) {
+            for (int k = 0; k < 2; k++)
+                #pragma omp target
+                raise(SIGTERM);
+        }""")
+    (script := tmp_path / "script.py").write_text(f"""
+import ctypes, signal, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(5))
+ctypes.CDLL({str(library)!r}).step()
+""")
+    done = offloom_run(script, virtual=1)
+    assert (done.returncode, done.stderr) == (5, "offloom: the script exited during a library's construct.\n")

@@ -12,7 +12,7 @@ from offloom.runtime import devices, ordering, watching
 from offloom.runtime.devices import Device
 from offloom.runtime.events import emit, recordings
 from offloom.runtime.mappings import Held
-from offloom.runtime.watching import Run, watchers
+from offloom.runtime.watching import Run, samplers, watchers
 
 # Takes the device's number, the function, its arguments packed as 64-bit words, and their count.
 invoke: Callable[[int, int, bytes, int], None] = native.program.offloom_invoke
@@ -20,8 +20,7 @@ native.program.offloom_invoke.argtypes = c_int, c_void_p, c_char_p, c_size_t
 native.program.offloom_invoke.restype = None
 
 ON_HOST = -1
-
-samplers = watching.samplers
+MOST_REPLAYS = 4096  # that one compiler's door remembers
 
 
 class Launch(NamedTuple):

@@ -15,9 +15,10 @@ from offloom import tracebacks
 from offloom.errors import OffloadError
 from offloom.programs.refusal import Refusal
 
-_reports: dict[
-    int, Callable[[], None]
-] = {}  # by process, since a forked child has nothing of its own to report
+IS_EMBEDDED = bool(sys.flags.isolated and sys.flags.no_site)  # the interpreter is the shim's own
+
+# By process, since a forked child has nothing of its own to report.
+_reports: dict[int, Callable[[], None]] = {}
 _is_started = False
 has_failed = False  # whether a fatal error is ending the program
 
@@ -27,9 +28,9 @@ def start() -> None:
     if _is_started:
         return
     _is_started = True
-    if is_embedded := sys.flags.isolated and sys.flags.no_site:  # the shim's own interpreter
+    if IS_EMBEDDED:
         gc.set_threshold(20_000)  # its imports leave no garbage
-    if not is_embedded or os.environ.get("OFFLOOM_LOG"):  # only a script can configure `logging` itself
+    if not IS_EMBEDDED or os.environ.get("OFFLOOM_LOG"):  # only a script can configure `logging` itself
         from offloom.runtime import logbook
 
         logbook.start()
@@ -62,6 +63,9 @@ def explain(error: BaseException, frames: TracebackType | None) -> tuple[int, by
     finish()
     if isinstance(error, KeyboardInterrupt):
         return 130, b"interrupted."
+    if isinstance(error, SystemExit):  # from a script's handler of a signal
+        status = error.code or 0
+        return status if isinstance(status, int) else 1, b"the script exited during a library's construct."
     if isinstance(error, OffloadError):
         message = str(error)
     else:

@@ -15,7 +15,7 @@ from offloom.runtime.pointers import section
 TO, FROM, ALWAYS, DELETE = 0x1, 0x2, 0x4, 0x8
 POINTER_AND_OBJECT = 0x10  # the base is the address of a pointer, to attach to the object
 PARAMETER, RETURNED, PRIVATE, LITERAL, IMPLICIT = 0x20, 0x40, 0x80, 0x100, 0x200
-CLOSE, PRESENT, HOLD = 0x400, 0x1000, 0x2000
+PRESENT, HOLD = 0x1000, 0x2000  # 0x400 is `close`, a hint
 ATTACH = 0x4000  # the same, but it maps nothing. From Clang 22 on
 STRIDED = 1 << 44  # the start is the address of its dimensions
 MEMBER_SHIFT = 48  # above it, the position of the clause for the enclosing struct, from 1

@@ -3,11 +3,10 @@
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 from offloom.errors import ImageError, LaunchError
-from offloom.plugins.locks import fork_safe_lock
 from offloom.programs import launches, native
 from offloom.programs.clang import clauses, images, strides
 from offloom.programs.clang.clauses import (
@@ -23,7 +22,7 @@ from offloom.programs.clang.clauses import (
     TO,
     Clause,
 )
-from offloom.programs.launches import Launch, samplers
+from offloom.programs.launches import Launch
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices, memory
 from offloom.runtime.devices import Device
@@ -32,11 +31,10 @@ from offloom.runtime.mappings import Held, Item
 from offloom.runtime.memory import Place
 from offloom.runtime.pointers import POINTER_NBYTES, section
 from offloom.runtime.tasks import pending, unreported
-from offloom.runtime.watching import expose
+from offloom.runtime.watching import expose, samplers
 
 _KERNEL_ARGUMENTS = struct.Struct("<4xI6Q16x3i3iI")  # the count, six arrays, teams, threads, shared bytes
 _INVALID_DEVICE = -2
-_REMEMBERED = 4096
 
 _run: Callable[[bytes], None] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(("offloom_clang_run", native.program))
 _RUN = ctypes.cast(native.program.offloom_clang_run, ctypes.c_void_p).value or 0
@@ -44,7 +42,6 @@ _RUN = ctypes.cast(native.program.offloom_clang_run, ctypes.c_void_p).value or 0
 # By the shim's signature, for launches that found everything present: the table's repeater, and the plan.
 _replays: dict[bytes, Any] = {}
 images.caches.append(_replays)
-_entering: dict[Device, AbstractContextManager[object]] = {}
 
 
 class _Maps:
@@ -72,7 +69,7 @@ class _Maps:
 
     def enter(self, device: Device, where: str, how: Callable[[Sequence[Item], str], Held]) -> Held:
         """No other thread finds a struct present before its pointers are attached."""
-        with _entering.get(device) or _entering.setdefault(device, fork_safe_lock()):
+        with device.table.lock:
             held = how(self.items, where)
             if self.pointers and not device.shares_memory:
                 self._attach(device, held, where)
@@ -152,9 +149,8 @@ def target(signature: bytes, record: int, arguments: int) -> bool:
             "Link with -fopenmp -fopenmp-targets=x86_64-pc-linux-gnu too."
         )
     library, kernel = images.regions[region]
-    name, _, line = kernel.split("_", 6)[-1].rpartition(
-        "_l"
-    )  # __omp_offloading_<disk>_<file>_<function>_l<line>
+    # It is __omp_offloading_<disk>_<file>_<function>_l<line>.
+    name, _, line = kernel.split("_", 6)[-1].rpartition("_l")
     where = clauses.location(record) or f"{name}:{line.partition('_')[0]}"
     device = _select(number, where)
     count, *arrays, teams, teams_y, teams_z, threads, threads_y, threads_z, shared_nbytes = (
@@ -194,7 +190,7 @@ def _offload(signature: bytes, launch: Launch, function: int, given: list[Clause
         buffer = ctypes.create_string_buffer(plan)
         launches.run(launch._replace(held=held), _RUN, struct.pack("Q", ctypes.addressof(buffer)))
     if held.outlasts() and all(map(_is_repeatable, given)):
-        if len(_replays) >= _REMEMBERED:
+        if len(_replays) >= launches.MOST_REPLAYS:
             _replays.clear()
         _replays[signature] = (
             device.table.repeater(held, where, launches.watched(launch._replace(held=held), _run)),

@@ -19,6 +19,10 @@ def view(clause: Clause, given: Sequence[Clause], where: str) -> View | None:
     if not clause.type & STRIDED:
         if steps and steps[-1].isdecimal() and steps[-1] != "1":
             raise Refusal(f"{where}: Clang has dropped the step of '{clause.name}'. Build it with Clang 22.")
+        if steps and steps[-1] not in ("", "1"):
+            warn_once(
+                where, f"Clang has dropped the step of '{clause.name}', so it is 1. Build with Clang 22."
+            )
         return None
     dimensions, itemsize = _dimensions(clause, where)
     if not clause.name:

@@ -10,19 +10,18 @@ from offloom.errors import LaunchError
 from offloom.programs import launches, native
 from offloom.programs.gcc import images, kinds, maps
 from offloom.programs.gcc.kinds import Entry, Role
-from offloom.programs.launches import Launch, samplers
+from offloom.programs.launches import Launch
 from offloom.programs.refusal import warn_once
 from offloom.runtime import acc_devices, geometry
 from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings
 from offloom.runtime.settings import settings
 from offloom.runtime.tasks import pending, unreported
-from offloom.runtime.watching import expose
+from offloom.runtime.watching import expose, samplers
 
 _LAYOUT = struct.Struct("<QQqq3qQQQQQ")
 _POINTER = struct.Struct("<Q").pack
 _RUN = ctypes.cast(native.program.offloom_gcc_run, ctypes.c_void_p).value or 0
-_MOST_REPLAYS = 4096
 _REPLACE, _COPY, _POINT_TO = range(3)  # the shim's `enum change`
 
 
@@ -137,7 +136,7 @@ def _region(signature: bytes, address: int) -> None:
     held = mapped.held.snapshot()
     launch = Launch(device, native.location_at(function + 1), location, held, teams, threads)
     if held.outlasts() and maps.are_only_counted(entries):
-        if len(_replays) >= _MOST_REPLAYS:
+        if len(_replays) >= launches.MOST_REPLAYS:
             _replays.clear()
         repeat = table.repeater(held, location, _launcher(launch, rest))
         _replays[signature] = _replay(repeat, construct, temporaries)

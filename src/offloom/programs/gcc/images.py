@@ -153,6 +153,11 @@ def _reaching(variables: dict[Variable, Module]) -> list[Module]:
     while callers := {module for module in _modules if module not in found and _calls(module, found)}:
         found |= callers
     for module in found:
+        if module.tables.has_indirect:
+            raise Refusal(
+                f"{printable(module.name)} has both 'declare target indirect' functions and 'declare target' "
+                "variables. A call through a pointer would use the host's variables. Call the functions by name."
+            )
         if not module.is_movable:
             raise Refusal(
                 f"cannot give the 'declare target' or 'acc declare' variables of {printable(module.name)} a copy "

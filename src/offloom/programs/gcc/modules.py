@@ -62,6 +62,7 @@ class Variable(NamedTuple):
 class Tables(NamedTuple):
     regions: frozenset[int]
     variables: list[Variable]
+    has_indirect: bool  # functions that a region may call through the host's pointers, from GCC 14 on
 
 
 class Module:
@@ -111,14 +112,17 @@ class Module:
                 sections = file.sections if has_tables else {}
         except ImageError:  # it has no file, like the kernel's own library
             sections = {}
-        regions, variables = (
+        regions, variables, indirect = (
             native.words(self.base + section.address, section.nbytes // 8) if section else []
-            for section in map(sections.get, (".gnu.offload_funcs", ".gnu.offload_vars"))
+            for section in map(
+                sections.get, (".gnu.offload_funcs", ".gnu.offload_vars", ".gnu.offload_ind_funcs")
+            )
         )
         pairs = zip(variables[::2], variables[1::2], strict=True)
         return Tables(
             frozenset(regions),
             [Variable(address, size & ~_LINK, size >= _LINK) for address, size in pairs if size & ~_LINK],
+            bool(indirect),
         )
 
     @cached_property

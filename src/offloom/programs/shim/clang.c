@@ -39,6 +39,10 @@ OFFLOOM_EXPORT void __tgt_register_lib(void *descriptor)
     end_alone = offloom_host_function(OFFLOOM_LIBOMP, "__kmpc_end_serialized_parallel");
     thread_id = offloom_host_function(OFFLOOM_LIBOMP, "__kmpc_global_thread_num");
     team_size = offloom_host_function(OFFLOOM_LIBOMP, "omp_get_num_threads");
+    /* Any call starts libomp. It prepares for `fork` only from then on, which a first region would leave too late. */
+    int (*offload_policy)(void) = offloom_host_function(OFFLOOM_LIBOMP, "__kmpc_get_target_offload");
+    if (offload_policy)
+        offload_policy();
     OFFLOOM_CALL("clang.images", "register", descriptor);
 }
 
@@ -170,10 +174,11 @@ OFFLOOM_EXPORT int __tgt_target_kernel(void *location, int64_t device, int32_t t
     if (given->version != KERNEL_ARGUMENTS_VERSION)
         offloom_fatal(OFFLOOM_REFUSED, "the program passes a region its arguments in format %u, and 'offloom run' knows "
                                        "format %d. Build it with Clang 19 to 22.", given->version, KERNEL_ARGUMENTS_VERSION);
-    /* All that the mapping depends on. The types and the mappers are fixed for the region. */
-    int64_t signature[2 + 3 * given->count], *next = signature;
+    /* All that the mapping and the launch's event depend on. The types and the mappers are fixed for the region. */
+    int64_t signature[3 + 3 * given->count], *next = signature;
     *next++ = (int64_t)id;
-    *next++ = device = device_for(device);
+    *next++ = device_for(device);
+    *next++ = (uint64_t)given->teams[0] << 32 | given->threads[0];
     for (size_t k = 0; k < given->count; k++)
         if (!(given->types[k] & MAP_LITERAL)) {
             *next++ = given->bases[k];

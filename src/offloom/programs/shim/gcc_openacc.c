@@ -93,4 +93,7 @@ OFFLOOM_EXPORT void GOACC_wait(int async, int wait_count, ...)
     FOLLOW_QUEUES();
 }
 
+OFFLOOM_REFUSE(GOACC_init, "the 'init' directive, only acc_init")
+OFFLOOM_REFUSE(GOACC_shutdown, "the 'shutdown' directive, only acc_shutdown")
+OFFLOOM_REFUSE(GOACC_set_device, "the 'set' directive, only acc_set_device_num")
 OFFLOOM_REFUSE(GOACC_parallel, "the interface of GCC 5 and older")

@@ -134,7 +134,10 @@ void offloom_invoke(int device, void *function, const int64_t *arguments, size_t
     if (offloom_program_arithmetic)
         _mm_setcsr(offloom_program_arithmetic);
     offloom_running_on = device;
+    unsigned depth = offloom_depth;
+    offloom_set_depth(0);
     offloom_apply(function, arguments, count);
+    offloom_set_depth(depth);
     offloom_running_on = outer;
     _mm_setcsr(arithmetic);
 }

@@ -55,11 +55,11 @@ enum { MOST_ARGUMENTS = 15 };
 /* Python must not trap or round oddly because the program asked its own arithmetic to. */
 enum { DEFAULT_MXCSR = 0x1f80 };
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
+static pthread_once_t once = PTHREAD_ONCE_INIT, once_for_forks = PTHREAD_ONCE_INIT;
 static pthread_key_t kept_state;
 static void *none, *explain;
-static bool is_embedded;
-static OFFLOOM_THREAD_LOCAL bool has_state;
+static bool is_connected, is_embedded;
+static OFFLOOM_THREAD_LOCAL bool has_state, has_closed_gate;
 static OFFLOOM_THREAD_LOCAL int gil_before_fork = -1;
 
 static void *symbol(void *library, const char *name)
@@ -93,27 +93,6 @@ static _Noreturn void fail(void)
     PyEval_SaveThread();
     offloom_fatal(status, "%s", message);
 }
-
-/* Python's own `fork` holds the GIL, and does all this itself. */
-static void before_fork(void)
-{
-    if (Py_IsInitialized() && !PyGILState_Check()) {
-        gil_before_fork = PyGILState_Ensure();
-        PyOS_BeforeFork();
-    }
-}
-
-static void after_fork(void (*notify)(void))
-{
-    if (gil_before_fork >= 0) {
-        notify();
-        PyGILState_Release(gil_before_fork);
-        gil_before_fork = -1;
-    }
-}
-
-static void in_parent(void) { after_fork(PyOS_AfterFork_Parent); }
-static void in_child(void) { after_fork(PyOS_AfterFork_Child); }
 
 static void drop_state(void *state)
 {
@@ -169,7 +148,7 @@ static void connect_to_python(void)
     if (!Py_IsInitialized())
         embed(library);
     pthread_key_create(&kept_state, drop_state);
-    pthread_atfork(before_fork, in_parent, in_child);
+    __atomic_store_n(&is_connected, true, __ATOMIC_RELEASE);
 }
 
 /* This runs under the GIL, and not under `once`: a thread that waits there may hold the GIL. */
@@ -198,6 +177,49 @@ static int take_gil(void)
     return PyGILState_Ensure();
 }
 
+static bool is_running(void) { return __atomic_load_n(&is_connected, __ATOMIC_ACQUIRE) && Py_IsInitialized(); }
+
+bool offloom_holds_gil(void) { return is_running() && PyGILState_Check(); }
+
+/* Python's own `fork` holds the GIL, and does all this itself. */
+static void before_fork(void)
+{
+    if (!(has_closed_gate = !offloom_holds_gil()))
+        return;
+    offloom_close_gate();
+    if (is_running()) {
+        gil_before_fork = take_gil();
+        PyOS_BeforeFork();
+    }
+}
+
+static void after_fork(void (*notify)(void))
+{
+    if (gil_before_fork >= 0) {
+        notify();
+        PyGILState_Release(gil_before_fork);
+        gil_before_fork = -1;
+    }
+}
+
+static void in_parent(void)
+{
+    after_fork(PyOS_AfterFork_Parent);
+    if (has_closed_gate)
+        offloom_open_gate();
+}
+
+static void in_child(void)
+{
+    offloom_reset_gate();
+    if (gil_before_fork >= 0) /* CPython 3.11 aborts if it makes a thread state after losing its last */
+        pthread_setspecific(kept_state, NULL);
+    after_fork(PyOS_AfterFork_Child);
+}
+
+/* Not sooner: handlers that come later run before these, and an allocator's would lock it. */
+static void expect_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
+
 bool offloom_python_has_ended(void) { return none && !is_embedded && !Py_IsInitialized(); }
 
 int64_t offloom_call(struct offloom_callee *callee, const void *data, size_t nbytes, const int64_t *words, size_t count)
@@ -207,6 +229,8 @@ int64_t offloom_call(struct offloom_callee *callee, const void *data, size_t nby
     unsigned outer = offloom_program_arithmetic;
     offloom_program_arithmetic = arithmetic;
     _mm_setcsr(DEFAULT_MXCSR);
+    pthread_once(&once_for_forks, expect_forks);
+    offloom_set_depth(offloom_depth + 1);
     int gil = take_gil();
     if (!explain)
         load_runtime();
@@ -228,6 +252,7 @@ int64_t offloom_call(struct offloom_callee *callee, const void *data, size_t nby
         Py_DecRef(arguments[--given]);
 
     PyGILState_Release(gil);
+    offloom_set_depth(offloom_depth - 1);
     _mm_setcsr(arithmetic);
     offloom_program_arithmetic = outer;
     errno = error;
@@ -242,9 +267,10 @@ __attribute__((constructor)) static void start_tool(void)
         OFFLOOM_CALL("process", "start");
 }
 
-/* This comes after the program's exit handlers and its own destructors. */
+/* This comes after the program's exit handlers and its own destructors. If a signal's handler has called
+ * `exit` in the middle of the runtime, Python cannot be entered again. */
 __attribute__((destructor)) static void finish(void)
 {
-    if (is_embedded)
+    if (is_embedded && !offloom_depth)
         OFFLOOM_CALL("process", "finish");
 }

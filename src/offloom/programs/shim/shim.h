@@ -67,6 +67,18 @@ OFFLOOM_EXPORT void offloom_invoke(int device, void *function, const int64_t *ar
 /* The SSE control word of the code that called Python on this thread. Its regions run with it. */
 extern OFFLOOM_THREAD_LOCAL unsigned offloom_program_arithmetic;
 
+/* How many calls into the runtime this thread is in, since its innermost region began. Leaving 0 waits while
+ * the gate is closed, and closing it waits until all other threads are at 0. */
+extern OFFLOOM_THREAD_LOCAL unsigned offloom_depth;
+void offloom_set_depth(unsigned depth);
+void offloom_close_gate(void), offloom_open_gate(void), offloom_reset_gate(void);
+bool offloom_holds_gil(void);
+
+/* For a file that is being loaded. `kind` is DT_NEEDED or DT_SONAME, and `header` the file's first byte. */
+struct link_map;
+bool offloom_names_library(const struct link_map *file, int kind, const char *prefix);
+void offloom_bind(const struct link_map *file, const void *header);
+
 /* What the macros above are made of. */
 
 struct offloom_callee {

@@ -1,8 +1,10 @@
-/* Stands before the C library: to know the sizes of the program's arrays, and to open pages for system calls. */
+/* Stands before the C library: to know the sizes of the program's arrays, to open pages for system calls,
+ * and to keep the signals that watching needs. */
 #include "watch.h"
 
 #include <dlfcn.h>
 #include <malloc.h>
+#include <signal.h>
 #include <sys/types.h>
 
 #define NEXT(name)                                                                                    \
@@ -127,6 +129,21 @@ OFFLOOM_EXPORT bool offloom_watch_allocation(uintptr_t address, struct allocatio
             return true;
     return false;
 }
+
+/* The kernel ends a thread that faults while it blocks the signal. */
+#define MASKING(name)                                                                                 \
+    OFFLOOM_EXPORT int name(int how, const sigset_t *given, sigset_t *old)                            \
+    {                                                                                                 \
+        if (!given || how == SIG_UNBLOCK)                                                             \
+            return NEXT(name)(how, given, old);                                                       \
+        sigset_t signals = *given;                                                                    \
+        sigdelset(&signals, SIGSEGV);                                                                 \
+        sigdelset(&signals, SIGTRAP);                                                                 \
+        return NEXT(name)(how, &signals, old);                                                        \
+    }
+
+MASKING(sigprocmask)
+MASKING(pthread_sigmask)
 
 #define OPENING(result, name, nbytes, parameters, ...)                                                \
     OFFLOOM_EXPORT result name parameters                                                             \
