@@ -25,6 +25,11 @@ def escaped(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def escaped_lines(text: str) -> str:
+    """The same, but it keeps its line breaks."""
+    return "\n".join(map(escaped, text.split("\n")))
+
+
 def _log(level: int, message: str, values: tuple[object, ...]) -> None:
     if logger and logger.isEnabledFor(level):
         logger.log(level, prefix + message, *(escaped(str(value)) for value in values), stacklevel=3)

@@ -155,3 +155,17 @@ def test_the_kernel_tests_give_no_findings(names):
     files = [f"tests/kernels/test_{name}.py" for name in names]
     shown = under_pytest(ROOT, "--offloom-check", "-p", "no:cacheprovider", "-k", "virtual", *files)
     assert re.search(r"^\d+ passed, \d+ deselected in", shown, re.M), shown
+
+
+def test_a_notebooks_findings_name_its_cells(tmp_path):
+    require("IPython")
+    stale = next(code for code, shown in EXAMPLES if "So the host reads" in shown)
+    outside = LOST.replace("len(x)", "len(x) + 1").replace("copyin", "copy")
+    code = f"""
+from IPython.core.interactiveshell import InteractiveShell
+for cell in {[HEAD, stale, outside]!r}:
+    InteractiveShell.instance().run_cell(cell, store_history=True)
+"""
+    done = run(tmp_path, code, "env", f"IPYTHONDIR={tmp_path}", *CHECK, "bug.py")
+    assert "Cell In[2], line 7: stale-read: u\n    A kernel changed `u` on line 6;" in done.stderr
+    assert "Cell In[3], line 5: out-of-bounds: x\n    In the kernel on line 5," in done.stderr

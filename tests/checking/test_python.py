@@ -392,3 +392,22 @@ def test_a_race_in_an_inner_loop(found):
     f(np.ones((40, 8)), 3)
     assert found() == ["race a"]
     assert "i = 0, j = 0 reads `a[0, 3]`" in found.text
+
+
+def test_advice_never_has_a_copy_destroy_other_elements(found):
+    a = np.ones(50)
+    with omp("target data map(alloc: a)"):
+        fill(a, 0, 50, 2)
+    assert found() == ["lost-write a"] and "Use `map(from: a)` there." in found.text
+    with omp("target data map(alloc: a)"):
+        fill(a, 0, 10, 2)
+    assert found() == ["lost-write a"] and "Use `map(tofrom: a)` there." in found.text
+    omp("target enter data map(alloc: a)")
+    fill(a, 0, 10, 2)
+    omp("target exit data map(release: a)")
+    assert found() == ["lost-write a"] and found.text.endswith("part of the device's copy is unfilled.")
+    with omp("target data map(to: a)"):
+        fill(a, 1, 50, 2)
+        a[0] = 7
+        total(a, 0, 50)
+    assert found() == ["stale-read a"] and found.text.endswith("as kernels have written to it.")

@@ -70,7 +70,34 @@ def test_each_bug_is_one_finding(toolchain, tmp_path):
         ("leak", "kept", "19"),
     ], done.stderr
     assert (done.returncode, report["status"]) == (1, 0)
-    assert "copied nothing" in done.stderr and "target update to(stale)" in done.stderr
+    assert "copied nothing" in done.stderr
+    # A clause with only a pointer's name would move the pointer.
+    advice = "`map(tofrom: lost)` at" if toolchain is GCC else "`map(tofrom: lost[:n])` at"
+    assert advice in done.stderr and "target update to(stale" in done.stderr
+    assert ("Give it the section that it has at" in done.stderr) == (toolchain is GCC)
+
+
+def test_advice_spares_what_a_whole_copy_would_destroy_even_with_signals_blocked(tmp_path):
+    source = """
+        #include <signal.h>
+        int u[64], half[64];
+        int main(void) {
+            sigset_t all;
+            sigfillset(&all), sigprocmask(SIG_BLOCK, &all, 0);
+            #pragma omp target data map(u)
+            for (int k = 0; k < 2; k++) {
+                u[0] = k;
+                #pragma omp target
+                u[1] += u[0] + 1;
+            }
+            #pragma omp target map(alloc: half)
+            for (int i = 0; i < 32; i++) half[i] = i + 1;
+        }"""
+    _, report = check(GCC.build(source, "-g"), tmp_path)
+    stale, lost = (finding["message"] for finding in report["findings"])
+    assert stale.endswith("Copy only the section that needs it, as regions have written to it.")
+    assert lost.endswith("for all that is written and no more: the rest is unfilled.")
+    assert report["status"] == 0
 
 
 def test_a_lambda_that_reads_stale_data_among_correct_classes(tmp_path):
@@ -121,10 +148,15 @@ def test_the_mapping_programs_show_only_what_they_do_on_purpose(toolchain, sourc
     assert report["status"] == 0
 
 
-def test_a_script_is_told_that_its_librarys_regions_went_unexamined(tmp_path):
+def test_a_script_is_told_that_compiled_regions_went_unexamined(tmp_path):
     library = GCC.library("void step(int *a) {\n#pragma omp target map(a[:1])\n++*a; }")
     script = tmp_path / "script.py"
     script.write_text(f"import ctypes\nctypes.CDLL({str(library)!r}).step((ctypes.c_int * 1)())\n")
+    with script.open("a") as file:
+        file.write(f"import subprocess\nsubprocess.run([{str(GCC.build(CORRECT, '-g'))!r}], check=True)\n")
     done, report = check(script, tmp_path)
     assert (done.returncode, report["findings"]) == (0, [])
-    assert report["notes"] == ["Compiled code that the script launched was not examined."]
+    assert report["notes"] == [
+        "Compiled code that the script launched was not examined.",
+        "A compiled program that the script started was not examined. Check it by itself.",
+    ]

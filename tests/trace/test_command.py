@@ -152,6 +152,21 @@ def test_a_compiled_programs_waste_has_its_lines_and_names(tmp_path, compiler):
     }
     assert re.search(r"program.c:10 +0 +5 +2 x auto +[\d.]+ ms .* 3.9 KiB in 5 ", done.stderr)
     assert "bytes and counts are exact, but times are the CPU's" in done.stderr
+    assert ("GCC records no sections" in done.stderr) == (compiler is GCC)
+
+
+@C_COMPILERS
+def test_a_repeated_region_shows_each_number_of_teams(tmp_path, compiler):
+    source = """
+        int main(void) {
+            int a[1];
+            #pragma omp target data map(a)
+            for (int k = 0; k < 6; k++)
+                #pragma omp target teams num_teams(1 + k / 3)
+                a[0] = 1;
+        }"""
+    _, report = trace(tmp_path, compiler.build(source))
+    assert [teams for line in report["lines"] for teams, _ in line["geometries"]] == [1, 2]
 
 
 @C_COMPILERS

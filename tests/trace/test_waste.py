@@ -6,7 +6,7 @@ import pytest
 import offloom
 from offloom import acc, omp
 from offloom.analysis import journal
-from offloom.analysis.trace import digests, ledger, tool
+from offloom.analysis.trace import advice, digests, ledger, tool
 from offloom.analysis.trace.report import Report
 from offloom.runtime import watching
 
@@ -58,6 +58,8 @@ def test_a_loop_of_regions_wastes_and_the_advice_ends_that(traced):
         assert {"a": "`target data map(to: a)`", "b": "`target data map(tofrom: b)`"}[
             each["variable"]
         ] in each["message"]
+        # The host may read `b` between the regions, and would then see old values.
+        assert ("`target update from(b)` wherever" in each["message"]) == (each["variable"] == "b")
     [line] = report["lines"]
     assert (line["launches"], line["to_device_nbytes"], line["from_device_nbytes"]) == (
         5,
@@ -226,3 +228,10 @@ def test_arrays_that_swap_names_are_both_advised_to_come_back(traced):
     advice = [each for each in traced(swapping, 2)["findings"] if "target data" in each["message"]]
     assert {each["variable"] for each in advice} == {"u", "v"}
     assert all(f"target data map(tofrom: {each['variable']})" in each["message"] for each in advice)
+
+
+def test_a_notebooks_lines_are_worded_and_ordered_by_number():
+    here, others = "Cell In[3], line 5", ["Cell In[3], line 10", "Cell In[3], line 9", "Cell In[2], line 1"]
+    suspicions = [ledger.Suspicion("round-trip", "sent by clause", here, "u", False, at) for at in others]
+    [found] = advice.judge((each, [1, 64, 0, 0, 0]) for each in suspicions)
+    assert "came back on line 9, line 10 and Cell In[2], line 1," in found.finding.message

@@ -1,29 +1,35 @@
 """The tool of `offloom check`, which starts in each process of the program. See `programs.process`."""
 
-import sys
 from collections.abc import Callable
 
 from offloom.analysis import journal
 from offloom.analysis.findings import Findings
-from offloom.programs import native
+from offloom.programs import native, process
+from offloom.runtime.watching import Run, Watcher, watchers
+
+
+class _Bystander(Watcher):
+    """For a compiled program that a script has started, which lacks the library that watches."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+
+    def launching(self, run: Run) -> None:
+        self._findings.note(
+            "A compiled program that the script started was not examined. Check it by itself."
+        )
 
 
 def start() -> Callable[[], None]:
+    """Return what to call at exit."""
     findings = Findings(journal.inherited().append)
-    is_python = not (sys.flags.isolated and sys.flags.no_site)  # as the shim's own interpreter is
-    # Each checker's `start(findings)` returns what to call at exit. A script may load compiled code too.
-    endings: list[Callable[[], None]] = []
-    if is_python:
+    if not process.IS_EMBEDDED:
         from offloom.analysis.python import checker
 
-        endings.append(checker.start(findings))
-    elif hasattr(native.program, "offloom_watch_arm"):
+        return checker.start(findings)
+    if hasattr(native.program, "offloom_watch_arm"):
         from offloom.analysis.native_check import checker as native_checker
 
-        endings.append(native_checker.start(findings))
-
-    def finish() -> None:
-        for ending in endings:
-            ending()
-
-    return finish
+        return native_checker.start(findings)
+    watchers.append(_Bystander(findings))
+    return lambda: None

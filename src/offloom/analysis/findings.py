@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
+from offloom.log import escaped_lines
+
 FORMAT = 1
 CHECKED_KINDS = (
     "uninitialized-read",
@@ -91,14 +93,14 @@ class Findings:
         count = len(self._found)
         total = f"{count or 'no'} finding{'s' * (count != 1)}"
         scope = f"Examined: {', '.join(self.examined)}." if self._examined else "Nothing was examined."
-        ending = [_plain(f"{title}: {line}") for line in (*self.notes, f"{total}. {scope}")]
+        ending = [escaped_lines(f"{title}: {line}") for line in (*self.notes, f"{total}. {scope}")]
         return "\n\n".join([*map(describe, self._found.values()), "\n".join(ending)]) + "\n"
 
 
 def describe(finding: Finding) -> str:
     place = f"{shortened(finding.location)}: " if finding.location else ""
     story = finding.message.replace("\n", "\n    ")
-    return _plain(f"{place}{finding.kind}: {finding.variable}\n    {story}")
+    return escaped_lines(f"{place}{finding.kind}: {finding.variable}\n    {story}")
 
 
 def shortened(location: str) -> str:
@@ -107,7 +109,3 @@ def shortened(location: str) -> str:
         return location.removeprefix(os.getcwd() + os.sep)
     except OSError:
         return location
-
-
-def _plain(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from offloom.analysis.machine import Machine
+from offloom.log import escaped_lines
 from offloom.plugins.base import DeviceInfo
 from offloom.runtime.vendors import VENDORS, format_version
 
@@ -93,6 +94,6 @@ def line(status: str, indent: int, message: str) -> None:
 
 
 def styled(text: str, colour: str | None = None, bold: bool = False) -> str:
-    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    text = escaped_lines(text)
     is_styled = (colour or bold) and not os.environ.get("NO_COLOR")
     return typer.style(text, fg=colour, bold=bold) if is_styled else text

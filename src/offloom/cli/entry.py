@@ -4,10 +4,14 @@ import os
 import sys
 
 from offloom import __version__, platforms
+from offloom.errors import OffloadError
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import TypeVar
+
+    _T = TypeVar("_T")
 
 MOST_VIRTUAL = 256
 
@@ -16,7 +20,7 @@ def main() -> None:
     command, *rest = sys.argv[1:] or [""]
     if command == "--version":
         print_version()
-    _or_refuse(_prepare)
+    or_refuse(_prepare)
     if command == "run":
         virtual = None
         if rest[:1] == ["--virtual"] and len(rest) > 1:
@@ -56,20 +60,19 @@ def _prepare() -> None:
 def run(program: str, arguments: list[str], virtual: int | None) -> None:
     from offloom.programs import command
 
-    _or_refuse(lambda: command.run(program, arguments, virtual))
+    or_refuse(lambda: command.run(program, arguments, virtual))
 
 
 def trace(program: str, arguments: list[str], output: str | None, report: str | None) -> None:
     from offloom.cli import trace
 
-    _or_refuse(lambda: trace.run(program, arguments, output, report))
+    or_refuse(lambda: trace.run(program, arguments, output, report))
 
 
-def _or_refuse(action: "Callable[[], None]") -> None:
-    from offloom.errors import OffloadError
-
+def or_refuse(action: "Callable[[], _T]") -> "_T":
+    """An error of offloom's ends the command with its message, and status 2."""
     try:
-        action()
+        return action()
     except OffloadError as error:
         print(f"offloom: {error}", file=sys.stderr)
         sys.exit(2)

@@ -9,7 +9,6 @@ from typing import Annotated, NoReturn
 import typer
 
 from offloom.cli import entry
-from offloom.errors import OffloadError
 
 
 def _examples(*lines: tuple[str, str]) -> str:
@@ -83,10 +82,7 @@ def devices(
     atexit.register(gc.freeze)  # the collections at exit would take a sixth of the command's time
     if not set(requires or ()) <= set(REQUIREMENTS):
         _refuse(f"--requires takes {' or '.join(REQUIREMENTS)}.")
-    try:
-        machine = machines.examine(requires or ())
-    except OffloadError as error:
-        _refuse(str(error))
+    machine = entry.or_refuse(lambda: machines.examine(requires or ()))
     if as_json:
         print(json.dumps(machines.to_json(machine), indent=2))
     else:
@@ -120,10 +116,7 @@ def doctor(
     """Say whether Python regions, or a compiled program, will offload, and if not, what to type."""
     from offloom.cli import doctor
 
-    try:
-        checks = doctor.show(program, machine_file, as_json)
-    except OffloadError as error:
-        _refuse(str(error))
+    checks = entry.or_refuse(lambda: doctor.show(program, machine_file, as_json))
     raise typer.Exit(Exit.PROBLEM if any(check.status == "problem" for check in checks) else Exit.ALL_WELL)
 
 
@@ -174,10 +167,7 @@ def check(
     """Run a program on a virtual device, and report its mapping bugs, races and missing waits."""
     from offloom.cli import check
 
-    try:
-        is_well = check.run(program, arguments or [], report)
-    except OffloadError as error:
-        _refuse(str(error))
+    is_well = entry.or_refuse(lambda: check.run(program, arguments or [], report))
     raise typer.Exit(Exit.ALL_WELL if is_well else Exit.PROBLEM)
 
 
@@ -230,10 +220,7 @@ def show(context: typer.Context, as_json: _AsJson = False) -> None:
     """Show the cache's folder, size and limit."""
     from offloom.cli import cache
 
-    try:
-        cache.show(as_json or context.obj)
-    except OffloadError as error:
-        _refuse(str(error))
+    entry.or_refuse(lambda: cache.show(as_json or context.obj))
 
 
 @_cache.command(
@@ -246,10 +233,7 @@ def clear(context: typer.Context, as_json: _AsJson = False) -> None:
     """
     from offloom.cli import cache
 
-    try:
-        is_clear = cache.clear(as_json or context.obj)
-    except OffloadError as error:
-        _refuse(str(error))
+    is_clear = entry.or_refuse(lambda: cache.clear(as_json or context.obj))
     raise typer.Exit(Exit.ALL_WELL if is_clear else Exit.PROBLEM)
 
 

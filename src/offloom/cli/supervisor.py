@@ -35,7 +35,6 @@ def supervise(
     program: str,
     arguments: list[str],
     tool: str,
-    virtual: int | None,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """Raise a Refusal if the program cannot be started. `tool` is as in `programs.process`."""
@@ -46,7 +45,7 @@ def supervise(
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)  # until this process ends, with its report
         if not (child := os.fork()):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            _become(program, arguments, tool, virtual, log)
+            _become(program, arguments, tool, log)
         meanwhile()
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             received = signal.sigwaitinfo(awaited)
@@ -60,12 +59,10 @@ def supervise(
     return Outcome(os.waitstatus_to_exitcode(ended[1]), records)
 
 
-def _become(
-    program: str, arguments: list[str], tool: str, virtual: int | None, log: journal.Journal
-) -> NoReturn:
+def _become(program: str, arguments: list[str], tool: str, log: journal.Journal) -> NoReturn:
     try:
         os.environ[journal.VARIABLE] = log.path
-        command.run(program, arguments, virtual, tool)
+        command.run(program, arguments, tool=tool)
     except OffloadError as error:
         log.append(["refusal", str(error)])
     except Exception:
@@ -87,13 +84,14 @@ def outlast_other_ranks() -> None:
             return
 
 
-def rank() -> int | None:
-    """Return this process's rank, if a launcher started several."""
-    number, size = place_in_job()
-    return None if size == 1 else number
+def title(name: str) -> str:
+    """Return how the command signs its report: with its rank, if a launcher started several."""
+    rank, size = place_in_job()
+    return f"offloom {name}" if size == 1 else f"offloom {name}, rank {rank}"
 
 
 def own_path(path: str) -> str:
     """Return the file for this rank: "report.json" for the first, then "report.1.json"."""
     stem, extension = os.path.splitext(path)
-    return f"{stem}.{rank()}{extension}" if rank() and not path.startswith("/dev/") else path
+    rank, size = place_in_job()
+    return f"{stem}.{rank}{extension}" if rank and size != 1 and not path.startswith("/dev/") else path

@@ -10,7 +10,7 @@ from offloom.programs import preload
 from offloom.programs.refusal import Refusal
 
 _START_NBYTES = 1 << 18  # the names of symbols and libraries come early in a file
-_CHECK = "offloom.analysis.check"
+CHECK = "offloom.analysis.check"
 _SCRIPT_WITH_TOOL = "from offloom.programs.process import run_script; run_script()"
 
 
@@ -36,7 +36,7 @@ def run(program: str, arguments: list[str], virtual: int | None = None, tool: st
     try:
         if os.uname().machine != "x86_64":
             raise preload.NoCompiler(f"compiled code runs only on x86-64, and this is {os.uname().machine}.")
-        libraries = [environment.get("LD_PRELOAD", ""), *preload.libraries(tool == _CHECK and not is_script)]
+        libraries = [environment.get("LD_PRELOAD", ""), *preload.libraries(tool == CHECK and not is_script)]
         environment["LD_PRELOAD"] = ":".join(filter(None, libraries))
     except preload.NoCompiler as refusal:
         if not is_script:

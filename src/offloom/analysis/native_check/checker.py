@@ -10,10 +10,10 @@ from offloom.analysis.native_check.records import Block, Budget, Subject, Write
 from offloom.analysis.native_check.sections import Sections, array_at
 from offloom.analysis.native_check.stories import Stories
 from offloom.plugins.locks import fork_safe_lock
-from offloom.programs import launches, process, sources
+from offloom.programs import process, sources
 from offloom.runtime import devices
 from offloom.runtime.mappings import ALIGNMENT, ASSOCIATED, Item, Mapping, Place
-from offloom.runtime.watching import Copy, Run, Watcher, skip_watchers, watchers
+from offloom.runtime.watching import Copy, Run, Watcher, samplers, skip_watchers, watchers
 
 KINDS = "uninitialized-read", "stale-read", "lost-write", "out-of-bounds", "leak"
 _ALWAYS_WATCHED = 16  # of one construct's first mappings
@@ -26,7 +26,7 @@ def start(findings: Findings) -> Callable[[], None]:
     checker = Checker(findings)
     watchers.append(checker)  # but it is no recording: repeats go by unless it asks for them
     skip_watchers.append(checker)
-    launches.samplers.append(checker.wants_repeat)
+    samplers.append(checker.wants_repeat)
     pages.before_crash(checker.report_notes)
     return checker.finish
 
@@ -47,9 +47,8 @@ class Checker(Watcher):
         self._tried: set[str] = set()  # regions that have been watched
         self._region = ""  # the latest
         self._running = 0
-        self._missed = self._missed_before = (
-            0  # launches that were not watched: so far, and before the last that was
-        )
+        # Launches that were not watched: so far, and before the last that was.
+        self._missed = self._missed_before = 0
         self._has_pointers = self._has_declared = self._is_openacc = False
 
     # Mappings
@@ -130,7 +129,8 @@ class Checker(Watcher):
             block.last_copy, block.skipped_in, block.skipped_out = copy.location, None, None
             block.was_sent |= copy.to_device
             block.last_copy_back = None if copy.to_device else copy.location
-            block.unread = None if copy.nbytes == mapping.nbytes else block.unread
+            if copy.nbytes == mapping.nbytes:
+                block.unread, block.is_ahead = None, False
 
     def skipped(self, copy: Copy) -> None:
         if copy.place and (block := self._blocks.get(copy.place.mapping)):
@@ -223,7 +223,7 @@ class Checker(Watcher):
                 block.unread = (
                     Write(run.location, usage.writer, has_others, self._missed) if is_unread else None
                 )
-                block.last_copy_back = None
+                block.last_copy_back, block.is_ahead = None, True
         if not is_whole:
             for use in run.uses:
                 if use.place and (held := self._blocks.get(use.place.mapping)):

@@ -13,12 +13,13 @@ class Subject:
     def __init__(self, text: str, address: int, nbytes: int, openacc: bool, first: int | None = None) -> None:
         self.text, self.address, self.nbytes, self.openacc = text, address, nbytes, openacc
         self._first = first
-        self._calls = sources.frames() if text.startswith("0x") else []
+        self.has_clause = not text.startswith("0x")  # the text is the clause's own, with its section
+        self._calls = [] if self.has_clause else sources.frames()
         self._statics = sources.pointers(self._calls)
 
     @functools.cached_property
     def name(self) -> str | None:
-        if not self.text.startswith("0x"):
+        if self.has_clause:
             return re.sub(r"(\[[^\[\]]*(\[[^\[\]]*\][^\[\]]*)*\])+$", "", self.text)
         return sources.name_at(self.address, self._calls, self._statics, self._first)
 
@@ -44,11 +45,11 @@ class Block:
         self.skipped_out: str | None = None
         self.unread: Write | None = None
         self.was_sent = False
+        self.is_ahead = False  # a launch has written to it since the last copy of the whole
         self.feeds_others = False  # one launch wrote it, and a later one made something else of that
         self.was_only_read = False  # by such a later launch
-        self.is_excused = (
-            False  # from `lost-write`: its address has been given out, or it has a finding already
-        )
+        # From `lost-write`: its address has been given out, or it has a finding already.
+        self.is_excused = False
 
 
 class Budget:

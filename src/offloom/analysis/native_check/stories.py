@@ -3,17 +3,10 @@
 from offloom.analysis.findings import Finding, Findings, shortened
 from offloom.analysis.native_check.pages import Note
 from offloom.analysis.native_check.records import Block, Subject, Write
+from offloom.analysis.words import Words
 from offloom.programs import native, sources
 
 _NO_LINES = "Build the program with -g to see the names of its variables and its lines."
-_WORDS = {  # OpenMP's, and OpenACC's
-    "in": ("map(to: {})", "copyin({})"),
-    "out": ("map(from: {})", "copyout({})"),
-    "both": ("map(tofrom: {})", "copy({})"),
-    "send": ("target update to({})", "update device({})"),
-    "fetch": ("target update from({})", "update self({})"),
-    "release": ("target exit data map(release: {})", "exit data delete({})"),
-}
 
 
 class Stories:
@@ -28,11 +21,9 @@ class Stories:
             cause = f"It was mapped at {self._at(block.location)} with no copy to the device."
         if block.skipped_in:
             cause += f" {self._copied_nothing(block)}"
-        fix = (
-            _say(it, "send")
-            if block.skipped_in or block.last_copy
-            else f"{_say(it, 'in')} or {_say(it, 'both')}"
-        )
+        words = _words(it)
+        is_too_late = block.skipped_in or block.last_copy
+        fix = words.update("to") if is_too_late else f"{words.clause('to')} or {words.clause('tofrom')}"
         story = f"{shortened(reader)} reads {_called(it)} at byte {note.offset}, which nothing has filled."
         self._add(
             "uninitialized-read",
@@ -41,7 +32,7 @@ class Stories:
             reader,
             story,
             cause,
-            f"Use {fix}, or write it before it is read.",
+            f"Use {fix}, or write it before it is read.{self._section(it, block.location)}",
         )
 
     def stale(self, block: Block, note: Note, region: str) -> None:
@@ -51,7 +42,11 @@ class Stories:
             f"{_called(it)} changed on the host after {since}, and {shortened(reader)} reads the device's old value "
             f"at byte {note.offset}."
         )
-        fix = f"Use {_say(it, 'send')} before the region at {self._at(region)}."
+        fix = f"Use {_words(it).update('to')} before the region at {self._at(region)}."
+        if block.is_ahead:
+            fix += " Copy only the section that needs it, as regions have written to it."
+        else:
+            fix += self._section(it, block.location)
         self._add("stale-read", it, block.location, reader, story, self._copied_nothing(block), fix)
 
     def outside(self, block: Block, note: Note, region: str) -> None:
@@ -78,9 +73,8 @@ class Stories:
             f"{shortened(culprit)} {'writes' if note.writes else 'reads'} the host's memory through {_called(it)}: "
             f"nothing that it points at is mapped at {self._at(region)}. A GPU would fault."
         )
-        fix = (
-            f"Map a section of it, with {_say(it, 'both' if note.writes else 'in')} and the section's bounds."
-        )
+        clause = Words(it.name or "...", it.openacc).clause("tofrom" if note.writes else "to")
+        fix = f"Map a section of it, with {clause} and the section's bounds."
         self._add("out-of-bounds", it, "", culprit, story, fix)
 
     def overlong(self, it: Subject, array: range, location: str) -> None:
@@ -98,25 +92,39 @@ class Stories:
             f"{shortened(writer)} writes {_called(it)} on the device, and the construct at {self._at(location)} {end}. "
             f"The value at byte {offset} was neither read again nor copied back."
         )
-        cause, fix = "", f"Use {_say(it, 'both' if block.was_sent else 'out')} at {self._at(block.location)}"
+        words, cause = _words(it), ""
+        fix = f"Use {words.clause('tofrom' if block.was_sent else 'from')} at {self._at(block.location)}"
         if block.skipped_out:
             cause = f"The clause at {self._at(block.skipped_out)} copied nothing back, because it was still mapped."
         elif block.last_copy_back:
             cause = f"The copy back at {self._at(block.last_copy_back)} did not include that value."
         if is_overwritten or location != block.location:
-            fix = f"Use {_say(it, 'fetch')} before {self._at(location)}"
-            fix += "" if is_overwritten else f", or {_say(it, 'out')} where the mapping ends"
-        self._add("lost-write", it, block.location, writer, story, cause, f"{fix}, for all that is written.")
+            fix = f"Use {words.update('from')} before {self._at(location)}"
+            fix += "" if is_overwritten else f", or {words.clause('from')} where the mapping ends"
+        fix += ", for all that is written"
+        fix += (
+            f".{self._section(it, block.location)}"
+            if block.was_sent
+            else " and no more: the rest is unfilled."
+        )
+        self._add("lost-write", it, block.location, writer, story, cause, fix)
 
     def leak(self, it: Subject, location: str) -> None:
         story = f"{_called(it)} was mapped at {self._at(location)}, and is still mapped at exit."
-        fix = f"Use {_say(it, 'release')} once for each time that it is entered."
+        fix = f"Use {_words(it).exit_data('release')} once for each time that it is entered."
+        fix += self._section(it, location)
         self._add("leak", it, location, self._line(location), story, fix)
+
+    def _section(self, it: Subject, location: str) -> str:
+        """With no section, a clause would move a pointer and not its array."""
+        if it.has_clause or ((whole := sources.static_at(it.address)) and whole.nbytes == it.nbytes):
+            return ""
+        return f" Give it the section that it has at {self._at(location)}, if any."
 
     def _copied_nothing(self, block: Block) -> str:
         if not block.skipped_in:
             return ""
-        clause = _say(block.subject, "in")
+        clause = _words(block.subject).clause("to")
         return f"{clause} or its like at {self._at(block.skipped_in)} copied nothing, because it was already present."
 
     def _add(self, kind: str, it: Subject, origin: str, location: str, *sentences: str) -> None:
@@ -144,5 +152,5 @@ def _called(it: Subject) -> str:
     return f"`{it.name}`" if it.name else f"the data at {it.text}"
 
 
-def _say(it: Subject, word: str) -> str:
-    return f"`{_WORDS[word][it.openacc].format(it.name or '...')}`"
+def _words(it: Subject) -> Words:
+    return Words(it.text if it.has_clause else it.name or "...", it.openacc)

@@ -14,6 +14,7 @@ from offloom.analysis.python import host_lines, stories
 from offloom.analysis.python.launches import Launches
 from offloom.analysis.python.shadows import Array, Block, Shadow, Shadows
 from offloom.analysis.python.waits import Bytes, Touch, Waits, life_of
+from offloom.analysis.words import line
 from offloom.api import checking
 from offloom.api.arrays import view_of
 from offloom.api.planner import Launch, Plan
@@ -184,7 +185,7 @@ class Checker(Watcher):
         if isinstance(error, IndexError) and (told := _BAD_INDEX.match(str(error))):
             at, problem, name = told["at"], told["problem"], told["name"]
             fix = "" if "Map a larger" in problem else ".\nCorrect the index, or the range of the loop"
-            message = f"In the kernel on {stories.line(at, at)}, {problem}{fix}."
+            message = f"In the kernel on {line(at, at)}, {problem}{fix}."
             self._findings.add(
                 Finding("out-of-bounds", name, at, message), ("out-of-bounds", name, run.location)
             )
@@ -196,7 +197,7 @@ class Checker(Watcher):
         if beyond and not (isinstance(part, slice) and _CHUNK.search(clause.section or "")):
             at = str(location)
             message = (
-                f"The section `{clause.text}` on {stories.line(at, at)} reaches to {beyond[0]}, and that axis of "
+                f"The section `{clause.text}` on {line(at, at)} reaches to {beyond[0]}, and that axis of "
                 f"`{clause.variable}` has {length} elements.\n"
                 "A section is a slice, `[start:stop]`. Keep it within the array."
             )
@@ -231,7 +232,7 @@ class Checker(Watcher):
 
 
 _BAD_INDEX = re.compile(
-    r"(?P<at>.+?:\d+): (?P<problem>(?:index -?\d+ is out|\S+\[.*\] is outside every)"
+    r"(?P<at>.+?(?::|, line )\d+): (?P<problem>(?:index -?\d+ is out|\S+\[.*\] is outside every)"
     r".*? of '(?P<name>.+?)'(?: with|\.| that).*)"
 )
 

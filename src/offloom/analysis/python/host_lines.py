@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from offloom.analysis.python.shadows import Array
+from offloom.location import Location
 
 NAME = "__offloom_host__"
 Listener = Callable[[Array, bool, str], None]  # the elements, whether they have been written, and the line
@@ -49,7 +50,7 @@ _READERS = {
 
 def _line() -> str:
     frame = sys._getframe(2)
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return str(Location(frame.f_code.co_filename, frame.f_lineno))
 
 
 def _view(array: Array, key: Any) -> Array | None:

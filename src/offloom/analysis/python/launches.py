@@ -12,6 +12,7 @@ from offloom.analysis.findings import Finding, Findings, shortened
 from offloom.analysis.python import races, stories
 from offloom.analysis.python.shadows import Array, Shadow, Shadows
 from offloom.analysis.python.waits import Bytes, Touch, Waits, life_of
+from offloom.analysis.words import line
 from offloom.api.arrays import section_of, view_of
 from offloom.api.fields import with_fields
 from offloom.api.planner import Launch, Plan, alone
@@ -319,7 +320,7 @@ def _outside(access: ir.Access, indices: list[int]) -> Finding:
     name, at = access.array.whole.name, str(access.location)
     message = (
         f"The kernel {'writes' if ir.writes(access) else 'reads'} {stories.element(name, indices)} on "
-        f"{stories.line(at, at)}, which is outside the array or the section of it that is mapped.\n"
+        f"{line(at, at)}, which is outside the array or the section of it that is mapped.\n"
         "Correct the index, or map a larger section. `boundscheck=False` hides this; the access was left out."
     )
     return Finding("out-of-bounds", name, at, message)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from offloom.analysis.findings import Finding
-from offloom.analysis.python.stories import element, line
+from offloom.analysis.python.stories import element
+from offloom.analysis.words import line
 from offloom.api.program import Program
 from offloom.codegen import probes
 from offloom.codegen.abi import Facts

@@ -1,33 +1,19 @@
 """The words of findings about data: what happened, in the program's own standard, and the change to make."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from offloom.analysis.findings import Finding, shortened
-from offloom.analysis.python.shadows import Found, Shadow
+from offloom.analysis.findings import Finding
+from offloom.analysis.python.shadows import Array, Block, Found, Shadow
+from offloom.analysis.words import Words, line, map_type
 from offloom.api.arrays import view_of
+from offloom.codegen.probes import UNFILLED, WRITER
 from offloom.location import callers_frame
 from offloom.runtime.mappings import Item
 from offloom.runtime.pointers import run_of
 from offloom.runtime.views import View
 from offloom.runtime.watching import Copy
-
-_CLAUSES = {
-    (True, True): ("map(tofrom: {})", "copy({})"),
-    (True, False): ("map(to: {})", "copyin({})"),
-    (False, True): ("map(from: {})", "copyout({})"),
-    (False, False): ("map(alloc: {})", "create({})"),
-}
-_UPDATES = {
-    True: ("target update to({})", "update device({})"),
-    False: ("target update from({})", "update self({})"),
-}
-
-
-def line(location: str, seen_from: str) -> str:
-    file, _, number = location.rpartition(":")
-    return f"line {number}" if file == seen_from.rpartition(":")[0] else shortened(location)
 
 
 def element(name: str, indices: Sequence[int]) -> str:
@@ -90,12 +76,32 @@ def elements(item: Item, found: Found) -> str:
 def clause(item: Item, to_device: bool | None = None, from_device: bool | None = None) -> str:
     """As it is, or with a direction changed."""
     ways = item.to_device or bool(to_device), item.from_device or bool(from_device)
-    text = f"`{_CLAUSES[ways][item.openacc].format(item.name)}`"
+    text = Words(item.name, item.openacc).clause(map_type(*ways))
     return f"the implicit {text}" if item.implicit and not (to_device or from_device) else text
 
 
 def _update(item: Item, name: str, to_device: bool) -> str:
-    return f"`{_UPDATES[to_device][item.openacc].format(name)}`"
+    return Words(name, item.openacc).update("to" if to_device else "from")
+
+
+def _has(shadow: Shadow, item: Item, test: Callable[[Block], Array]) -> bool:
+    footprint = item.view.footprint()
+    return bool(footprint and shadow.find(footprint, 1, test))
+
+
+def _is_partly_unfilled(shadow: Shadow, item: Item) -> bool:
+    return _has(shadow, item, lambda block: block.state == UNFILLED)
+
+
+def _caution(shadow: Shadow, item: Item, to_device: bool) -> str:
+    """What to add to advice to copy, if copying the whole would destroy something."""
+    if to_device:
+        reason = "kernels have written to it" * _has(shadow, item, lambda block: block.has(WRITER))
+    elif _is_partly_unfilled(shadow, item):
+        reason = "part of the device's copy is unfilled"
+    else:
+        reason = "the host has changed it too" * _has(shadow, item, lambda b: b.host != b.snapshot)
+    return f" Copy only the section that needs it, as {reason}." if reason else ""
 
 
 def _skipped(shadow: Shadow, to_device: bool, at: str) -> str:
@@ -124,10 +130,11 @@ def unfilled_read(shadow: Shadow, name: str, indices: Sequence[int], address: in
 
 
 def stale_on_device(shadow: Shadow, name: str, indices: Sequence[int], address: int, at: str) -> Finding:
+    item = item_at(shadow, address)
     message = (
         f"`{name}` {_host_change(shadow, address, at)}{_skipped(shadow, True, at)}.\n"
         f"So the kernel reads an old {element(name, indices)} on {line(at, at)}.\n"
-        f"Use {_update(item_at(shadow, address), name, True)} before the region."
+        f"Use {_update(item, name, True)} before the region.{_caution(shadow, item, True)}"
     )
     return Finding("stale-read", name, at, message)
 
@@ -138,7 +145,7 @@ def stale_on_host(shadow: Shadow, found: Found, at: str) -> Finding:
     message = (
         f"A kernel changed `{name}` on {line(writer.line, at)}{_skipped(shadow, False, at)}.\n"
         f"So the host reads an old {elements(item, found)} on {line(at, at)}.\n"
-        f"Use {_update(item, name, False)} before that line."
+        f"Use {_update(item, name, False)} before that line.{_caution(shadow, item, False)}"
     )
     return Finding("stale-read", name, at, message)
 
@@ -157,6 +164,7 @@ def stale_copy(shadow: Shadow, found: Found, copy: Copy) -> Finding:
         f"{change}{_skipped(shadow, not copy.to_device, at)}.\n"
         f"{what} old {elements(item, found)}, and undoes the change.\n"
         f"Use {_update(item, name, not copy.to_device)} after the change."
+        f"{_caution(shadow, item, not copy.to_device)}"
     )
     return Finding("stale-read", name, at, message)
 
@@ -166,14 +174,15 @@ def lost_write(shadow: Shadow, found: Found, unmapped_at: str) -> Finding:
     name = variable_of(item)
     if unmapped_at == shadow.location and not item.from_device:
         end = f"{clause(item)} on {line(unmapped_at, at)} copies nothing back"
-        fix = f"Use {clause(item, from_device=True)} there"
+        # What nothing has filled would come back too.
+        fix = f"Use {clause(item, _is_partly_unfilled(shadow, item), from_device=True)} there."
     else:
         end = f"it is unmapped on {line(unmapped_at, at)} with no copy back of that"
-        copy_out = _CLAUSES[False, True][item.openacc].format(item.name)
-        fix = f"Use `{copy_out}` there, or {_update(item, name, False)} before"
+        copy_out = Words(item.name, item.openacc).clause("from")
+        fix = f"Use {copy_out} there, or {_update(item, name, False)} before.{_caution(shadow, item, False)}"
     message = (
         f"The kernel writes {elements(item, found)} on {line(at, at)}, and nothing reads that afterwards.\n"
-        f"{end[0].upper()}{end[1:]}{_skipped(shadow, False, at)}.\n{fix}."
+        f"{end[0].upper()}{end[1:]}{_skipped(shadow, False, at)}.\n{fix}"
     )
     return Finding("lost-write", name, at, message)
 
@@ -181,10 +190,9 @@ def lost_write(shadow: Shadow, found: Found, unmapped_at: str) -> Finding:
 def leak(shadow: Shadow) -> Finding:
     item, at = shadow.items[0], shadow.location
     name = variable_of(item)
-    ends = ("target exit data map(from: {})", "release"), ("exit data copyout({})", "delete")
-    end, other = ends[item.openacc]
+    end, other = Words(item.name, item.openacc).exit_data("from"), "delete" if item.openacc else "release"
     message = (
         f"`{item.name}` was mapped on {line(at, at)}, and is still on device {shadow.device} at exit.\n"
-        f"Use `{end.format(item.name)}`, or `{other}`, once for each time that it is entered."
+        f"Use {end}, or `{other}`, once for each time that it is entered."
     )
     return Finding("leak", name, at, message)

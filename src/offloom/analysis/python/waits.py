@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offloom.analysis.findings import Finding, Findings
-from offloom.analysis.python import stories
 from offloom.analysis.python.shadows import Array, blocks
+from offloom.analysis.words import line
 from offloom.codegen.probes import Mode
 from offloom.plugins.base import Backend
 from offloom.plugins.locks import fork_safe_lock
@@ -168,7 +168,7 @@ def _story(mine: Touch, theirs: Touch, deferred: _Directive, is_deferred: bool) 
         how, fix = f"`async({deferred.queue})`", f"Use `wait({deferred.queue})` before it"
         fix += ", or put both in one queue." if is_deferred else "."
     message = (
-        f"The {mine.agent} {does} `{name}` on {stories.line(at, at)}, while the {theirs.agent} that {how} "
-        f"deferred on {stories.line(deferred.location, at)} may still be {doing} it.\n{fix}"
+        f"The {mine.agent} {does} `{name}` on {line(at, at)}, while the {theirs.agent} that {how} "
+        f"deferred on {line(deferred.location, at)} may still be {doing} it.\n{fix}"
     )
     return Finding("missing-wait", name, at, message)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from offloom.analysis.findings import Finding, shortened
+from offloom import sizes
+from offloom.analysis.findings import Finding
 from offloom.analysis.trace.ledger import Suspicion
+from offloom.analysis.words import Words, line, map_type
+from offloom.location import Location
 
 KINDS = ("duplicate-transfer", "round-trip", "unused-transfer", "repeated-alloc", "unused-alloc")
-_OPENACC_CLAUSES = {"to": "copyin", "from": "copyout", "tofrom": "copy", "alloc": "create"}
 _MOST_LINES = 4
 
 
@@ -16,26 +18,6 @@ class Waste(NamedTuple):
     nbytes: int
     calls: int
     is_estimate: bool
-
-
-class _Words:
-    """One variable's clauses and directives."""
-
-    def __init__(self, name: str, is_openacc: bool) -> None:
-        self._name, self._is_openacc = name, is_openacc
-
-    def clause(self, moves: str) -> str:
-        return (
-            f"{_OPENACC_CLAUSES[moves]}({self._name})" if self._is_openacc else f"map({moves}: {self._name})"
-        )
-
-    def data(self, moves: str) -> str:
-        return f"`{'data' if self._is_openacc else 'target data'} {self.clause(moves)}`"
-
-    def update(self, direction: str) -> str:
-        if self._is_openacc:
-            return f"`update {'device' if direction == 'to' else 'self'}({self._name})`"
-        return f"`target update {direction}({self._name})`"
 
 
 class _Case:
@@ -61,7 +43,7 @@ def judge(counts: Iterable[tuple[Suspicion, list[float]]]) -> list[Waste]:
         case = cases.setdefault((kind, "" if is_repeat else reason, location, name), _Case(suspicion))
         if is_repeat:
             both = case.reason + reason
-            case.reason = "to" * ("to" in both) + "from" * ("from" in both) or "alloc"
+            case.reason = map_type("to" in both, "from" in both)
         case.numbers = [old + new for old, new in zip(case.numbers, numbers, strict=True)]
         if numbers[0] and other:
             case.others[other] = None
@@ -92,7 +74,7 @@ def _waste(case: _Case, moves: str | None) -> Waste:
     share = found / (found + cleared)
     calls, nbytes = round(found + share * unjudged), round(nbytes + share * unjudged_nbytes)
     noun = ("allocation", "allocations") if case.kind.endswith("alloc") else ("copy", "copies")
-    amount = f"{size(nbytes)} in {calls:,} {noun[calls != 1]}"
+    amount = f"{sizes.spell(nbytes)} in {calls:,} {noun[calls != 1]}"
     if unjudged:
         amount = f"About {amount} (from {int(found + cleared):,} that were compared)"
     story, remedy = _explain(case, moves)
@@ -103,7 +85,7 @@ def _waste(case: _Case, moves: str | None) -> Waste:
 def _explain(case: _Case, moves: str | None) -> tuple[str, str]:
     """Return what happened, and the change to make."""
     kind, reason, name = case.kind, case.reason, f"`{case.name}`"
-    words, is_always = _Words(case.name, case.is_openacc), not case.numbers[2]
+    words, is_always = Words(case.name, case.is_openacc), not case.numbers[2]
     others = "this line" if [*case.others] == [case.location] else _lines(case.others, case.location)
     around = _around({**case.others, case.location: None}, case.location)
     if reason == "routine":
@@ -117,7 +99,7 @@ def _explain(case: _Case, moves: str | None) -> tuple[str, str]:
     if kind == "repeated-alloc":
         story = f"{name} is allocated anew each time that it is mapped."
         if moves:
-            return story, f"Put {words.data(moves)} around {around}."
+            return story, _keep_mapped(words, moves, around, is_changed=False)
         steps = [
             f"{words.update(way)} {when}"
             for way, when in (("to", "before"), ("from", "after"))
@@ -131,7 +113,7 @@ def _explain(case: _Case, moves: str | None) -> tuple[str, str]:
             if "clause" in reason:
                 return (
                     story,
-                    f"Use `{words.clause('alloc')}` here, or `{words.clause('from')}` if it must come back.",
+                    f"Use {words.clause('alloc')} here, or {words.clause('from')} if it must come back.",
                 )
             return story, f"Keep only the last {words.update('to')} before a kernel."
         story = f"no kernel used {name} after this copy."
@@ -162,23 +144,22 @@ def _explain(case: _Case, moves: str | None) -> tuple[str, str]:
     if reason.endswith("always"):
         return story, f"Remove `always`, and use {words.update(way)} after {changer} changes it."
     if way == "from":
-        release = f"delete({case.name})" if case.is_openacc else words.clause("release")
-        return story, f"Map it with `{words.clause('to')}`, or on `exit data` use `{release}`."
+        return story, f"Map it with {words.clause('to')}, or on `exit data` use {words.clause('release')}."
     enough = moves or ("tofrom" if kind == "round-trip" else "to")
-    updates = [f"{words.update('to')} after the host changes it"] * (not moves)
-    updates += [f"{words.update('from')} wherever the host reads it in between"] * (enough == "tofrom")
-    return (
-        story,
-        f"Put {words.data(enough)} around {around}{', with ' * bool(updates)}{' and '.join(updates)}.",
-    )
+    return story, _keep_mapped(words, enough, around, is_changed=not moves)
+
+
+def _keep_mapped(words: Words, moves: str, around: str, is_changed: bool) -> str:
+    """Nothing shows whether the host reads what comes back between the regions."""
+    updates = [f"{words.update('to')} after the host changes it"] * is_changed
+    updates += [f"{words.update('from')} wherever the host reads it in between"] * (moves == "tofrom")
+    return f"Put {words.data(moves)} around {around}{', with ' * bool(updates)}{' and '.join(updates)}."
 
 
 def _lines(locations: Iterable[str], here: str) -> str:
-    file = here.rpartition(":")[0]
-    names = [
-        f"line {each.rpartition(':')[2]}" if file and each.rpartition(":")[0] == file else shortened(each)
-        for each in sorted(locations, key=by_line)
-    ]
+    file = Location.parse(here).file  # its lines come first, or they would seem to be another's
+    places = sorted(locations, key=lambda each: (Location.parse(each).file != file, Location.parse(each)))
+    names = [line(each, here) for each in places]
     if len(names) > _MOST_LINES:
         names[_MOST_LINES - 1 :] = [f"{len(names) - _MOST_LINES + 1} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
@@ -191,13 +172,3 @@ def _around(locations: dict[str, None], here: str) -> str:
         if len(locations) == 1
         else f"{lines}, outside any loop that repeats them"
     )
-
-
-def size(nbytes: int) -> str:
-    power = min((nbytes.bit_length() - 1) // 10, 5)
-    return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power > 0 else f"{nbytes} B"
-
-
-def by_line(location: str) -> tuple[str, int]:
-    file, _, line = location.rpartition(":")
-    return (file, int(line)) if line.isdecimal() else (location, 0)

@@ -111,6 +111,7 @@ class Process:
             self._cells = memoryview(file.read(_ROWS_NBYTES)).cast("d")
         self.steps: dict[int, Step] = {}
         self.suspicions: dict[int, Suspicion] = {}
+        self.found_names: set[str] = set()  # of variables that the program gave only as addresses
         self.span_count = int(self._cells[_SPAN_COUNT])
         self.has_lost_rows = any(self.numbers(_LOST))
 
@@ -148,4 +149,6 @@ def read(records: Sequence[list[Any]], lines: dict[str, str] | None = None) -> l
             row, kind, reason, location, name, is_openacc, other = fields
             suspicion = Suspicion(kind, reason, named(location), named(name), is_openacc, named(other))
             processes[path].suspicions[row] = suspicion
+            if name in names:
+                processes[path].found_names.add(suspicion.name)
     return list(processes.values())

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from offloom import sizes
 from offloom.analysis.findings import Findings, shortened
 from offloom.analysis.trace import advice
 from offloom.analysis.trace.ledger import CALLS, FAILED, MOST_SPANS, NBYTES, SECONDS, Process, Step
-from offloom.location import printable
+from offloom.location import Location, printable
 
 _MOST_LINES, _MOST_FINDINGS = 40, 20  # in the text
 _TITLES = (
@@ -71,7 +72,7 @@ class Report:
                 key = step.location, step.device
                 lines.setdefault(key, Line(*key)).add(step, process.numbers(row))
                 self._total.add(step, process.numbers(row))
-        self._lines = sorted(lines.values(), key=lambda line: (advice.by_line(line.location), line.device))
+        self._lines = sorted(lines.values(), key=lambda line: (Location.parse(line.location), line.device))
         self._waste = advice.judge(
             (suspicion, process.numbers(row))
             for process in processes
@@ -113,6 +114,10 @@ class Report:
             waste.finding.variable.startswith("0x") for waste in self._waste
         ):
             yield "For lines and names in place of addresses, build with -g -O0. A crash loses the names."
+        if any(
+            waste.finding.variable in process.found_names for waste in self._waste for process in processes
+        ):
+            yield "GCC records no sections. In a remedy, give each variable the one that its clause has now."
         if "virtual" in kinds:
             yield "On a virtual device, bytes and counts are exact, but times are the CPU's."
         if kinds & {"nvidia", "amd"}:
@@ -161,14 +166,14 @@ def _collect(waste: Iterable[advice.Waste], notes: Iterable[str]) -> Findings:
 def _geometry(geometries: Sequence[tuple[int | None, int | None]]) -> str:
     """A compiled region that asks for no number gets what its host runtime gives."""
     ranges = []
-    for sizes in zip(*geometries, strict=True):
-        known = sorted({size for size in sizes if size})
+    for numbers in zip(*geometries, strict=True):
+        known = sorted({number for number in numbers if number})
         ranges.append("-".join(map(str, dict.fromkeys(known[:1] + known[-1:]))) or "auto")
     return " x ".join(ranges)
 
 
 def _traffic(nbytes: int, calls: int) -> str:
-    return f"{advice.size(nbytes)} in {calls:,}" if calls else ""
+    return f"{sizes.spell(nbytes)} in {calls:,}" if calls else ""
 
 
 def _duration(seconds: float) -> str:

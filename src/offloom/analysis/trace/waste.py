@@ -11,6 +11,7 @@ from typing import TypeVar
 from offloom.analysis.trace.digests import Digests
 from offloom.analysis.trace.habits import FOLLOWED_FIRST, FOLLOWING_SECONDS, Habit
 from offloom.analysis.trace.ledger import CLEARED, NBYTES, UNJUDGED, UNJUDGED_NBYTES, Ledger, Suspicion
+from offloom.analysis.words import map_type
 from offloom.runtime.mappings import Item, Mapping
 from offloom.runtime.views import Footprint
 from offloom.runtime.watching import Copy, Use
@@ -97,10 +98,8 @@ class Judge:
         life = self.lives[mapping] = _Life(name, not is_allocated, mapping.nbytes <= LARGEST_SCALAR, habit)
         self._by_offset.setdefault(mapping.offset % 2**64, []).append(life)
         if is_allocated and not life.is_minor:
-            moves = "to" * any(i.to_device for i in items) + "from" * any(i.from_device for i in items)
-            suspicion = Suspicion(
-                "repeated-alloc", moves or "alloc", mapping.location, name, mapping.openacc, ""
-            )
+            moves = map_type(any(i.to_device for i in items), any(i.from_device for i in items))
+            suspicion = Suspicion("repeated-alloc", moves, mapping.location, name, mapping.openacc, "")
             habit.allocation_row = self._repeat(key[:3], suspicion, mapping.nbytes)
 
     def exposed(self, mapping: Mapping) -> None:
@@ -230,10 +229,8 @@ class Judge:
             reason = "sent by " + (means if last.life is life else "clause")
             suspicion = Suspicion(kind, reason, copy.location, life.name, item.openacc, last.location)
             self._count(suspicion, copy.nbytes, verdict if is_known else None, life)
-            if last.result not in (
-                "",
-                life.name,
-            ):  # as after a swap, so the advice must bring this one back too
+            # As after a swap, so the advice must bring this one back too.
+            if last.result not in ("", life.name):
                 self._count(suspicion._replace(reason="fetched under another name"), copy.nbytes, False, life)
         life.is_used = True
         if not (verdict and last.life is life):
