@@ -1,5 +1,6 @@
 """`offloom run` as a command: what passes through it, and what it refuses."""
 
+import os
 import signal
 import subprocess
 import sys
