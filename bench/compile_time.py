@@ -62,7 +62,8 @@ SHAPES = {
         10, "x = f{k}(x, a[i])", helper="def f{k}(x, y):\n    return x * y + {k} if x > y else y"
     ),
     "levels": Shape(
-        3, "with omp('parallel for reduction(+: x)'):\n    for j in range(m):\n        x += a[j] * {k}.5"
+        3,
+        "with omp('parallel for reduction(+: x)'):\n    for j in range(m):\n        x += a[j] * {k}.5\nout[i] += x",
     ),
 }
 

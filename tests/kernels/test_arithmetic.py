@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from offloom import CompileError, jit, omp
-from offloom.frontend.inputs.captures import numpy_type, scalar_type
+from offloom.frontend.building.dtypes import numpy_type, scalar_type
 from offloom.ir import types
 from tests.oracle import LOOP, agrees, loop_over, random
 

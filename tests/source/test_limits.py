@@ -46,7 +46,7 @@ def refused(function, message):
     [
         pytest.param(elifs(190), id="elif"),
         pytest.param("x = a[i]\na[i] = x" + " + x" * 990, id="sum"),
-        pytest.param("x = a[i]\na[i] = " + " or ".join(f"x == {k + 9}" for k in range(190)), id="or"),
+        pytest.param("x = a[i]\na[i] = " + " or ".join(["x"] * 190), id="or"),
         pytest.param(lines(90, "{pad}if a[i] > {k}:") + " " * 90 + "a[i] = 0", id="if"),
         pytest.param(nest(16, "s15 += a[i]"), id="loops"),
     ],
@@ -73,7 +73,6 @@ def test_a_long_reduction_compiles_for_a_caller_that_is_deep_already(tmp_path):
         pytest.param("a[i] = i" + " < i" * 5000, "branches and loops are nested over 200", id="comparison"),
         pytest.param("t = i,\n" + "t = t, t\n" * 60, "over 4096 values", id="nested tuple"),
         pytest.param("t = i,\n" + "t = *t, *t\n" * 60, "over 4096 values", id="long tuple"),
-        pytest.param("m = np.full((4, 4), a[i])\n" + "m = m * m\n" * 3200, "50000 operations", id="size"),
         pytest.param(
             "n = len(a)\n" + "n = -n\n" * 300 + "w = np.zeros(n)", "scratch needs a shape", id="shape"
         ),
@@ -81,6 +80,13 @@ def test_a_long_reduction_compiles_for_a_caller_that_is_deep_already(tmp_path):
 )
 def test_too_much_is_refused(tmp_path, body, message):
     refused(loop_over(tmp_path, "a", body), message)
+
+
+def test_size_counts_what_is_inlined_but_not_passes_that_are_discarded(tmp_path, monkeypatch):
+    monkeypatch.setattr("offloom.frontend.building.builder.MAX_OPERATIONS", 300)
+    helper = "def f0(x):\n s = 0\n for _ in range(2):\n" + "  s += x\n" * 200 + " return s\n"
+    agrees(calling(tmp_path, helper), np.ones(3))
+    refused(calling(tmp_path, helper, "f0(f0(a[i]))"), "with its calls inlined, passes 300 operations")
 
 
 def test_types_that_settle_too_slowly_are_refused(tmp_path, monkeypatch):
