@@ -21,10 +21,11 @@ def lower(kernel: ir.Kernel) -> None:
     else:
         for array in kernel.scratch(ir.Space.TEAM):
             array.space = ir.Space.PRIVATE
-    for statement in ir.walk(body):
-        if isinstance(statement, ir.Guarded):
-            used = _used(kernel.body, leaving_out=statement)
-            statement.values = [value for value in ir.defined(statement) if value in used]
+    guards = [statement for statement in ir.walk(body) if isinstance(statement, ir.Guarded)]
+    everywhere = Counter(ir.used(kernel.body) if guards else ())
+    for guard in guards:
+        inside = Counter(ir.used(guard.body))
+        guard.values = [value for value in ir.defined(guard) if everywhere[value] > inside[value]]
 
 
 def _keep_own_slots_in_order(body: ir.Block) -> None:
@@ -32,22 +33,13 @@ def _keep_own_slots_in_order(body: ir.Block) -> None:
     statements = list(ir.walk(body))
     tickets = [s for s in statements if isinstance(s, ir.Atomic) and ir.writes(s)]
     loops = [s for s in statements if isinstance(s, ir.Parallel) and s.ranges and s.max_lanes > 1]
-    for loop in loops:
-        number = "thread_num" if loop.threads else "team_num"
+    for by_threads in {loop.threads for loop in loops}:
+        number = "thread_num" if by_threads else "team_num"
         seeds = [s for s in statements if isinstance(s, ir.Op) and s.name == number]
         own = Divergence(body, [*seeds, *tickets]).varying if seeds or tickets else set()
-        if any(isinstance(s, ir.Store) and not own.isdisjoint(s.indices) for s in ir.walk(loop.body)):
-            loop.max_lanes = 1
-
-
-def _used(block: ir.Block, leaving_out: ir.Statement) -> set[ir.Value]:
-    inside, used = set(ir.walk([leaving_out])), set[ir.Value]()
-    for statement in ir.walk(block):
-        if statement not in inside:
-            used.update(ir.operands(statement), getattr(statement, "values", ()))
-            for carried in getattr(statement, "carried", ()):
-                used.update((carried.initial, carried.next))
-    return used
+        for loop in (loop for loop in loops if loop.threads == by_threads):
+            if any(isinstance(s, ir.Store) and not own.isdisjoint(s.indices) for s in ir.walk(loop.body)):
+                loop.max_lanes = 1
 
 
 def _has_effect(statement: ir.Statement) -> bool:
