@@ -13,9 +13,10 @@ import numpy as np
 
 from offloom.errors import CompileError
 from offloom.frontend.building.builder import const
+from offloom.frontend.building.dtypes import scalar_type
 from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import NONE, Bound, Environment, Host, Method, View, describe
-from offloom.frontend.inputs.captures import Captures, conversion_hint, scalar_type
+from offloom.frontend.inputs.captures import Captures, conversion_hint
 from offloom.frontend.limits import MAX_CALL_DEPTH, MAX_CALLS
 from offloom.frontend.markers import QUERIES, Compiled
 from offloom.frontend.parallelism import queries

@@ -9,6 +9,7 @@ import numpy as np
 
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const, counted
+from offloom.frontend.building.dtypes import dtype_of
 from offloom.frontend.building.values import (
     Bound,
     Complex,
@@ -22,9 +23,9 @@ from offloom.frontend.building.values import (
     parts,
 )
 from offloom.frontend.compound.assignment import Assignment
-from offloom.frontend.compound.complex_numbers import dtype_of, lookup
 from offloom.frontend.compound.elementwise import Indices, equal, is_array, positions
 from offloom.frontend.sequential.expressions import is_tuple
+from offloom.frontend.sequential.library import lookup
 from offloom.ir import nodes as ir
 
 _METHODS: dict[str, object] = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
+from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, is_complex, is_record
 from offloom.frontend.building.values import (
     Bound,
     Elements,
@@ -20,8 +21,6 @@ from offloom.frontend.building.values import (
     View,
     describe,
 )
-from offloom.frontend.compound.complex_numbers import dtype_of
-from offloom.frontend.compound.composites import complex_array, element_dtype, is_complex, is_record
 from offloom.frontend.compound.elementwise import Elementwise, Indices, equal, is_array, positions
 from offloom.frontend.parallelism.places import NeedsTeams
 from offloom.frontend.reading import liveness

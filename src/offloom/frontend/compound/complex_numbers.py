@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from offloom.frontend.building.builder import const
+from offloom.frontend.building.dtypes import dtype_of, part_type, scalar_type
 from offloom.frontend.building.values import (
     Bound,
     Complex,
@@ -24,9 +25,9 @@ from offloom.frontend.building.values import (
 )
 from offloom.frontend.calls import Calls
 from offloom.frontend.compound import complex_prelude as prelude
-from offloom.frontend.inputs.captures import numpy_type, part_type, scalar_type
 from offloom.frontend.sequential import library
 from offloom.frontend.sequential.expressions import OPERATORS
+from offloom.frontend.sequential.library import lookup
 from offloom.ir import nodes as ir
 from offloom.ir.types import BOOL, FLOAT64, PY_BOOL, PY_FLOAT, Scalar
 
@@ -42,36 +43,7 @@ _UFUNCS = {
     getattr(np, name): getattr(prelude, name)
     for name in (*_SHARED, *_INVERSES, "exp2", "expm1", "log2", "log1p", "sign")
 }
-_BINARY_UFUNCS: dict[object, str] = {
-    np.add: "add",
-    np.subtract: "sub",
-    np.multiply: "mul",
-    np.divide: "div",
-    np.power: "pow",
-    np.equal: "eq",
-    np.not_equal: "ne",
-    np.less: "lt",
-    np.less_equal: "le",
-    np.greater: "gt",
-    np.greater_equal: "ge",
-}
-_UNARY_UFUNCS: dict[object, str] = {
-    np.negative: "neg",
-    np.positive: "pos",
-    np.absolute: "abs",
-    np.conjugate: "conj",
-}
 _CLASSES = {getattr(module, name): name for module in (cmath, np) for name in ("isnan", "isinf", "isfinite")}
-
-
-def dtype_of(number: Number) -> np.dtype[Any]:
-    if isinstance(number, Complex):
-        return np.dtype(f"c{2 * number.real.type.nbytes}")
-    return numpy_type(number.type)
-
-
-def lookup(table: dict[Any, Any], function: object) -> Any:
-    return table.get(function) if isinstance(function, Hashable) else None
 
 
 class ComplexNumbers(Calls):
@@ -254,10 +226,10 @@ class ComplexNumbers(Calls):
     def _rule_for_complex(self, function: object) -> Callable[..., Bound] | None:
         if found := lookup(_UFUNCS, function):
             return lambda z: self.convert(self.numeric(self._cmath(found, z)), dtype_of(z))
-        if name := lookup(_BINARY_UFUNCS, function):
-            return lambda x, y: self.ufunc(name, self.numeric(x), self.numeric(y))
-        if name := lookup(_UNARY_UFUNCS, function):
-            return lambda z: self.operate_on(name, self.strong(z))
+        if binary := lookup(library.BINARY_UFUNCS, function):
+            return lambda x, y: self.ufunc(binary, self.numeric(x), self.numeric(y))
+        if unary := lookup(library.UNARY_UFUNCS, function):
+            return lambda z: self.operate_on(unary, self.strong(z))
         if name := lookup(_CLASSES, function):
             return lambda z: self._classify(name, z, BOOL)
         rules: dict[object, Callable[..., Bound]] = {
@@ -268,8 +240,7 @@ class ComplexNumbers(Calls):
             np.reciprocal: lambda z: self.ufunc("div", const(1), z),
             np.where: self._where,
         }
-        rule: Callable[..., Bound] | None = lookup(rules, function)
-        return rule
+        return lookup(rules, function)
 
     def ufunc(self, name: str, x: Number, y: Number) -> Number:
         """An operator as NumPy has it, whatever the operands are."""

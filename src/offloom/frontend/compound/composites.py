@@ -4,12 +4,19 @@ import ast
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
+from offloom.frontend.building.dtypes import (
+    complex_array,
+    element_dtype,
+    is_complex,
+    is_record,
+    new_array,
+    numpy_type,
+)
 from offloom.frontend.building.values import (
     Bound,
     Complex,
@@ -22,37 +29,16 @@ from offloom.frontend.building.values import (
     parts,
 )
 from offloom.frontend.compound.complex_numbers import ComplexNumbers
-from offloom.frontend.inputs.captures import new_array, numpy_type
 from offloom.frontend.regions.region import Region
 from offloom.ir import nodes as ir
 
 _PARTS = ("real", "imag")
 
 
-def element_dtype(array: ir.Array) -> np.dtype[Any]:
-    return array.dtype if isinstance(array, Composite) else numpy_type(array.element)
-
-
-def is_record(value: Bound) -> bool:
-    """Whether it is one record, or an array of them."""
-    return isinstance(value, View) and element_dtype(value.array).names is not None
-
-
-def is_complex(view: View) -> bool:
-    return element_dtype(view.array).kind == "c"
-
-
-def complex_array(like: ir.Array) -> Composite:
-    """An array of the kernel's own, whose parts are two arrays like this one."""
-    dtype = np.dtype(f"c{2 * like.element.nbytes}")
-    return Composite(like.name, like.element, like.shape, True, like.space, dtype=dtype)
-
-
 class Composites(ComplexNumbers):
     def field(self, view: View, name: str) -> View:
         parent = view.array
-        if not isinstance(parent, Composite):
-            self.refuse(f"'{parent.name}' is not a structured array, so it has no field {name!r}.")
+        assert isinstance(parent, Composite)
         if name not in parent.fields:
             parent.fields[name] = self._new_field(parent, name)
         array = parent.fields[name]
@@ -108,11 +94,9 @@ class Composites(ComplexNumbers):
         self.locate(node)
         names = element_dtype(base.array).names or ()
         match keys:
+            case [Host(value=str() as name)] if not names:
+                self.refuse(f"'{base.array.name}' is not a structured array, so it has no field {name!r}.")
             case [Host(value=str() as name)]:
-                if not names:
-                    self.refuse(
-                        f"'{base.array.name}' is not a structured array, so it has no field {name!r}."
-                    )
                 return self.field(base, name)
             case [ir.Const(value=int() as k)] if not base.spans and -len(names) <= k < len(names):
                 return self.field(base, names[k])

@@ -15,11 +15,10 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from offloom.frontend.building import indexing
-from offloom.frontend.building.builder import Unreachable, const, counted
+from offloom.frontend.building.builder import Unreachable, const
+from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, part_type, scalar_type
 from offloom.frontend.building.values import Bound, Elements, Host, Number, Vector, View, describe
-from offloom.frontend.compound.complex_numbers import dtype_of
-from offloom.frontend.compound.composites import Composites, complex_array, element_dtype
-from offloom.frontend.inputs.captures import part_type, scalar_type
+from offloom.frontend.compound.composites import Composites
 from offloom.frontend.parallelism.memory import whole
 from offloom.frontend.parallelism.places import Revised
 from offloom.frontend.sequential.expressions import OPERATORS, is_tuple
@@ -102,15 +101,6 @@ class Elementwise(Composites):
             )
 
         return at
-
-    def for_each(self, shape: Indices, body: Callable[[Indices], object]) -> None:
-        ranges = [counted(n) for n in shape]
-        block: ir.Block = []
-        with self.into(block):
-            body([range_.index for range_ in ranges])
-        for range_ in reversed(ranges):
-            block = [ir.Loop(range_, [], block)]
-        self.block += block
 
     # From values to elements, and back
 

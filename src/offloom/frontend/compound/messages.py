@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from offloom.frontend.building.builder import Unreachable, Wide, const, template
+from offloom.frontend.building.dtypes import dtype_of, numpy_type
 from offloom.frontend.building.values import NONE, Bound, Complex, Environment, Host, View, describe
 from offloom.frontend.compound.array_functions import ArrayFunctions
-from offloom.frontend.compound.complex_numbers import dtype_of
 from offloom.frontend.compound.elementwise import MAX_VECTOR, is_array, positions
-from offloom.frontend.inputs.captures import numpy_type
 from offloom.frontend.sequential.expressions import is_tuple
 from offloom.ir import nodes as ir
 from offloom.ir.types import FLOAT64, INT64, PY_INT

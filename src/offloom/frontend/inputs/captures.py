@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from offloom.frontend.building.builder import Builder, const, python_type
+from offloom.frontend.building.dtypes import new_array, numpy_type, part_type, scalar_type
 from offloom.frontend.building.values import Bound, Complex, Composite, Host, Method, Span, View
 from offloom.frontend.inputs import foreign, tensors
 from offloom.frontend.inputs.fetching import AnyArray as AnyArray
@@ -52,31 +53,6 @@ def _snapshot(value: Any) -> Any:
     except Unusable:  # it is refused when it is captured
         return value
     return array.copy() if isinstance(array, np.ndarray) else value
-
-
-def scalar_type(dtype: np.dtype[Any]) -> Scalar | None:
-    if not dtype.isnative or dtype.char not in "?bBhHiIlLqQfd":
-        return None
-    return Scalar(dtype.kind, 8 * dtype.itemsize)  # type: ignore[arg-type]
-
-
-def numpy_type(type_: Scalar) -> np.dtype[Any]:
-    return np.dtype(f"{type_.kind}{type_.nbytes}")
-
-
-def part_type(dtype: np.dtype[Any]) -> Scalar | None:
-    """The type of a complex dtype's parts."""
-    return Scalar("f", 4 * dtype.itemsize) if dtype.isnative and dtype.char in "FD" else None
-
-
-def new_array(
-    name: str, dtype: np.dtype[Any], shape: tuple[ir.Value, ...], writeable: bool
-) -> ir.Array | None:
-    if element := scalar_type(dtype):
-        return ir.Array(name, element, shape, writeable)
-    if part_type(dtype) or (dtype.names and not dtype.hasobject):
-        return Composite(name, part_type(dtype) or Scalar("u", 8), shape, writeable, dtype=dtype)
-    return None
 
 
 def array_problem(array: AnyArray, name: str) -> str | None:

@@ -1,6 +1,6 @@
 """Arrays that a kernel makes for itself: scratch, shared scalars, and each thread's or team's copy of an array."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from offloom.directives.model import Level, Sharing
@@ -59,7 +59,7 @@ class Memory(Parallels):
 
     # Scratch
 
-    def scratch(self, name: str, element: Scalar, shape: list[int], fill: ir.Value | None = None) -> View:
+    def scratch(self, name: str, element: Scalar, shape: list[int]) -> View:
         """A new array, private to the level where it stands."""
         space = ir.Space.TEAM if self.place.can_fork else ir.Space.PRIVATE
         array = ir.Array(name, element, tuple(map(const, shape)), True, space)
@@ -68,30 +68,21 @@ class Memory(Parallels):
                 f"scratch of {array.nbytes} bytes is over the limit of {MAX_SCRATCH_NBYTES}. "
                 "Make the array outside, and name it in 'private'."
             )
-        view = whole(array)
-        if fill is not None:
-            self.each_element(view, lambda at: indexing.store(self, at(view), fill))
-        return view
+        return whole(array)
 
-    def each_element(
-        self, like: View, body: Callable[[Callable[[View], View]], object], shared: bool = False
+    def for_each(
+        self, shape: Sequence[ir.Value], body: Callable[[Sequence[ir.Value]], object], shared: bool = False
     ) -> None:
-        """Loops over a shape. The body gets a function that picks the current element of any view of that shape."""
-        ranges = [counted(s.length) for s in like.spans]
+        """Loops over a shape, and gives the body the indices. The team's threads divide a `shared` loop."""
+        ranges = [counted(length) for length in shape]
         block: ir.Block = []
         with self.into(block):
-            body(lambda view: indexing.unchecked(self, view, [range_.index for range_ in ranges]))
+            body([range_.index for range_ in ranges])
         if shared and ranges:
+            size = self.place.size
             self.add(
                 ir.Parallel(
-                    ranges,
-                    [],
-                    [],
-                    block,
-                    self.location,
-                    threads=True,
-                    size=self.place.size,
-                    max_lanes=ANY_LANES,
+                    ranges, [], [], block, self.location, threads=True, size=size, max_lanes=ANY_LANES
                 )
             )
         elif shared:
@@ -100,6 +91,13 @@ class Memory(Parallels):
             for range_ in reversed(ranges):
                 block = [ir.Loop(range_, [], block)]
             self.block += block
+
+    def each_element(
+        self, like: View, body: Callable[[Callable[[View], View]], object], shared: bool = False
+    ) -> None:
+        """The same, but the body gets a function that picks the current element of any view of that shape."""
+        shape = [span.length for span in like.spans]
+        self.for_each(shape, lambda at: body(lambda view: indexing.unchecked(self, view, list(at))), shared)
 
     # Scalars that threads share
 

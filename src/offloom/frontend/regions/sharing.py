@@ -6,19 +6,8 @@ from offloom.directives.model import SYNCHRONISING, Kind, Level, Sharing
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
-from offloom.frontend.regions import writers
+from offloom.frontend.regions import advice, writers
 from offloom.frontend.regions.region import Region
-
-_OPERATORS: dict[type[ast.AST], str] = {
-    ast.Add: "+",
-    ast.Sub: "+",
-    ast.Mult: "*",
-    ast.BitAnd: "&",
-    ast.BitOr: "|",
-    ast.BitXor: "^",
-    ast.And: "and",
-    ast.Or: "or",
-}
 
 
 def publish(region: Region, live_after: Names) -> None:
@@ -27,7 +16,7 @@ def publish(region: Region, live_after: Names) -> None:
     if region.is_bare_fork or (region.loops and not runs_in_order(region)) or Level.TEAM in construct.opens:
         guarded = writers.guarded(region)
         own = {*region.privatised, *construct.reductions, *construct.sharing[Sharing.LASTPRIVATE]}
-        for name in region.written - own - region.loop_variables:
+        for name in sorted(region.written - own - region.loop_variables):
             stores = writers.stores(region, name, skip=guarded)
             is_wanted = name in live_after and name in region.synchronised and not stores
             if name in live_after - region.synchronised - region.always_assigned and not stores:
@@ -248,7 +237,7 @@ class _Classifier:
         raise _error(region, name, f"is assigned here and read after the region, where that is lost. {hint}")
 
     def race(self, name: str, problem: str, write: ast.Name | None = None) -> CompileError:
-        return _error(self.region, name, f"{problem}. {_race_hint(self.region, name)}", write)
+        return _error(self.region, name, f"{problem}. {advice.for_race(self.region, name)}", write)
 
 
 def _side_by_side(region: Region) -> Level:
@@ -289,44 +278,6 @@ def _is_only_updated(region: Region, name: str) -> bool:
         isinstance(use.statement, ast.AugAssign) and use.statement.target is use.node
         for use in writers.stores(region, name)
     )
-
-
-def _race_hint(region: Region, name: str) -> str:
-    if operator := _likely_operator(region, name):
-        return f"Add reduction({operator}: {name}) to the directive on line {region.location.line}."
-    if region.is_bare_fork:
-        return (
-            f"Add firstprivate({name}) for a copy in each thread, or shared({name}) if barriers order them."
-        )
-    return f"Use a reduction or 'atomic' for it, or private({name}) if each thread sets it first."
-
-
-def _likely_operator(region: Region, name: str) -> str | None:
-    for node in (node for statement in region.body for node in ast.walk(statement)):
-        operator = None
-        if isinstance(node, ast.AugAssign) and name in liveness.assigned([node.target]):
-            operator = _OPERATORS.get(type(node.op))
-        elif isinstance(node, ast.Assign) and name in liveness.assigned([node]) & liveness.read([node]):
-            if isinstance(node.value, ast.BinOp | ast.BoolOp):
-                operator = _OPERATORS.get(type(node.value.op))
-            elif isinstance(node.value, ast.Call):
-                operator = next((o for o in ("max", "min") if o in ast.unparse(node.value.func)), None)
-        if operator:
-            return operator
-    return _compared_extremum(region, name)
-
-
-def _compared_extremum(region: Region, name: str) -> str | None:
-    """Which of max and min the body spells out as `if x > name: name = x`, if either."""
-    for node in (node for statement in region.body for node in ast.walk(statement)):
-        match node:
-            case ast.If(test=ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as op], [right])):
-                smaller, larger = (left, right) if isinstance(op, ast.Lt | ast.LtE) else (right, left)
-                assignments = {ast.unparse(statement) for statement in node.body}
-                for old, new, operator in (smaller, larger, "max"), (larger, smaller, "min"):
-                    if ast.unparse(old) == name and f"{name} = {ast.unparse(new)}" in assignments:
-                        return operator
-    return None
 
 
 def _error(region: Region, name: str, message: str, write: ast.Name | None = None) -> CompileError:

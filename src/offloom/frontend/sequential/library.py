@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from offloom.frontend.building.builder import const
-from offloom.frontend.inputs.captures import scalar_type
+from offloom.frontend.building.dtypes import scalar_type
 from offloom.frontend.sequential import prelude
 from offloom.frontend.sequential.arithmetic import Arithmetic
 from offloom.ir import nodes as ir
 from offloom.ir.types import BOOL, FLOAT32, FLOAT64, INT32, PY_BOOL, PY_FLOAT, PY_INT, Scalar, promote
 
+T = TypeVar("T")
 Result = ir.Value | tuple[ir.Value, ...]
 # A rule takes the builder and the numbers passed; its own signature says which calls are supported.
 Rule = Callable[..., Result]
@@ -21,6 +22,32 @@ Typing = Callable[..., Scalar]
 RULES: dict[object, Rule] = {}
 
 _BINARY = {"atan2", "copysign", "fmod", "hypot", "nextafter", "pow", "remainder"}
+BINARY_UFUNCS: dict[object, str] = {
+    np.add: "add",
+    np.subtract: "sub",
+    np.multiply: "mul",
+    np.divide: "div",
+    np.power: "pow",
+    np.floor_divide: "floordiv",
+    np.remainder: "mod",
+    np.left_shift: "shl",
+    np.right_shift: "shr",
+    np.bitwise_and: "and",
+    np.bitwise_or: "or",
+    np.bitwise_xor: "xor",
+    np.equal: "eq",
+    np.not_equal: "ne",
+    np.less: "lt",
+    np.less_equal: "le",
+    np.greater: "gt",
+    np.greater_equal: "ge",
+}
+UNARY_UFUNCS: dict[object, str] = {
+    np.absolute: "abs",
+    np.negative: "neg",
+    np.positive: "pos",
+    np.invert: "not",
+}
 
 
 def _rule(*functions: object) -> Callable[[Rule], Rule]:
@@ -35,9 +62,13 @@ def rule_for(function: object) -> Rule | None:
     if isinstance(function, type) and issubclass(function, np.number | np.bool_):
         type_ = scalar_type(np.dtype(function)) if not function.__subclasses__() else None
         return (lambda b, x: b.cast(x, type_)) if type_ else None
+    return lookup(RULES, function)
+
+
+def lookup(table: Mapping[Any, T], function: object) -> T | None:
     try:
-        return RULES.get(function)
-    except TypeError:
+        return table.get(function)
+    except TypeError:  # a callable object need not be hashable
         return None
 
 
@@ -114,29 +145,9 @@ def _add_tables() -> None:
         RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _numpy_integers)
     for name in "heaviside", "logaddexp", "sinc":
         RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _numpy_float)
-    operators = {
-        "add": "add",
-        "subtract": "sub",
-        "multiply": "mul",
-        "divide": "div",
-        "power": "pow",
-        "floor_divide": "floordiv",
-        "remainder": "mod",
-        "left_shift": "shl",
-        "right_shift": "shr",
-        "bitwise_and": "and",
-        "bitwise_or": "or",
-        "bitwise_xor": "xor",
-        "equal": "eq",
-        "not_equal": "ne",
-        "less": "lt",
-        "less_equal": "le",
-        "greater": "gt",
-        "greater_equal": "ge",
-    }
-    RULES.update({getattr(np, ufunc): _operator(name) for ufunc, name in operators.items()})
-    for ufunc, name in ("absolute", "abs"), ("negative", "neg"), ("positive", "pos"), ("invert", "not"):
-        RULES[getattr(np, ufunc)] = functools.partial(lambda name, b, x: b.unary(name, _strong(b, x)), name)
+    RULES.update({ufunc: _operator(name) for ufunc, name in BINARY_UFUNCS.items()})
+    for ufunc, name in UNARY_UFUNCS.items():
+        RULES[ufunc] = functools.partial(lambda name, b, x: b.unary(name, _strong(b, x)), name)
     for name in "and", "or", "xor":
         logical = functools.partial(lambda name, b, x, y: b.compute(name, BOOL, x, y), name)
         RULES[getattr(np, f"logical_{name}")] = logical

@@ -1,0 +1,59 @@
+"""Between NumPy's dtypes and the types of a kernel's numbers and arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from offloom.frontend.building.values import Bound, Complex, Composite, Number, View
+from offloom.ir import nodes as ir
+from offloom.ir.types import Scalar
+
+
+def scalar_type(dtype: np.dtype[Any]) -> Scalar | None:
+    if not dtype.isnative or dtype.char not in "?bBhHiIlLqQfd":
+        return None
+    return Scalar(dtype.kind, 8 * dtype.itemsize)  # type: ignore[arg-type]
+
+
+def numpy_type(type_: Scalar) -> np.dtype[Any]:
+    return np.dtype(f"{type_.kind}{type_.nbytes}")
+
+
+def part_type(dtype: np.dtype[Any]) -> Scalar | None:
+    """The type of a complex dtype's parts."""
+    return Scalar("f", 4 * dtype.itemsize) if dtype.isnative and dtype.char in "FD" else None
+
+
+def new_array(
+    name: str, dtype: np.dtype[Any], shape: tuple[ir.Value, ...], writeable: bool
+) -> ir.Array | None:
+    if element := scalar_type(dtype):
+        return ir.Array(name, element, shape, writeable)
+    if part_type(dtype) or (dtype.names and not dtype.hasobject):
+        return Composite(name, part_type(dtype) or Scalar("u", 8), shape, writeable, dtype=dtype)
+    return None
+
+
+def dtype_of(number: Number) -> np.dtype[Any]:
+    if isinstance(number, Complex):
+        return np.dtype(f"c{2 * number.real.type.nbytes}")
+    return numpy_type(number.type)
+
+
+def element_dtype(array: ir.Array) -> np.dtype[Any]:
+    return array.dtype if isinstance(array, Composite) else numpy_type(array.element)
+
+
+def is_record(value: Bound) -> bool:
+    """Whether it is one record, or an array of them."""
+    return isinstance(value, View) and element_dtype(value.array).names is not None
+
+
+def is_complex(view: View) -> bool:
+    return element_dtype(view.array).kind == "c"
+
+
+def complex_array(like: ir.Array) -> Composite:
+    """An array of the kernel's own, whose parts are two arrays like this one."""
+    dtype = np.dtype(f"c{2 * like.element.nbytes}")
+    return Composite(like.name, like.element, like.shape, True, like.space, dtype=dtype)
