@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import functools
-import io
 import math
 import os
 import re
@@ -12,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.dwarf.locationlists import LocationParser
-from elftools.elf.elffile import ELFFile
 
 from offloom.location import printable
+from offloom.plugins.formats.elf import Elf
+from offloom.programs.dwarf_reader import Reader, chain
 
 if TYPE_CHECKING:
     from offloom.programs.sources import Frame
@@ -28,17 +28,19 @@ _unreadable = functools.partial(contextlib.suppress, Exception)
 
 
 class Dwarf:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, file: Elf) -> None:
         self._units: list[tuple[Any, list[range]]] = []
         self._lines: dict[int, list[tuple[int, bool, str | None]]] = {}
         with _unreadable():
-            self._info = ELFFile(io.BytesIO(data)).get_dwarf_info()
+            self._reader = Reader(file)
+            self._info = self._reader.info
             self._units = [(unit, self._ranges(unit.get_top_DIE())) for unit in self._info.iter_CUs()]
 
     def line(self, code: int) -> str | None:
         with _unreadable():
             if unit := self._unit(code):
                 if unit.cu_offset not in self._lines:
+                    self._lines[unit.cu_offset] = []  # a damaged table is tried once
                     self._lines[unit.cu_offset] = sorted(self._rows(unit), key=lambda row: row[:2])
                 rows = self._lines[unit.cu_offset]
                 k = bisect.bisect(rows, code, key=lambda row: row[0])
@@ -69,7 +71,7 @@ class Dwarf:
         return next((unit for unit, ranges in self._units if any(code in each for each in ranges)), None)
 
     def _rows(self, unit: Any) -> Iterator[tuple[int, bool, str | None]]:
-        program = self._info.line_program_for_CU(unit)
+        program = self._reader.line_program(unit)
         first = int(program["version"] < 5)
         folders = [b""] * first + list(program["include_directory"])
         names = [
@@ -95,7 +97,7 @@ class Dwarf:
         return [addresses for addresses, _ in _absolute(listed, entry.cu)]
 
     def _in_scope(self, scope: Any, function: Any, code: int) -> Iterator[tuple[Any, Any]]:
-        for entry in scope.iter_children():
+        for entry in self._reader.children(scope):
             if entry.tag in ("DW_TAG_variable", "DW_TAG_formal_parameter"):
                 if function and "DW_AT_location" in entry.attributes:
                     yield entry, function
@@ -105,9 +107,7 @@ class Dwarf:
                 yield from self._in_scope(entry, None, code)
 
     def _places(self, entry: Any, function: Any, code: int, frame: "Frame") -> Iterator[tuple[str, int, int]]:
-        declared = entry
-        while "DW_AT_abstract_origin" in declared.attributes:
-            declared = declared.get_DIE_from_attribute("DW_AT_abstract_origin")
+        *_, declared = chain(entry, "DW_AT_abstract_origin")
         name = printable(declared.attributes["DW_AT_name"].value.decode(errors="replace"))
         if "DW_AT_artificial" in declared.attributes and name != "this":
             return
@@ -116,7 +116,7 @@ class Dwarf:
         kind = _bare(declared)
         is_pointer = kind.tag in _POINTERS or "DW_AT_data_location" in kind.attributes
         if is_address:
-            yield name, value, 8 if is_pointer else _nbytes(kind)
+            yield name, value, 8 if is_pointer else _nbytes(kind, self._reader)
         # A struct that starts with a pointer, such as a vector, also names what that points at.
         if is_pointer or kind.tag in ("DW_TAG_class_type", "DW_TAG_structure_type"):
             yield name, (frame.word(value) or 0) if is_address else value, 0
@@ -164,23 +164,22 @@ def _absolute(listed: list[Any], unit: Any) -> Iterator[tuple[range, Any]]:
 
 def _bare(entry: Any) -> Any:
     """Return an entry's type, without its typedefs and qualifiers."""
-    kind = entry.get_DIE_from_attribute("DW_AT_type")
-    is_wrapper = re.search("typedef|const|volatile|restrict|atomic", kind.tag)
-    return _bare(kind) if is_wrapper else kind
+    kinds = chain(entry.get_DIE_from_attribute("DW_AT_type"), "DW_AT_type")
+    return next(each for each in kinds if not re.search("typedef|const|volatile|restrict|atomic", each.tag))
 
 
-def _nbytes(kind: Any) -> int:
+def _nbytes(kind: Any, reader: Reader) -> int:
     """An extent that is not constant counts as 1."""
     if kind.tag != "DW_TAG_array_type":
         return int(kind.attributes["DW_AT_byte_size"].value) if "DW_AT_byte_size" in kind.attributes else 8
     is_fortran = b"Fortran" in kind.cu.get_top_DIE().attributes["DW_AT_producer"].value
     extents = []
-    for axis in kind.iter_children():
+    for axis in reader.children(kind):
         known = {
             name: each.value
             for name, each in axis.attributes.items()
-            if "data" in each.form or "const" in each.form
+            if ("data" in each.form or "const" in each.form) and isinstance(each.value, int)
         }
         low = known.get("DW_AT_lower_bound", int(is_fortran))
         extents.append(known.get("DW_AT_count", known.get("DW_AT_upper_bound", low) - low + 1))
-    return int(math.prod(extents)) * _nbytes(_bare(kind))
+    return int(math.prod(extents)) * _nbytes(_bare(kind), reader)

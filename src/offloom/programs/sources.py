@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from offloom.programs.dwarf import Dwarf
 
 _STT_OBJECT = _SHF_WRITE = 1
+_LONGEST_SYMBOL = 2048  # `_plain` can take the square of it
 _PRESERVED_REGISTERS = 3, 6, 12, 13, 14, 15  # DWARF's numbers for rbx, rbp and r12 to r15
 _MOST_FRAMES, _MOST_KEPT_FRAMES, _FRAME_END_NBYTES = 64, 4, 2048
 
@@ -64,12 +65,14 @@ class _File:
 
     @functools.cached_property
     def variables(self) -> list[Variable]:
-        symbols = self._elf.symbols() if self._elf else ()
-        found = {
-            Variable(_plain(each.name), self.base + each.value, each.nbytes)
-            for each in symbols
-            if each.type == _STT_OBJECT and each.section and each.nbytes
-        }
+        try:
+            found = {
+                Variable(_plain(each.name[:_LONGEST_SYMBOL]), self.base + each.value, each.nbytes)
+                for each in (self._elf.symbols() if self._elf else ())
+                if each.type == _STT_OBJECT and each.section and each.nbytes
+            }
+        except ImageError:  # the loader does not read this table, so the program runs all the same
+            return []
         return sorted(found, key=lambda each: (each.address, each.nbytes, each.name))
 
     @functools.cached_property
@@ -89,7 +92,7 @@ class _File:
         ]
         from offloom.programs.dwarf import Dwarf
 
-        return Dwarf(self._elf.data)
+        return Dwarf(self._elf)
 
 
 _file = functools.cache(_File)
