@@ -140,7 +140,7 @@ def add_reduction(construct: Construct, word: Word) -> None:
         raise DirectiveError(f"{quoted(operator)} is not a reduction operator.{hint}")
     for name in names(listed, "reduction"):
         if construct.reductions.setdefault(name, OPERATORS[operator]) != OPERATORS[operator]:
-            raise DirectiveError(f"'{name}' is in two reductions.")
+            raise DirectiveError(f"{quoted(name)} is in two reductions.")
 
 
 def add_atomic_form(construct: Construct, word: Word) -> None:
@@ -161,4 +161,4 @@ def check_sharing(construct: Construct) -> None:
             if name in mapped and sharing in (Sharing.PRIVATE, Sharing.FIRSTPRIVATE):
                 other = "map"
             if other != sharing.value and {other, sharing.value} != {"firstprivate", "lastprivate"}:
-                raise DirectiveError(f"'{name}' is in both '{other}' and '{sharing.value}'. Keep one.")
+                raise DirectiveError(f"{quoted(name)} is in both '{other}' and '{sharing.value}'. Keep one.")

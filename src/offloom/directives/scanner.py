@@ -11,6 +11,7 @@ from offloom.location import printable
 
 MAX_LENGTH = 16_384
 MAX_DEPTH = 100  # of an expression in a clause
+_MOST_BITS = 1024  # of an integer literal
 _WORD = re.compile(r"[\s,\\]*([^\W\d]\w*)\s*")
 _AROUND = " \t\r\n\\"
 _FILLER = re.compile(r"[\s,\\]*")
@@ -70,6 +71,18 @@ def scan(text: str) -> list[Word]:
     return words
 
 
+def _check_literals(tree: ast.expr, clause: str) -> None:
+    """Python reads some that it cannot write back."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Constant(int(number)) if number.bit_length() > _MOST_BITS:
+                raise DirectiveError(f"a number in {quoted(clause)} has over {_MOST_BITS} bits.")
+    try:
+        ast.unparse(tree)
+    except ValueError:
+        raise DirectiveError(f"a string in {quoted(clause)} cannot be used there. Use a variable.") from None
+
+
 def expression(text: str, clause: str) -> ast.expr:
     if len(parts := split(text, ":")) > 1 and parts[0].isidentifier():
         raise DirectiveError(f"the modifier {quoted(parts[0])} is not supported in {quoted(clause)}.")
@@ -81,6 +94,7 @@ def expression(text: str, clause: str) -> ast.expr:
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            _check_literals(tree, clause)
             return tree
     raise DirectiveError(
         f"an expression in {quoted(clause)} is nested over {MAX_DEPTH} deep. Use a variable."
