@@ -72,6 +72,8 @@ def test_the_released_file_opens_in_any_encoding(tmp_path, encode):
         ),
         (f"[node17:1] No fabric\r\n{RELEASED.read_text()}".encode("utf-16"), "no '2>&1'"),
         (RELEASED.read_bytes() + b"Connection closed.\n", "not JSON: 'Connection closed.'"),
+        (RELEASED.read_bytes().replace(b'"uuid"', b'"plugin_code"'), "'plugin_code'"),
+        (json.dumps(json.loads(RELEASED.read_text()) | {"devices": [0] * 513}).encode(), "limit is 512"),
         (RELEASED.read_bytes() * 2, "srun -n1"),
         *((RELEASED.read_bytes()[:length], "ends in the middle") for length in (17, 22)),
         (RELEASED.read_bytes().replace(b"node17", b"n\xf6de"), "UTF-8 or UTF-16"),

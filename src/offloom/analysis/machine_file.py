@@ -108,6 +108,8 @@ def _device(row: object) -> Verdict:
             if name != "kind"
         }
         info = DeviceInfo(kind=kind, **facts)
+        if info.plugin_code and kind != "plugin":
+            raise _invalid("plugin_code")
     return _verdict(row, ordinal=_field(row, "ordinal", int), isa=isa if is_known else "", info=info)
 
 

@@ -68,7 +68,10 @@ def rebuild(part: Part, device: DeviceInfo, cause: str = "isa") -> tuple[str, st
     prefix = f"-foffload-options={own}=" if others else "-foffload-options="
     options = [prefix + option for option in compatibility.gcc_options(device, cause)]
     if len(others) == len(part.images):
-        kept = [f"-foffload-options={each.target}={compatibility.gcc_march(each.isa)}" for each in others]
+        named = [
+            each for each in others if each.isa.startswith(("sm_", "gfx"))
+        ]  # and not an unknown processor
+        kept = [f"-foffload-options={each.target}={compatibility.gcc_march(each.isa)}" for each in named]
         options = [f"-foffload={','.join([*(each.target for each in others), own])}", *kept, *options]
     is_old = part.version and int(part.version.partition(".")[0]) < needed
     return f"Compile and link it with{f' GCC {needed} or later, and' if is_old else ''}:", " ".join(options)
