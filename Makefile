@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test fuzz lint bench bench-peers gpu-check clean
+.PHONY: demo test fuzz fuzz-parsers lint bench bench-peers gpu-check clean
 
 # Without the extra `cuda`, an NVIDIA GPU could not call math functions.
 demo: .venv/with-cuda
@@ -12,6 +12,9 @@ test: .venv/with-test
 
 fuzz: .venv/with-test
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+fuzz-parsers: .venv/with-test
+	$(BIN)/python -m tests.fuzz.parsers $(ARGS)
 
 lint: .venv/with-lint
 	$(BIN)/ruff check

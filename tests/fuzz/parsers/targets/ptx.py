@@ -1,0 +1,27 @@
+"""An image as text."""
+
+from offloom.errors import ImageError
+from offloom.plugins.base import DeviceInfo
+from offloom.plugins.formats import image
+from offloom.runtime import compatibility
+from tests.fuzz.parsers import mutators, oracles
+
+_GPUS = [
+    DeviceInfo("nvidia", "A", "sm_90", 0, 1, 32, 1024, 1, 12000),
+    DeviceInfo("amd", "B", "gfx90a", 0, 1, 64, 1024, 1, features=":sramecc+:xnack-"),
+]
+
+mutate = mutators.of_text
+
+
+def check(data):
+    with oracles.may_refuse(ImageError):
+        image.build_of(data[:1024])
+    with oracles.may_refuse(ImageError):
+        build, kernels = image.read(data)
+        assert kernels and all(
+            min(p.offset, p.nbytes) >= 0 for each in kernels.values() for p in each.parameters
+        )
+        for number, gpu in enumerate(_GPUS):
+            if compatibility.misfit(build, gpu):
+                oracles.check_message(compatibility.explain(build, number, _GPUS, {}))
