@@ -139,7 +139,7 @@ def test_dwarf_whose_entries_lead_in_circles():
     assert names == {"count", "words", "given", "own"}
     assert in_main(with_loops(data, "DW_AT_sibling")) == (line, names)
     assert in_main(with_loops(data, "DW_AT_abstract_origin")) == (line, {"count", "words"})
-    assert in_main(with_loops(data, "DW_AT_type")) == (line, set())
+    assert in_main(with_loops(data, "DW_AT_type")) == (line, names)
 
 
 def test_dwarf_with_countless_folders_of_no_bytes():
