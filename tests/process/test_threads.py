@@ -56,3 +56,30 @@ def test_fork_waits_for_locks_that_nest_in_any_order_or_are_made_meanwhile(tmp_p
 
 def test_python_exits_cleanly_under_daemon_threads(tmp_path):
     assert passes("leaving", device="virtual", OFFLOOM_CACHE_DIR=tmp_path) == "finalised\n"
+
+
+def test_exit_waits_for_llvm_but_not_before_the_other_handlers(tmp_path):
+    source = """
+        import atexit, threading, time
+
+        @jit
+        def fill(a):
+            with omp("parallel for"):
+                for i in range(len(a)):
+                    a[i] = 1
+
+        def in_llvm():
+            from offloom.codegen import backend
+            is_exiting.wait()
+            fill(np.zeros(2, "i4"))
+            with backend.lock:
+                has_compiled.set()
+                time.sleep(0.3)
+                print("left", flush=True)
+
+        is_exiting, has_compiled = threading.Event(), threading.Event()
+        atexit.register(lambda: is_exiting.set() or has_compiled.wait())
+        fill(np.zeros(2))
+        threading.Thread(target=in_llvm, daemon=True).start()
+    """
+    assert run_script(tmp_path, source) == "left\n"

@@ -253,7 +253,10 @@ class Planner:
 
 @deep_stack()
 def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
-    # LLVM is loaded only when the first region runs.
+    with importing:  # LLVM is loaded only when the first region runs
+        from offloom.codegen import leaving
+
+    leaving.arrange()
     if gpu and gpu.info.code == "amdgpu":
         with importing:
             from offloom.codegen import amdgpu
