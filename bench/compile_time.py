@@ -113,7 +113,7 @@ def measure(source: str, folder: Path) -> Seconds:
 
 
 def rows(names: list[str], factor: int, rounds: int) -> Iterator[str]:
-    yield "| Shape | Pieces | Front end | CPU | of which LLVM | PTX | of which LLVM | CPU in all | PTX in all |"
+    yield "| Shape | How many | Front end | CPU | of which LLVM | PTX | of which LLVM | Growth, CPU | Growth, PTX |"
     yield "|---" * 9 + "|"
     with tempfile.TemporaryDirectory() as folder:
         measure(SHAPES["levels"].source(1), Path(folder))  # loads LLVM

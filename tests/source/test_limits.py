@@ -89,10 +89,14 @@ def test_size_counts_what_is_inlined_but_not_passes_that_are_discarded(tmp_path,
     refused(calling(tmp_path, helper, "f0(f0(a[i]))"), "with its calls inlined, passes 300 operations")
 
 
-def test_types_that_settle_too_slowly_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("offloom.frontend.building.builder.MAX_STEPS", 5000)
+def test_work_that_gives_no_operation_is_limited_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("offloom.frontend.building.builder.MAX_STEPS", 1000)
+    refused(loop_over(tmp_path, "a", "n = 1 + 2\n" * 300), "over 1000 steps")
+
+
+def test_types_that_settle_too_slowly_are_refused(tmp_path):
     body = nest(16, "; ".join(f"s{k} += 1" for k in range(16)))
-    refused(loop_over(tmp_path, "a", body), "start each variable with its final type")
+    refused(loop_over(tmp_path, "a", body), "Start each variable with its final type")
     agrees(loop_over(tmp_path, "a", body.replace("= 0\n", "= 0.0\n")), np.ones(3))
 
 

@@ -86,8 +86,7 @@ class Builder:
         self.steps += steps
         if self.steps > MAX_STEPS:
             self.refuse(
-                f"the region takes over {MAX_STEPS} steps to translate. Split it, or if loops are nested deeply, "
-                "start each variable with its final type, as in total = 0.0."
+                f"the region, with its calls inlined, takes over {MAX_STEPS} steps to translate. Split it."
             )
 
     def add(self, statement: S) -> S:

@@ -4,6 +4,7 @@ import ast
 import functools
 import operator
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -85,6 +86,7 @@ class Frame:
     returns: ir.Scope | None = None
     regions: dict[ast.stmt, Region] = field(default_factory=dict)  # the constructs among its statements
     cells: dict[str, ir.Array] = field(default_factory=dict)  # variables that threads share through memory
+    passes: Counter[ast.stmt] = field(default_factory=Counter)  # over each of its loops
 
     def key(self, node: ast.stmt) -> Hashable:
         """Tells a statement from the same one in another closure, where it may see other types."""

@@ -11,6 +11,7 @@ from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const
 from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import NONE, Bound, Environment, Host, View
+from offloom.frontend.limits import MAX_PASSES
 from offloom.frontend.markers import Directives
 from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
@@ -214,6 +215,12 @@ class Statements(Expressions):
 
         def one_pass(scope: ir.Scope, range_: ir.Range | None) -> Callable[[Environment], Environment]:
             def run(top: Environment) -> Environment:
+                frame.passes[node] += 1
+                if frame.passes[node] > MAX_PASSES:
+                    self.refuse(
+                        f"the types in this nest of loops take over {MAX_PASSES} passes to settle. "
+                        "Start each variable with its final type, as in total = 0.0."
+                    )
                 frame.variables = fixed | top
                 if isinstance(node, ast.While):
                     condition, tested = self.condition(node.test), frame.variables
