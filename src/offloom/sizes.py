@@ -13,3 +13,7 @@ def parse(text: str) -> int | None:
 def spell(nbytes: int) -> str:
     power = min((nbytes.bit_length() - 1) // 10, 5)
     return f"{nbytes} bytes" if power < 1 else f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB"
+
+
+def spell_exactly(nbytes: int) -> str:
+    return f"{nbytes} bytes" + f" ({spell(nbytes)})" * (nbytes >= 1024)

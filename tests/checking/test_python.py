@@ -138,6 +138,16 @@ def test_an_array_that_a_routine_maps_has_its_variables_name(found):
     assert found() == ["lost-write weights"]
 
 
+@pytest.mark.parametrize(("ask", "findings"), [(acc.is_present, ["lost-write a"]), (acc.deviceptr, [])])
+def test_a_write_is_not_lost_if_its_device_address_was_given_out(found, ask, findings):
+    a = np.ones(50)
+    acc.copyin(a)
+    fill(a, 0, 50, 2)
+    ask(a)
+    acc.delete(a)
+    assert found() == findings
+
+
 def test_an_allocated_block_starts_unfilled(found):
     address = omp.target_alloc(80, 0)
     a = offloom.DeviceArray(address, 10, "f8")

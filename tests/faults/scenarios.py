@@ -149,9 +149,10 @@ def _double_later(a):
 
 @scenario()
 def deferred_work(a, b):
+    """No block is allocated after another may have been freed, or the calls would depend on timing."""
     try:
-        _double_later(a)
         with acc("data copy(b) async(1)"):
+            _double_later(a)
             acc("update self(b) async(1)")
     finally:
         with contextlib.ExitStack() as waits:

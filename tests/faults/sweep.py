@@ -4,6 +4,7 @@ It changes the modules that it tests, and so takes a process of its own.
 """
 
 import faulthandler
+import functools
 import json
 import os
 import sys
@@ -17,7 +18,8 @@ import numpy as np
 
 from offloom import DeviceError, FallbackWarning, OffloadError
 from offloom.api import planner
-from offloom.runtime import devices, mailbox, tasks
+from offloom.plugins import machine
+from offloom.runtime import devices, discovery, mailbox, tasks
 from tests.faults import scenarios
 from tests.faults.rigs import GIVEN_UP, RIGS
 
@@ -168,6 +170,8 @@ def main(kind, *chosen):
     warnings.simplefilter("error")
     warnings.simplefilter("ignore", FallbackWarning)
     tasks.MAX_STREAMS = 1  # so that every run makes the same calls
+    discovery._third_parties = list  # this and the next would take half of the time
+    machine.memory_nbytes = functools.cache(machine.memory_nbytes)
     _compile_once()
     reached, outcomes, problems = set(), {}, []
     with tempfile.TemporaryDirectory() as folder:

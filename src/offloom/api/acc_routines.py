@@ -6,7 +6,7 @@ from typing import Final, SupportsIndex
 
 import numpy as np
 
-from offloom.api import addresses, checking
+from offloom.api import addresses
 from offloom.api.addresses import Address
 from offloom.api.standard import in_regions_too, routines
 from offloom.errors import MappingError
@@ -15,6 +15,7 @@ from offloom.location import callers_line
 from offloom.runtime import acc_devices, devices, interrupts, memory
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
+from offloom.runtime.watching import give_out
 
 
 @routines
@@ -162,7 +163,7 @@ class DataRoutines:
     @staticmethod
     def deviceptr(data_arg: Address) -> int:
         """The address of the device's copy, or 0 if there is none."""
-        return checking.given_out(_current().table.lookup(addresses.host_view(data_arg)) or 0)
+        return give_out(_current().table.lookup(addresses.host_view(data_arg)) or 0)
 
     @staticmethod
     def hostptr(data_dev: SupportsIndex) -> int:

@@ -24,14 +24,5 @@ class Checker(Protocol):
     def section(self, clause: DataItem, part: object, length: int, location: Location) -> None:
         """Sees one axis of a section, before Python's rules cut it to fit."""
 
-    def given_out(self, address: int) -> None:
-        """The program has asked for a device address, which code that is not checked may use."""
-
 
 checker: Checker | None = None
-
-
-def given_out(address: int) -> int:
-    if checker:
-        checker.given_out(address)
-    return address

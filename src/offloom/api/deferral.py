@@ -17,9 +17,10 @@ from offloom.errors import DirectiveError
 from offloom.frontend.outline import UNASSIGNED
 from offloom.location import Location
 from offloom.runtime import acc_devices, ordering, tasks
-from offloom.runtime.dependences import Access, span
+from offloom.runtime.dependences import Access
 from offloom.runtime.devices import Device
 from offloom.runtime.ordering import Order
+from offloom.runtime.views import run_of
 from offloom.runtime.watching import Use
 
 Timing = AbstractContextManager[None]
@@ -148,7 +149,7 @@ def _dependences(
     elif isinstance(value, list | tuple):
         # An element is a variable, and if it holds an array it stands for that too.
         for k in _positions(clause, len(value), key, location):
-            yield Access(id(value), writes, span(k, k + 1))
+            yield Access(id(value), writes, run_of(k, k + 1))
             if _holds_arrays(value[k], clause, location):
                 yield from _dependences(clause, value[k], None, writes, location)
     elif key is not None:

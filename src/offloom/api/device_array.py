@@ -7,7 +7,6 @@ from typing import Any, NoReturn, SupportsIndex, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from offloom.api import checking
 from offloom.errors import MappingError
 from offloom.frontend.inputs import dlpack
 from offloom.frontend.inputs.foreign import Alias, alias_of
@@ -17,6 +16,7 @@ from offloom.runtime import memory, ordering, tasks
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
+from offloom.runtime.watching import give_out
 from offloom.tracebacks import entry
 
 _DEVICE_TYPES = {"nvidia": dlpack.DeviceType.CUDA, "amd": dlpack.DeviceType.ROCM}
@@ -169,7 +169,7 @@ class DeviceArray(DeviceMemory):
         if not (self._device.shares_memory or ordering.is_quiet()):
             tasks.wait(ordering.uses(filter(None, [self._device.table.mapping_at(address)])))
         self._is_lent |= is_awaited
-        checking.given_out(address)
+        give_out(address)
         return address
 
     def _await_others(self) -> None:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from offloom.api import checking
 from offloom.api.arrays import adopted, named_arrays, view_of
 from offloom.api.borrowed import usable
 from offloom.api.device_array import DeviceArray, MappedCopy
@@ -16,6 +15,7 @@ from offloom.frontend.markers import DeviceMemory
 from offloom.location import Location
 from offloom.runtime.devices import Device
 from offloom.runtime.views import View
+from offloom.runtime.watching import give_out
 
 
 def check_pointer(
@@ -61,7 +61,7 @@ def on_device(
         if if_present and device.table.translate(mapped, str(location)) is None:
             return given if array is value else array
         copy = MappedCopy(view_of(array), array.dtype, device, mapped, str(location))
-        checking.given_out(int(copy))  # raises if it is absent
+        give_out(int(copy))  # raises if it is absent
         return copy
     if key is None and isinstance(value, DeviceArray) and value._device is device:
         return value

@@ -6,13 +6,14 @@ import time
 from collections.abc import Sequence
 from typing import Final, SupportsIndex
 
-from offloom.api import addresses, checking
+from offloom.api import addresses
 from offloom.api.addresses import Address
 from offloom.api.standard import Standard, in_regions_too, routines
 from offloom.directives import openmp
 from offloom.directives.model import Construct
 from offloom.location import callers_line
 from offloom.runtime import controls, devices, interrupts, memory
+from offloom.runtime.watching import give_out
 
 _MAX_DIMENSIONS = 2**31 - 1
 
@@ -195,7 +196,7 @@ class OpenMP(Standard):
     @staticmethod
     def get_mapped_ptr(ptr: Address, device_num: SupportsIndex) -> int:
         """The address of the device's copy, or 0 if there is none."""
-        return checking.given_out(_device(device_num).table.lookup(addresses.host_view(ptr)) or 0)
+        return give_out(_device(device_num).table.lookup(addresses.host_view(ptr)) or 0)
 
     @staticmethod
     def target_alloc(size: SupportsIndex, device_num: SupportsIndex) -> int:

@@ -11,7 +11,7 @@ from offloom.runtime import devices, memory
 from offloom.runtime.mappings import Item
 from offloom.runtime.memory import Place, Rectangle
 from offloom.runtime.views import View
-from offloom.runtime.watching import expose
+from offloom.runtime.watching import give_out
 
 _MAX_DIMENSIONS = 2**31 - 1
 _SIZE_T = 2**64
@@ -53,7 +53,7 @@ def target_free(caller: int, address: int, device: int) -> None:
 
 @_routine(failure=0)
 def get_mapped_ptr(location: str, address: int, device: int) -> int:
-    return expose(devices.exactly(device).table.lookup(View(address, (), (), 1)) or 0)
+    return give_out(devices.exactly(device).table.lookup(View(address, (), (), 1)) or 0)
 
 
 @_routine(failure=0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.runtime.mappings import Item, Mapping
-from offloom.runtime.pool import format_nbytes
+from offloom.sizes import spell_exactly
 
 
 def absent(item: Item, verb: str, number: int, location: str) -> MappingError:
@@ -47,6 +47,6 @@ def no_memory(mapping: Mapping, backend: Backend, number: int, location: str) ->
         advice = "A strided view takes as much room as it spans: map a contiguous copy of it instead."
     return OutOfMemoryError(
         f"{location}: cannot map '{mapping.name}' on device {number} ({backend.info.name}): it needs "
-        f"{format_nbytes(mapping.nbytes)}, and {format_nbytes(backend.available_nbytes())} "
+        f"{spell_exactly(mapping.nbytes)}, and {spell_exactly(backend.available_nbytes())} "
         f"are free.\n{advice}"
     )

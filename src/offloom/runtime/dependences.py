@@ -3,16 +3,12 @@
 from collections.abc import Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from offloom.runtime.views import Footprint
+from offloom.runtime.views import Footprint, run_of
 
 T = TypeVar("T")
 
 
-def span(start: int, stop: int) -> Footprint:
-    return Footprint(start, stop, ((1, stop - start),))
-
-
-EVERYTHING = span(0, 1 << 64)
+EVERYTHING = run_of(0, 1 << 64)
 
 
 class Access(NamedTuple):

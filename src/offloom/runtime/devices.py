@@ -12,12 +12,13 @@ from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime import controls, discovery, stamps
 from offloom.runtime.index import SpanIndex
-from offloom.runtime.pool import Pool, format_nbytes
+from offloom.runtime.pool import Pool
 from offloom.runtime.present import PresentTable
 from offloom.runtime.settings import settings
 from offloom.runtime.shared_table import SharedTable
 from offloom.runtime.tables import Devices
 from offloom.runtime.watching import watchers
+from offloom.sizes import spell_exactly
 from offloom.tracebacks import entry
 
 INITIAL_DEVICE, INVALID_DEVICE = discovery.INITIAL_DEVICE, discovery.INVALID_DEVICE
@@ -52,8 +53,8 @@ class Device:
             address = self.pool.allocate(nbytes)
         except OutOfMemoryError:
             raise OutOfMemoryError(
-                f"Cannot allocate {format_nbytes(nbytes)} on device {self.number} ({self.name}): "
-                f"{format_nbytes(self.backend.available_nbytes())} are free.\n"
+                f"Cannot allocate {spell_exactly(nbytes)} on device {self.number} ({self.name}): "
+                f"{spell_exactly(self.backend.available_nbytes())} are free.\n"
                 "Unmap or free what is no longer needed, or ask for less."
             ) from None
         with self._lock:

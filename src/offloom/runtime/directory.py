@@ -9,10 +9,10 @@ from offloom.runtime import complaints, ordering
 from offloom.runtime.events import recordings
 from offloom.runtime.index import FootprintIndex, SpanIndex
 from offloom.runtime.mappings import ALIGNMENT, Item, Mapping, Place
-from offloom.runtime.pointers import POINTER_NBYTES, run_of, section
+from offloom.runtime.pointers import POINTER_NBYTES, section
 from offloom.runtime.pool import Pool
 from offloom.runtime.transfers import Transfers
-from offloom.runtime.views import Footprint, View, box_of, covers
+from offloom.runtime.views import Footprint, View, box_of, covers, run_of
 from offloom.runtime.watching import watchers
 
 _REMEMBERED_VIEWS = 256  # for each mapping
@@ -52,13 +52,13 @@ class Directory:
                 if footprint is None:
                     return view.address
                 place = self._covering(footprint)
-            return self._expose(view.address, place) if place else None
+            return self._found(view.address, place) if place else None
 
     def translate(self, item: Item, location: str) -> int | None:
         """Return the device address of element 0, as a construct would find it, or None if it is absent."""
         with self._lock:
             if place := self._resolve(item, "use", location):
-                return self._expose(item.view.address, place)
+                return self._found(item.view.address, place)
             return None if item.view.footprint() else item.view.address
 
     def pointee(self, address: int, *, to_attach: bool = False) -> int | None:
@@ -67,7 +67,7 @@ class Directory:
             place = self._memo.get(section(address, 0)) or self._pointed_into(address)
             if place and to_attach:
                 return address + place.mapping.offset
-            return self._expose(address, place) if place else None
+            return self._found(address, place) if place else None
 
     def members(self, view: View) -> list[Footprint]:
         """Return the parts of a run of bytes, in order, if it consists of members that share a block."""
@@ -102,9 +102,9 @@ class Directory:
 
     # The lock is held in all that follows.
 
-    def _expose(self, address: int, place: Place) -> int:
+    def _found(self, address: int, place: Place) -> int:
         for watcher in watchers:
-            watcher.exposed(self._number, place.mapping)
+            watcher.looked_up(self._number, place.mapping)
         return address + place.mapping.offset
 
     def _insert(self, mapping: Mapping) -> None:

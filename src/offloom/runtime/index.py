@@ -4,8 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from offloom.runtime.pointers import run_of
-from offloom.runtime.views import Footprint
+from offloom.runtime.views import Footprint, run_of
 
 T = TypeVar("T")
 

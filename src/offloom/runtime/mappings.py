@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from offloom.runtime.pointers import Attachment, run_of
-from offloom.runtime.views import Box, Footprint, View
+from offloom.runtime.pointers import Attachment
+from offloom.runtime.views import Box, Footprint, View, run_of
 
 # A mapping's counts are fields of one integer, so they are saved, restored and tested for zero together.
 DYNAMIC = 1  # OpenACC's dynamic count, which is also OpenMP's only one

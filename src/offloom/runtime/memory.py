@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from offloom.errors import DeviceError, MappingError
 from offloom.runtime import devices, ordering, recovery, tasks, watching
-from offloom.runtime.dependences import Access, span
+from offloom.runtime.dependences import Access
 from offloom.runtime.devices import Device
 from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item
-from offloom.runtime.views import View
+from offloom.runtime.views import View, run_of
 from offloom.runtime.watching import Copy, watchers
 
 _STAGING_NBYTES = 16 << 20
@@ -75,7 +75,7 @@ def copy(target: Place, source: Place, nbytes: int, location: str) -> None:
 
 def _accesses(end: Place, address: int, nbytes: int, writes: bool) -> list[Access]:
     if end.device.shares_memory:
-        return [ordering.host_bytes(span(address, address + nbytes), writes=writes)]
+        return [ordering.host_bytes(run_of(address, address + nbytes), writes=writes)]
     return ordering.uses(filter(None, [end.device.table.mapping_at(address)]))
 
 

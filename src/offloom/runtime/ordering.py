@@ -14,11 +14,11 @@ from types import TracebackType
 from offloom.plugins import locks
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.runtime import tasks
-from offloom.runtime.dependences import EVERYTHING, Access, span
+from offloom.runtime.dependences import EVERYTHING, Access
 from offloom.runtime.mappings import Item, Mapping
 from offloom.runtime.pool import Pool
 from offloom.runtime.tasks import AfterFailure, Freed, Task, pending, unreported
-from offloom.runtime.views import Footprint, View
+from offloom.runtime.views import Footprint, View, run_of
 
 ASYNC_NOVAL, ASYNC_SYNC, ASYNC_DEFAULT = -1, -2, -3  # OpenACC's
 _AHEAD_SHARE = 2  # ended mappings that await their work hold about half of a device's memory at most
@@ -93,7 +93,7 @@ def host_bytes(footprint: Footprint, *, writes: bool) -> Access:
 
 def queue(backend: Backend, number: int | None) -> Access:
     """One of a device's OpenACC queues, or with None all of them."""
-    return Access(backend, True, EVERYTHING if number is None else span(number, number + 1))
+    return Access(backend, True, EVERYTHING if number is None else run_of(number, number + 1))
 
 
 def default_queue() -> int:

@@ -20,10 +20,6 @@ def section(address: int, nbytes: int) -> View:
     return View(address, (nbytes,), (1,), 1) if nbytes else View(address, (), (), 0)
 
 
-def run_of(start: int, stop: int) -> Footprint:
-    return Footprint(start, stop, ((1, stop - start),))
-
-
 def rows_around(footprint: Footprint, slots: Sequence[int]) -> Iterator[tuple[int, int, int, int]]:
     """Do `footprint.rows()`, but leave out the pointers at the ascending addresses `slots`."""
     for first, width, rows, pitch in footprint.rows():

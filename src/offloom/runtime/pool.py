@@ -1,6 +1,5 @@
 """Device memory, kept for reuse: a GPU's driver is slow to allocate, and waits for the device to free."""
 
-from offloom import sizes
 from offloom.errors import MappingError
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
@@ -78,8 +77,3 @@ def _size_class(nbytes: int) -> int:
     """Round up by about an eighth at most, so that arrays of nearly one size can share blocks."""
     step = min(max(_FINEST_STEP_NBYTES, 1 << nbytes.bit_length() >> 4), _COARSEST_STEP_NBYTES)
     return max(step, nbytes + -nbytes % step)
-
-
-def format_nbytes(nbytes: int) -> str:
-    """Spell a size for an error message."""
-    return f"{nbytes} bytes" + f" ({sizes.spell(nbytes)})" * (nbytes >= 1024)

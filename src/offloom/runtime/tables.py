@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from offloom.location import printable
-from offloom.runtime.pool import format_nbytes
+from offloom.sizes import spell_exactly
 
 if TYPE_CHECKING:
     from offloom.runtime.devices import Device
@@ -64,7 +64,7 @@ class _Shown:
 
 class Devices(_Shown, tuple["Device", ...]):
     def _table(self) -> _Table:
-        rows = [(str(d.number), d.kind, d.name, d.isa, format_nbytes(d.info.memory_nbytes)) for d in self]
+        rows = [(str(d.number), d.kind, d.name, d.isa, spell_exactly(d.info.memory_nbytes)) for d in self]
         note = "" if rows else "No devices: regions run on the host."
         return _Table(("number", "kind", "name", "isa", "memory"), rows, ("number", "memory"), note)
 
@@ -81,7 +81,7 @@ class Recording(_Shown, list["Event"]):
 
 
 def _row(event: Event) -> tuple[str, ...]:
-    size = format_nbytes(event.nbytes) if event.nbytes else ""
+    size = spell_exactly(event.nbytes) if event.nbytes else ""
     shape = "" if event.teams is None else f"{event.teams} x {event.threads}"
     return (
         event.kind,
@@ -99,7 +99,7 @@ def _totals(events: Sequence[Event]) -> str:
         return "No events."
     launches = sum(event.kind == "launch" for event in events)
     sent, fetched = (
-        format_nbytes(sum(event.nbytes for event in events if event.kind == kind))
+        spell_exactly(sum(event.nbytes for event in events if event.kind == kind))
         for kind in ("to_device", "from_device")
     )
     return (

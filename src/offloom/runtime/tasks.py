@@ -241,11 +241,10 @@ def _run(task: Task) -> BaseException | None:
 
 
 def _settle(backend: Backend) -> None:
-    own, streams.current.number = streams.current.number, 0
     try:
-        backend.wait()
+        with streams.using(0):
+            backend.wait()
     finally:
-        streams.current.number = own
         unsettled.discard(backend)
 
 

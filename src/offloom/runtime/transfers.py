@@ -10,8 +10,9 @@ from offloom.plugins.base import Backend
 from offloom.runtime import ordering, recovery, watching
 from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item, Mapping, Place
-from offloom.runtime.pointers import POINTER_NBYTES, rows_around, run_of
+from offloom.runtime.pointers import POINTER_NBYTES, rows_around
 from offloom.runtime.pool import Pool
+from offloom.runtime.views import run_of
 from offloom.runtime.watching import Cause, Copy, watchers
 
 # A GPU's copy engine is slow on short rows. It is quicker to send them with the gaps between them.

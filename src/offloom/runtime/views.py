@@ -71,6 +71,10 @@ class Footprint(NamedTuple):
             yield self.start + sum(offsets), width, rows, pitch
 
 
+def run_of(start: int, stop: int) -> Footprint:
+    return Footprint(start, stop, ((1, stop - start),))
+
+
 def covers(pieces: Sequence[Footprint], wanted: Footprint) -> bool:
     """Tell whether every byte of `wanted` lies in some piece.
 

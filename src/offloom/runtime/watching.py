@@ -64,7 +64,7 @@ class Watcher:
     """Override what you need, and call `watch`.
 
     A method is called when its step really happens: for deferred work that is on a worker, where `queue()`
-    says whose it is. Only `mapped`, `exposed`, `attached` and `skipped` are always called at the directive.
+    says whose it is. Only `mapped`, `looked_up`, `attached` and `skipped` are always called at the directive.
     A present table's lock may be held, or be waited for, so a method must not use a table.
     """
 
@@ -82,16 +82,16 @@ class Watcher:
         """Return an address, to give a new mapping memory of the watcher's own until `unmapping`."""
         return None
 
-    def given_out(self, address: int) -> None:
-        """A compiled program's host code has been given this address in a mapping's copy."""
-
     def mapped(
         self, device: int, mapping: Mapping, members: Sequence[tuple[Item, Place]], location: str
     ) -> None:
         """A mapping has memory, and no copy yet. If it is declared or associated, its count is ASSOCIATED."""
 
-    def exposed(self, device: int, mapping: Mapping) -> None:
-        """A device address in a mapping has been asked for, so code that does not hold it may use it."""
+    def looked_up(self, device: int, mapping: Mapping) -> None:
+        """Something has found a mapping without holding it, if only to test presence, and may know its address."""
+
+    def given_out(self, address: int) -> None:
+        """The program has asked for this device address, which code that is not watched may then use."""
 
     def attached(self, device: int, mapping: Mapping, slot: int, value: int) -> None:
         """The device's copy of the pointer at `slot`, in this mapping, is to hold `value`."""
@@ -175,7 +175,7 @@ def screened(items: Sequence[Item], location: str) -> Sequence[Item]:
     return items
 
 
-def expose(address: int) -> int:
+def give_out(address: int) -> int:
     for watcher in watchers:
         watcher.given_out(address)
     return address

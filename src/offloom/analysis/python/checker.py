@@ -24,8 +24,7 @@ from offloom.directives.model import DataItem
 from offloom.location import Location
 from offloom.runtime import devices, tasks, watching
 from offloom.runtime.mappings import ASSOCIATED, Item, Mapping, Place
-from offloom.runtime.pointers import run_of
-from offloom.runtime.views import Footprint
+from offloom.runtime.views import Footprint, run_of
 from offloom.runtime.watching import Copy, Run, Watcher
 
 _CHUNK = re.compile(r"([^:,\s][^:,]*?)\s*:\s*\1\s*\+")  # `a[k:k + size]` counts on the last being cut short

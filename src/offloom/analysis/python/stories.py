@@ -11,8 +11,7 @@ from offloom.api.arrays import view_of
 from offloom.codegen.probes import UNFILLED, WRITER
 from offloom.location import callers_frame
 from offloom.runtime.mappings import Item
-from offloom.runtime.pointers import run_of
-from offloom.runtime.views import View
+from offloom.runtime.views import View, run_of
 from offloom.runtime.watching import Copy
 
 

@@ -63,7 +63,7 @@ class Tracer(Watcher):
         with self._lock:
             self._judge.attached(device, mapping, slot, value)
 
-    def exposed(self, device: int, mapping: Mapping) -> None:
+    def looked_up(self, device: int, mapping: Mapping) -> None:
         self._judge.exposed(mapping)
 
     def unmapping(self, device: int, mapping: Mapping, location: str) -> None:

@@ -31,7 +31,7 @@ from offloom.runtime.mappings import Held, Item
 from offloom.runtime.memory import Place
 from offloom.runtime.pointers import POINTER_NBYTES, section
 from offloom.runtime.tasks import pending, unreported
-from offloom.runtime.watching import expose, samplers
+from offloom.runtime.watching import give_out, samplers
 
 _KERNEL_ARGUMENTS = struct.Struct("<4xI6Q16x3i3iI")  # the count, six arrays, teams, threads, shared bytes
 _INVALID_DEVICE = -2
@@ -112,7 +112,7 @@ def enter_data(caller: int, record: int, number: int, count: int, bases: int, *a
             offset = _offset_at(device, clause.start)  # which also tells watchers that the address is out
             offset = maps.offset(held, maps.first[k]) if k in maps.first else offset
             native.set_word(bases + 8 * k, clause.origin + offset)
-            expose(clause.start + offset)
+            give_out(clause.start + offset)
 
 
 def exit_data(caller: int, record: int, number: int, count: int, *arrays: int) -> None:

@@ -17,7 +17,7 @@ from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings
 from offloom.runtime.settings import settings
 from offloom.runtime.tasks import pending, unreported
-from offloom.runtime.watching import expose, samplers
+from offloom.runtime.watching import give_out, samplers
 
 _LAYOUT = struct.Struct("<QQqq3qQQQQQ")
 _POINTER = struct.Struct("<Q").pack
@@ -60,7 +60,7 @@ def begin_data(address: int) -> None:
     mapped = maps.begin(device.table, entries, location, openacc=is_openacc)
     for entry in entries:
         if entry.kind.role is Role.USE_DEVICE and entry.position in mapped.addresses:
-            native.set_word(addresses + 8 * entry.position, expose(mapped.addresses[entry.position]))
+            native.set_word(addresses + 8 * entry.position, give_out(mapped.addresses[entry.position]))
     _open.constructs.append(mapped)
 
 

@@ -15,7 +15,7 @@ from offloom.runtime.dependences import Access
 from offloom.runtime.devices import Device
 from offloom.runtime.mappings import Item
 from offloom.runtime.pointers import section
-from offloom.runtime.watching import expose
+from offloom.runtime.watching import give_out
 
 _CURRENT = -1  # as a type of device
 _SIZE_T = 2**64
@@ -122,7 +122,7 @@ def is_present(caller: int, address: int, nbytes: int) -> bool:
 
 
 def deviceptr(caller: int, address: int, nbytes: int = 1) -> int:
-    return address and expose(_where(caller)[0].table.lookup(section(address, nbytes)) or 0)
+    return address and give_out(_where(caller)[0].table.lookup(section(address, nbytes)) or 0)
 
 
 def hostptr(caller: int, address: int) -> int:
