@@ -105,7 +105,7 @@ def test_calls_are_limited_in_depth_and_in_number(tmp_path):
     agrees(calling(tmp_path, lines(23, chain) + "def f23(x): return x\n"), np.ones(3))
     refused(calling(tmp_path, lines(24, chain) + "def f24(x): return x\n"), "more than 24 deep")
     doubling = lines(22, "def f{k}(x): return f{j}(f{j}(x))") + "def f22(x): return x\n"
-    refused(calling(tmp_path, doubling), "over 5000 calls")
+    refused(calling(tmp_path, doubling), "over 20000 calls")
 
 
 @pytest.mark.parametrize(

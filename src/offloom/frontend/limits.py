@@ -13,9 +13,9 @@ from offloom.location import Location
 MAX_NESTING = 200  # of statements; and of branches and loops, through calls
 MAX_EXPRESSION_DEPTH = 1000
 MAX_CALL_DEPTH = 24
-MAX_CALLS = 5000
-MAX_OPERATIONS = 50_000
-MAX_STEPS = 400_000  # operations and expressions, with those of passes over loops that are discarded
+MAX_CALLS = 20_000
+MAX_OPERATIONS = 200_000
+MAX_STEPS = 1_600_000  # operations and expressions, with those of passes over loops that are discarded
 MAX_PASSES = 256  # over one loop in one call; each loop around it whose types widen can double them
 MAX_TUPLE = 256  # from outside the region
 MAX_TUPLE_VALUES = 4096
