@@ -8,9 +8,8 @@ import pytest
 from llvmlite import binding
 
 from bench import kernels
-from offloom import CompileError, ImageError
+from offloom import CompileError, ImageError, ir
 from offloom.codegen import abi, amd_ocml, amdgpu, backend, simt
-from offloom.ir import nodes as ir
 from offloom.plugins import amd_isa
 from offloom.plugins.formats import amd_object
 from offloom.plugins.formats.elf import Elf

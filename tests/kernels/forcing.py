@@ -2,10 +2,10 @@
 
 import random
 
+from offloom import ir
 from offloom.codegen import cpu, lanes, unrolling, workload
 from offloom.codegen.plan import Plan, Planner, Rows, may_reorder
 from offloom.codegen.specialise import specialise
-from offloom.ir import nodes as ir
 
 
 def as_if_large(monkeypatch, past_cache=True):

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from offloom import CompileError, jit, omp
-from offloom.ir import nodes as ir
+from offloom import CompileError, ir, jit, omp
 from tests.oracle import LOOP, agrees, loop_over, module_from, random
 
 

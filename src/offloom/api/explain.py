@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from offloom import ir
 from offloom.api.program import Program
 from offloom.api.runner import Runner
 from offloom.codegen import amdgpu, explanation, native, nvptx
@@ -10,7 +11,6 @@ from offloom.codegen.abi import Facts, Layout
 from offloom.codegen.processor import host_processor
 from offloom.frontend.building.values import Composite
 from offloom.frontend.limits import deep_stack
-from offloom.ir import nodes as ir
 from offloom.location import printable
 from offloom.plugins.base import DeviceInfo
 

@@ -1,8 +1,8 @@
 """A complex or structured array is mapped whole, and a kernel is handed the fields that it uses."""
 
+from offloom import ir
 from offloom.api.arrays import Sections
 from offloom.frontend.kernel import Translation
-from offloom.ir import nodes as ir
 from offloom.runtime.views import View
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from offloom import log
+from offloom import ir, log
 from offloom.api.arrays import Sections, extent
 from offloom.api.fields import with_fields
 from offloom.codegen import abi, batches, dependence, proofs, tallies
@@ -18,9 +18,7 @@ from offloom.codegen.workload import Workload
 from offloom.errors import CompileError, LaunchError
 from offloom.frontend.kernel import Translation
 from offloom.frontend.limits import deep_stack
-from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.frontend.regions.region import Region
-from offloom.ir import nodes as ir
 from offloom.plugins.base import Backend, Function
 from offloom.plugins.locks import importing
 from offloom.runtime import acc_devices, devices, geometry, mailbox
@@ -217,7 +215,7 @@ class Planner:
         threads = min([*limits, *filter(None, [request.num_threads])], default=None)
         if threads is None or threads >= 1 << 30:
             threads = max(1, *wanted) if wanted else None
-        lanes = 1 if 1 in (request.num_threads, request.thread_limit, request.vector_length) else ANY_LANES
+        lanes = 1 if 1 in (request.num_threads, request.thread_limit, request.vector_length) else ir.ANY_LANES
         return request._replace(num_threads=threads), facts._replace(max_lanes=lanes)
 
     def _copy_nbytes(self, views: Sequence[View]) -> dict[ir.Array, int]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offloom import ir
 from offloom.api import checking
 from offloom.api.fields import mapped
 from offloom.api.planner import Launch, Plan, Planner, record
@@ -21,7 +22,6 @@ from offloom.frontend.inputs.captures import AnyArray
 from offloom.frontend.kernel import Translation
 from offloom.frontend.outline import UNASSIGNED
 from offloom.frontend.regions.region import Region
-from offloom.ir import nodes as ir
 from offloom.runtime import devices, watching
 from offloom.runtime.events import recordings
 from offloom.runtime.views import View

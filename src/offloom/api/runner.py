@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from offloom import ir
 from offloom.api import clauses as values
 from offloom.api import deferral, placement
 from offloom.api.arrays import Named, named_arrays, view_of
@@ -19,7 +20,6 @@ from offloom.errors import CompileError
 from offloom.frontend.inputs.captures import AnyArray
 from offloom.frontend.inputs.foreign import Alias, GpuArray, adopter
 from offloom.frontend.kernel import Options, translate
-from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.frontend.regions.region import Region
 from offloom.plugins.locks import fork_safe_lock, importing
 from offloom.runtime import controls, devices, interrupts, stamps
@@ -259,5 +259,5 @@ class Runner:
         if request.vector_length == 1:
             return request, 1
         if (Level.LANE in construct.shares or construct.automatic) and clauses.get("if_simd", True):
-            return request, min(ANY_LANES, values.integer(clauses, "safelen", location) or ANY_LANES)
-        return request, 1 if request.is_serial else ANY_LANES
+            return request, min(ir.ANY_LANES, values.integer(clauses, "safelen", location) or ir.ANY_LANES)
+        return request, 1 if request.is_serial else ir.ANY_LANES

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from offloom import tracebacks
+from offloom import ir, tracebacks
 from offloom.api.planner import Launch
 from offloom.frontend.compound.messages import FIRST_RECORD, MAX_WORDS, NO_ROOM, Wording
-from offloom.ir import nodes as ir
 from offloom.location import Location
 from offloom.runtime.views import View
 

@@ -8,7 +8,7 @@ and last the address of each array that has a copy for every team or thread.
 from enum import IntEnum
 from typing import NamedTuple
 
-from offloom.ir import nodes as ir
+from offloom import ir
 
 MAX_WARPS = 32
 FEW_TRIPS = 1 << 30  # as no grid is larger, 32 bits then count a batch past the end

@@ -4,6 +4,7 @@ import contextlib
 from abc import ABC
 from collections.abc import Iterator
 
+from offloom import ir
 from offloom.codegen import shuffles
 from offloom.codegen.costs import Lanes, is_dense
 from offloom.codegen.groups import MAX_GROUP_NBYTES, Group
@@ -11,7 +12,6 @@ from offloom.codegen.llvm import I64, Reg, i32, i64, memory_type
 from offloom.codegen.masks import MaskedEmitter
 from offloom.codegen.processor import Processor
 from offloom.codegen.strides import Access, Strides
-from offloom.ir import nodes as ir
 
 LINE_NBYTES = 64
 _ROWS_AHEAD, _NBYTES_AHEAD = 16, 3072

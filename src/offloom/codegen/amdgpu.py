@@ -6,13 +6,13 @@ from typing import Any
 
 from llvmlite import binding
 
+from offloom import ir
 from offloom.codegen import amd_link, amd_ocml, backend, cache, simt
 from offloom.codegen.abi import Facts
 from offloom.codegen.amd_ocml import ocml
 from offloom.codegen.image import Image
 from offloom.codegen.llvm import I32, Function, Module, Reg
 from offloom.errors import CompileError, ImageError
-from offloom.ir import nodes as ir
 from offloom.plugins import amd_isa
 from offloom.plugins.base import DeviceInfo
 from offloom.plugins.formats import amd_object

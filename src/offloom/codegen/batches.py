@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen import abi
 from offloom.codegen.abi import Facts
 from offloom.codegen.numbering import Numbering
 from offloom.codegen.strides import Access, Strides
-from offloom.frontend.parallelism.parallel import ANY_LANES
-from offloom.ir import nodes as ir
 
 MAX_SIZE = 4
 _NBYTES_IN_FLIGHT = 64  # for each thread. A full multiprocessor then covers the latency of its memory
@@ -25,7 +24,7 @@ class Batch(NamedTuple):
 
 def are_independent(kernel: ir.Kernel, facts: Facts) -> bool:
     """Whether nothing can show which thread runs an iteration of the kernel's nest, or when."""
-    return kernel.reorderable and facts.max_lanes >= ANY_LANES and not kernel.tells_threads_apart()
+    return kernel.reorderable and facts.max_lanes >= ir.ANY_LANES and not kernel.tells_threads_apart()
 
 
 def batch_of(

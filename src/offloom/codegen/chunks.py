@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from offloom import ir
 from offloom.codegen import threads
 from offloom.codegen.abi import Header, result_words
 from offloom.codegen.costs import Lanes
@@ -11,7 +12,6 @@ from offloom.codegen.llvm import I64, PTR, Function, Reg, Slot, constant, i64
 from offloom.codegen.plan import Plan, Rows
 from offloom.codegen.processor import Processor
 from offloom.codegen.threads import Job
-from offloom.ir import nodes as ir
 
 _PURE = "memory(none) willreturn"
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from llvmlite import binding
 
+from offloom import ir
 from offloom.codegen import abi, operations
 from offloom.codegen.abi import Header, Report
 from offloom.codegen.chunks import CpuEmitter
@@ -15,7 +16,6 @@ from offloom.codegen.llvm import I1, I8, I64, PTR, Function, Reg, constant, i32,
 from offloom.codegen.plan import Plan
 from offloom.codegen.processor import Processor
 from offloom.codegen.threads import POLL, Job
-from offloom.ir import nodes as ir
 
 EXTRA_PARAMETERS = [
     PTR,

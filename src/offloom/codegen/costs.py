@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, TypeAlias
 
+from offloom import ir
 from offloom.codegen import abi, narrowing, shuffles
 from offloom.codegen.abi import Facts
 from offloom.codegen.fission import Split
@@ -10,7 +11,6 @@ from offloom.codegen.groups import Groups
 from offloom.codegen.interior import Interior
 from offloom.codegen.processor import Processor
 from offloom.codegen.strides import Access
-from offloom.ir import nodes as ir
 
 AnyLoop: TypeAlias = ir.Loop | ir.Parallel
 

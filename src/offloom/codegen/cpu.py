@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from offloom import ir
 from offloom.codegen import abi, coroutines, operations, threads
 from offloom.codegen.abi import Facts, Header, Report
 from offloom.codegen.chunks import CpuEmitter
@@ -10,7 +11,6 @@ from offloom.codegen.llvm import I1, I64, PTR, Function, Module, Reg, i64, regis
 from offloom.codegen.plan import Plan, choose
 from offloom.codegen.processor import Processor
 from offloom.codegen.threads import Job
-from offloom.ir import nodes as ir
 
 ENTRY = "offloom_entry"
 

@@ -1,10 +1,10 @@
 """What passes from one iteration of a loop to another: through which arrays, and in which accumulators."""
 
+from offloom import ir
 from offloom.codegen import abi
 from offloom.codegen.abi import Facts
 from offloom.codegen.numbering import Numbering
 from offloom.codegen.strides import Strides
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 
 _ASSOCIATIVE = {"add", "mul", "min", "max", "and", "or", "xor"}

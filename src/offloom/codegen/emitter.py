@@ -5,11 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen import abi, operations
 from offloom.codegen.abi import Facts, Header, Layout, Report
 from offloom.codegen.llvm import I1, I8, I64, Function, Reg, Slot, constant, i64, memory_type, register_type
-from offloom.frontend.building.builder import template
-from offloom.ir import nodes as ir
 
 
 class Memory(NamedTuple):
@@ -240,7 +239,7 @@ class Emitter(ABC):
 
     def check_section(self, access: ir.Access) -> list[Reg]:
         """Also finds which section it is, as each may be somewhere else on the device. Gives which it misses."""
-        f, name, memory = self.f, template(access.array.name), self.arrays[access.array]
+        f, name, memory = self.f, ir.template(access.array.name), self.arrays[access.array]
         self._displacement, nowhere, missed = i64(0), constant(I1, 1), []
         for displacement, box in memory.sections:
             outside = constant(I1, 0)

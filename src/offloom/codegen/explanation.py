@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from offloom import ir
 from offloom.codegen import abi, batches, cpu
 from offloom.codegen.abi import Facts
 from offloom.codegen.costs import Lanes
 from offloom.codegen.plan import Plan, fastest_last
 from offloom.codegen.processor import Processor
 from offloom.codegen.strides import Access, Strides
-from offloom.ir import nodes as ir
 from offloom.location import Location, printable
 
 Notes = dict[Location, list[str]]

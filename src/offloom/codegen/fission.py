@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen.abi import Facts
 from offloom.codegen.dependence import Dependence, accumulation
 from offloom.codegen.strides import Strides
-from offloom.frontend.parallelism.parallel import ANY_LANES
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 
 _LANE_COPIES_NBYTES = 64 << 10  # of stack, for the lanes' private arrays together
@@ -114,7 +113,7 @@ class Fission:
         head = [statement for statement in body if statement not in later]
         parts = [part for reduction in reductions for part in reduction.parts]
         strides = Strides(range_, head, parts, self.dependence.proven, own)
-        return Split(strides, head, tail, reductions, ordered, limit if limit > 1 else ANY_LANES)
+        return Split(strides, head, tail, reductions, ordered, limit if limit > 1 else ir.ANY_LANES)
 
     def _reductions(self, loop: ir.Loop | ir.Parallel) -> list[ir.Reduction]:
         """Those that are declared, and sums whose order is free or cannot show."""

@@ -5,13 +5,13 @@ import functools
 from abc import ABC
 from collections.abc import Callable, Iterator, Sequence
 
+from offloom import ir
 from offloom.codegen import batches
 from offloom.codegen.abi import Facts
 from offloom.codegen.batches import Batch
 from offloom.codegen.llvm import I1, I32, I64, Function, Reg, Slot, constant, i64
 from offloom.codegen.teams import TeamEmitter
 from offloom.codegen.workload import SHORT_TRIPS
-from offloom.ir import nodes as ir
 
 _ROW_BITS, _COLUMN_BITS = 3, 5  # a tile is a default team: eight rows of 32
 _LEAST_TILED_COLUMNS = 128  # a team takes several of any shorter rows anyway

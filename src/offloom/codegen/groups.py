@@ -3,11 +3,11 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen.abi import Layout
 from offloom.codegen.dependence import Dependence
 from offloom.codegen.numbering import Linear, Numbering
 from offloom.codegen.strides import Access, Strides
-from offloom.ir import nodes as ir
 
 MAX_GROUP_NBYTES = 128
 

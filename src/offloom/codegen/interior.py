@@ -6,8 +6,8 @@ There, `a[(j + 1) % n]`, `a[max(j - 1, 0)]` and `if j > 0: a[j - 1]` are all pla
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen.numbering import Linear, Numbering
-from offloom.ir import nodes as ir
 from offloom.ir.folding import folded
 
 LARGEST_TERM = 1 << 40  # below this, nothing here overflows

@@ -3,6 +3,7 @@
 from abc import ABC
 from collections.abc import Sequence
 
+from offloom import ir
 from offloom.codegen import narrowing, operations
 from offloom.codegen.accesses import LINE_NBYTES, AccessEmitter
 from offloom.codegen.conditions import Conditions
@@ -11,7 +12,6 @@ from offloom.codegen.fission import Split
 from offloom.codegen.interior import LARGEST_TERM
 from offloom.codegen.llvm import I8, I64, Reg, Slot, i64
 from offloom.codegen.strides import ANY
-from offloom.ir import nodes as ir
 
 _LEAST_STREAM_NBYTES = 4096  # in a shorter run, the part lines at its ends cost more than the rest saves
 _ORDERS = "lt", "le", "gt", "ge"  # a `select` on one of these may be a minimum or a maximum

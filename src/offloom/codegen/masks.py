@@ -7,14 +7,13 @@ pure arithmetic, which is cheaper to run than to skip.
 from abc import ABC
 from collections.abc import Sequence
 
+from offloom import ir
 from offloom.codegen import operations
 from offloom.codegen.conditions import Conditions
 from offloom.codegen.emitter import Landing
 from offloom.codegen.llvm import I1, I32, I64, Reg, Slot, constant, i64, register_type, sequence
 from offloom.codegen.strides import Strides
 from offloom.codegen.teams import TeamEmitter
-from offloom.frontend.building.joins import is_cheap
-from offloom.ir import nodes as ir
 
 _FEW_RESULTS = 3
 
@@ -146,7 +145,7 @@ class MaskedEmitter(TeamEmitter, ABC):
             leave = block[-1] if block and isinstance(block[-1], ir.Leave) else None
             # An exit from a loop is rare, so testing for it beats blending many results each time round.
             is_costly_exit = leave and len(leave.values) > _FEW_RESULTS and ir.falls_through([node])
-            if is_costly_exit or not is_cheap(block[:-1] if leave else block):
+            if is_costly_exit or not ir.is_cheap(block[:-1] if leave else block):
                 f.jump_unless(self.masks.any(mask), done)
             self._set_mask(mask)
             self._resume.append(done)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from offloom import ir
 from offloom.codegen import operations
 from offloom.codegen.llvm import I32, I64, Function, Reg, constant, register_type
 from offloom.codegen.processor import Processor
-from offloom.ir import nodes as ir
 from offloom.ir.types import FLOAT64, INT32, Scalar
 
 Anywhere = Callable[[Reg], Reg]  # whether a condition holds in any active lane

@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import binding
 
+from offloom import ir
 from offloom.codegen import backend, cache, cpu, threads
 from offloom.codegen.abi import Facts
 from offloom.codegen.image import Image
@@ -15,7 +16,6 @@ from offloom.codegen.plan import Plan
 from offloom.codegen.processor import Processor, host_processor, math_libraries
 from offloom.codegen.workers import pool
 from offloom.errors import CompileError
-from offloom.ir import nodes as ir
 
 
 def target_of(processor: Processor) -> backend.Target:

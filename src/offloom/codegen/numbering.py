@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from offloom.ir import nodes as ir
+from offloom import ir
 
 
 def is_lossless(op: ir.Op) -> bool:

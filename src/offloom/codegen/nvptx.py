@@ -9,13 +9,12 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from offloom import environment
+from offloom import environment, ir
 from offloom.codegen import abi, backend, cache, simt
 from offloom.codegen.abi import Facts
 from offloom.codegen.image import Image
 from offloom.codegen.llvm import I32, Function, Reg, i32, i64
 from offloom.errors import CompileError, ImageError
-from offloom.ir import nodes as ir
 from offloom.plugins.base import DeviceInfo
 
 MAX_ARGUMENT_WORDS = 512

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen import abi, unrolling
 from offloom.codegen.abi import Facts
 from offloom.codegen.accesses import LINE_NBYTES
@@ -15,7 +16,6 @@ from offloom.codegen.processor import Processor
 from offloom.codegen.specialise import finished, specialise, steady_arrays
 from offloom.codegen.strides import Access, Strides
 from offloom.codegen.workload import SHORT_TRIPS
-from offloom.ir import nodes as ir
 
 _MARGIN = 0.88  # more code must bring the estimate down to this
 _MAX_VECTORS = 4

@@ -7,8 +7,8 @@ trips, then a `Row` for each section of each array, then the first `Hit` of each
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen.abi import Facts
-from offloom.ir import nodes as ir
 
 # Each byte of device memory has a byte of state. With no bit set, it is as the last copy left it.
 UNREAD = 0x80  # a kernel wrote it, and nothing has read it since

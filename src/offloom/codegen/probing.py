@@ -9,12 +9,12 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.codegen import probes
 from offloom.codegen.abi import Facts
 from offloom.codegen.chunks import CpuEmitter
 from offloom.codegen.llvm import I1, I64, PTR, Reg, constant, i64, memory_type, register_type
 from offloom.codegen.probes import Control, Hit, Layout, Probe, Probes, Row, Site, Sort
-from offloom.ir import nodes as ir
 from offloom.ir.slicing import Slice, reaching
 
 

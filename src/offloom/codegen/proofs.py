@@ -9,9 +9,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from offloom import ir
 from offloom.codegen.numbering import Numbering
-from offloom.frontend.sequential.arithmetic import MIRRORED
-from offloom.ir import nodes as ir
 
 # From the arrays' shapes and the scalars to: `Facts.proven`; the trip count of the loop that teams
 # share, if the host can know it; a bound on those that only threads share; bounds on each fork's size;
@@ -251,7 +250,7 @@ class _Intervals:
             elif test.name in ir.COMPARISONS and test.args[0].type.is_integer:
                 name = test.name if holds else _NEGATED[test.name]
                 self._narrow(name, *test.args, known=known)
-                self._narrow(MIRRORED[name], *test.args[::-1], known=known)
+                self._narrow(ir.MIRRORED[name], *test.args[::-1], known=known)
         return known
 
     def _narrow(self, name: str, *values: ir.Value, known: Known) -> None:

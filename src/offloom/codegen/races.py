@@ -8,6 +8,7 @@ each shared loop to that of its present iteration.
 
 from collections.abc import Sequence
 
+from offloom import ir
 from offloom.codegen import abi, cpu, probes
 from offloom.codegen.abi import Facts
 from offloom.codegen.coroutines import ThreadEmitter
@@ -17,7 +18,6 @@ from offloom.codegen.plan import Plan
 from offloom.codegen.probes import CLOCK_SHIFT, ENTRY_WORDS, Control, Hit, Mode, Probe, Site, Sort
 from offloom.codegen.probing import Instrumentation, ProbingEmitter
 from offloom.codegen.processor import Processor
-from offloom.ir import nodes as ir
 
 
 def lower(

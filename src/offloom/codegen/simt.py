@@ -4,13 +4,13 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+from offloom import ir
 from offloom.codegen import abi, operations, tallies
 from offloom.codegen.abi import Facts, Report
 from offloom.codegen.emitter import parameter_types
 from offloom.codegen.grid import GridEmitter
 from offloom.codegen.llvm import I1, I32, I64, Function, Module, Reg, Slot, constant, i64, register_type
 from offloom.codegen.plan import fastest_last
-from offloom.ir import nodes as ir
 
 ENTRY = "offloom_kernel"
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from offloom.ir import nodes as ir
+from offloom import ir
 from offloom.ir.rewrite import Rewriter
 from offloom.ir.types import INT32
 

@@ -1,9 +1,9 @@
 """Writes a launch's facts into a kernel: proven indices go, and short loops get their lengths."""
 
+from offloom import ir
 from offloom.codegen import abi
 from offloom.codegen.abi import Facts
 from offloom.codegen.small_integers import SmallIntegers
-from offloom.ir import nodes as ir
 from offloom.ir.prune import prune
 
 

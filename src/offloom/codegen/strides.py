@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from enum import Enum, auto
 
+from offloom import ir
 from offloom.codegen.abi import Layout
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 
 ANY = math.nan  # a stride that is the same between all lanes, but is known only at run time

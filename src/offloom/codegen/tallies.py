@@ -6,7 +6,7 @@ Integers add up the same in any order, so atomic additions give what a copy for 
 from collections import Counter
 from typing import NamedTuple
 
-from offloom.ir import nodes as ir
+from offloom import ir
 
 
 class Tally(NamedTuple):

@@ -4,11 +4,10 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+from offloom import ir
 from offloom.codegen import operations
 from offloom.codegen.emitter import Emitter
 from offloom.codegen.llvm import I1, I8, I32, I64, Reg, Slot, constant, i32, i64, register_type
-from offloom.frontend.building.builder import template
-from offloom.ir import nodes as ir
 
 
 class TeamEmitter(Emitter, ABC):
@@ -179,7 +178,7 @@ class TeamEmitter(Emitter, ABC):
         f, type_, memory = self.f, node.type, self.arrays[node.array]
         if not memory.layout.aligned:
             message = (
-                f"'atomic' needs aligned elements, and '{template(node.array.name)}' is unaligned. Copy it"
+                f"'atomic' needs aligned elements, and '{ir.template(node.array.name)}' is unaligned. Copy it"
             )
             self.fail_if(constant(I1, 1), ir.Site(ValueError, message, node.location))
         address = self.address(node.array, [self[index] for index in node.indices])

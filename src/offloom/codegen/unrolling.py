@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from offloom import ir
 from offloom.codegen.small_integers import SmallIntegers
 from offloom.codegen.workload import SHORT_TRIPS
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 from offloom.ir.rewrite import Rewriter
 from offloom.ir.types import PY_INT

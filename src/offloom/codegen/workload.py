@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from offloom import ir
 from offloom.codegen.abi import Facts
-from offloom.ir import nodes as ir
 from offloom.plugins import machine
 from offloom.runtime.views import View
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from offloom import ir
 from offloom.errors import CompileError
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import scalar_type
@@ -28,7 +29,6 @@ from offloom.frontend.regions.region import Region
 from offloom.frontend.regions.survey import Survey
 from offloom.frontend.sequential import library
 from offloom.frontend.sequential.expressions import SCALAR_METHODS, Frame, is_tuple
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend.building.builder import Unreachable, const
@@ -20,7 +21,6 @@ from offloom.frontend.reading import liveness
 from offloom.frontend.regions import sharing
 from offloom.frontend.regions.region import Region
 from offloom.frontend.sequential.expressions import Frame
-from offloom.ir import nodes as ir
 from offloom.ir import teams
 from offloom.ir.prune import prune
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from offloom.ir import nodes as ir
+from offloom import ir
 
 Construct = ir.If | ir.Scope | ir.Loop
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from offloom.ir import nodes as ir
+from offloom import ir
 from offloom.ir.types import Scalar
 
 _FOLDS: dict[str, Callable[..., Any]] = {

@@ -8,13 +8,14 @@ defines it, so it can pass outwards only as a result; that is what lets lanes le
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 from offloom.ir.types import Scalar
 from offloom.location import Location
+
+ANY_LANES = 64  # as a limit on the iterations that run in step: no CPU plan is wider
 
 _serials = itertools.count()
 
@@ -29,6 +30,11 @@ class Site(NamedTuple):
     error: type[BaseException]
     message: str
     location: Location
+
+
+def template(text: str) -> str:
+    """Text as part of a Site's message."""
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 @dataclass(eq=False)
@@ -98,6 +104,7 @@ LIBRARY_MATH = {
     *("pow", "remainder", "sin", "sinh", "tan", "tanh", "tgamma"),
 }
 COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 THREAD_QUERIES = {"thread_num", "num_threads", "team_num", "num_teams"}
 DEVICE_QUERIES = {"device_num", "is_initial_device", "device_type", "thread_limit"}
 
@@ -296,40 +303,6 @@ Statement: TypeAlias = Op | Index | Access | Check | Raise | Barrier | If | Leav
 Block: TypeAlias = list[Statement]
 
 
-@dataclass(eq=False)
-class Kernel:
-    arrays: list[Array]
-    scalars: list[Param]
-    prologue: Block  # computes the ranges; every thread runs it
-    parallel: Parallel
-    reorderable: bool  # whether the ranges of the nest may change places
-    fastmath: bool
-    boundscheck: bool
-    # For each fork: the threads that it asks for, if it does, and whether a larger team would be wrong.
-    forks: list[tuple[Value | None, bool]] = field(default_factory=list)
-    unproven: bool = False  # its loop must run in order unless its iterations prove independent
-    asks_threads: bool = False  # the user's own code does, and so may rely on the size of a team
-    sums: set[Array] = field(default_factory=set)  # the copies that reductions with `+` accumulate in
-
-    @property
-    def body(self) -> Block:
-        return [*self.prologue, self.parallel]
-
-    def written_arrays(self) -> set[Array]:
-        return {s.array for s in walk(self.body) if isinstance(s, Store | Atomic) and writes(s)}
-
-    def scratch(self, *spaces: Space) -> list[Array]:
-        accessed = (s.array for s in walk(self.body) if isinstance(s, Access))
-        return list(dict.fromkeys(array for array in accessed if array.space in spaces))
-
-    def has(self, *kinds: type) -> bool:
-        return any(isinstance(statement, kinds) for statement in walk(self.parallel.body))
-
-    def tells_threads_apart(self) -> bool:
-        """Whether it can matter which thread runs an iteration."""
-        return asks_identity(self.body) or bool(self.parallel.private) or not self.parallel.ranges
-
-
 def identity(operator: str, type_: Scalar) -> float:
     """The value that changes nothing when a reduction combines it."""
     least, greatest = (-math.inf, math.inf) if type_.is_float else type_.limits
@@ -342,135 +315,3 @@ def identity(operator: str, type_: Scalar) -> float:
         "and": 1 if type_.is_bool else -1,
     }
     return values.get(operator, 0)
-
-
-def asks_identity(block: Block) -> bool:
-    return any(isinstance(s, Op) and s.name in THREAD_QUERIES for s in walk(block))
-
-
-def writes(access: Access) -> bool:
-    return isinstance(access, Store) or (isinstance(access, Atomic) and access.operator != "load")
-
-
-def synchronises(statement: Statement) -> bool:
-    """Whether all of a team's threads must reach it."""
-    if isinstance(statement, Parallel):
-        return statement.threads and bool(statement.reductions)
-    return isinstance(statement, Barrier) or (isinstance(statement, Guarded) and statement.lock is None)
-
-
-def defined(statement: Statement) -> list[Value]:
-    """The values that the statements after it can use."""
-    if isinstance(statement, Fork | Guarded):
-        return [value for inner in statement.body for value in defined(inner)]
-    if isinstance(statement, Loop | Parallel):
-        return [carried.result for carried in statement.carried]
-    if isinstance(statement, Scope):
-        return list(statement.results)
-    return [statement] if isinstance(statement, Value) else []
-
-
-def blocks(statement: Statement) -> tuple[Block, ...]:
-    if isinstance(statement, If):
-        return statement.then, statement.orelse
-    return (statement.body,) if isinstance(statement, Compound) else ()
-
-
-def walk(block: Block) -> Iterator[Statement]:
-    """Every statement, each before those inside it."""
-    pending = block[::-1]  # nested generators would pass each statement up through every level
-    while pending:
-        yield (statement := pending.pop())
-        for inner in reversed(blocks(statement)):
-            pending += reversed(inner)
-
-
-def ranges(statement: Loop | Parallel) -> list[Range]:
-    if isinstance(statement, Parallel):
-        return statement.ranges
-    return [statement.range] if statement.range else []
-
-
-def all_ranges(block: Block) -> list[Range]:
-    return [range_ for s in walk(block) if isinstance(s, Loop | Parallel) for range_ in ranges(s)]
-
-
-def operands(statement: Statement) -> tuple[Value, ...]:
-    """The values that a statement uses, apart from those it only hands to a Phi."""
-    match statement:
-        case Op():
-            return statement.args
-        case Index():
-            return statement.raw, statement.extent
-        case Load():
-            return statement.indices
-        case Store():
-            return *statement.indices, statement.value
-        case Atomic():
-            return *statement.indices, *statement.args
-        case Check():
-            return (statement.holds,)
-        case If():
-            return (statement.condition,)
-        case Loop() | Parallel():
-            bounds = (v for r in ranges(statement) for v in (r.start, r.stop, r.step, r.trips))
-            if isinstance(statement, Loop):
-                return tuple(bounds)
-            return *bounds, *filter(None, (statement.size, statement.team_chunk, statement.thread_chunk))
-    return ()
-
-
-def used(block: Block) -> Iterator[Value]:
-    """The operands of every statement, and what they hand to Phis."""
-    for statement in walk(block):
-        yield from operands(statement)
-        if isinstance(statement, Leave):
-            yield from statement.values
-        elif isinstance(statement, Loop | Parallel):
-            yield from (value for carried in statement.carried for value in (carried.initial, carried.next))
-
-
-def computing(values: Iterable[Value], block: Block) -> Block | None:
-    """The operations of the block that give these values. None if they need any other of its statements."""
-    needed, found = set(values), Block()
-    for statement in reversed(block):
-        if not needed.isdisjoint(defined(statement)):
-            if not isinstance(statement, Op):
-                return None
-            found.append(statement)
-            needed.update(statement.args)
-    return found[::-1]
-
-
-def phi_inputs(block: Block) -> dict[Value, list[Value]]:
-    """What can flow into each result and carried value."""
-    inputs: dict[Value, list[Value]] = {}
-    for statement in walk(block):
-        if isinstance(statement, Leave):
-            for result, value in zip(statement.scope.results, statement.values, strict=True):
-                inputs.setdefault(result, []).append(value)
-        elif isinstance(statement, Loop | Parallel):
-            for carried in statement.carried:
-                inputs[carried.phi] = [carried.initial, carried.next]
-                inputs[carried.result] = [carried.phi]
-    return inputs
-
-
-def falls_through(block: Block) -> bool:
-    """Whether control can reach the end of the block."""
-    match block[-1] if block else None:
-        case Leave() | Raise() | Loop(range=None):
-            return False
-        case If() as last:
-            return falls_through(last.then) or falls_through(last.orelse)
-        case Fork() | Guarded() as last:
-            return falls_through(last.body)
-        case Scope() as last:
-            return any(isinstance(s, Leave) and s.scope is last for s in walk(last.body))
-    return True
-
-
-def exits(statement: Statement) -> set[Scope]:
-    """The scopes outside the statement that it can leave to."""
-    inside = list(walk([statement]))
-    return {s.scope for s in inside if isinstance(s, Leave)}.difference(inside)

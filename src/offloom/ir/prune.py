@@ -1,6 +1,6 @@
 """Removes values that nothing uses, so that analyses see only what matters."""
 
-from offloom.ir import nodes as ir
+from offloom import ir
 
 
 def prune(kernel: ir.Kernel) -> None:

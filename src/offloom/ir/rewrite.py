@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from offloom.ir import nodes as ir
+from offloom import ir
 from offloom.ir.folding import folded
 
 V = TypeVar("V", ir.Op, ir.Index, ir.Load)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from offloom.ir import nodes as ir
+from offloom import ir
 
 
 class Slice(NamedTuple):

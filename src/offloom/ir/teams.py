@@ -6,8 +6,8 @@ what changes memory is left to thread 0, between barriers.
 
 from collections import Counter
 
+from offloom import ir
 from offloom.errors import DirectiveError
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 
 

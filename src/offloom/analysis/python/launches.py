@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offloom import ir
 from offloom.analysis.findings import Finding, Findings, shortened
 from offloom.analysis.python import races, stories
 from offloom.analysis.python.shadows import Array, Shadow, Shadows
@@ -34,7 +35,6 @@ from offloom.codegen.probes import (
     Sort,
 )
 from offloom.frontend.limits import deep_stack
-from offloom.ir import nodes as ir
 from offloom.plugins.base import Function
 from offloom.plugins.locks import fork_safe_lock
 from offloom.plugins.virtual import POISON

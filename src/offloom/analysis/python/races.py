@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from offloom import ir
 from offloom.analysis.findings import Finding
 from offloom.analysis.python.stories import element
 from offloom.analysis.words import line
@@ -11,7 +12,6 @@ from offloom.codegen import probes
 from offloom.codegen.abi import Facts
 from offloom.codegen.dependence import Dependence
 from offloom.codegen.probes import CLOCK_SHIFT, ENTRY_WORDS, Control, Hit, Layout, Mode, Site
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 from offloom.runtime.geometry import Request
 

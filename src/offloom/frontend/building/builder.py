@@ -8,9 +8,9 @@ from typing import NoReturn, TypeVar
 
 import numpy as np
 
+from offloom import ir
 from offloom.errors import CompileError
 from offloom.frontend.limits import MAX_OPERATIONS, MAX_STEPS
-from offloom.ir import nodes as ir
 from offloom.ir.folding import folded
 from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
 from offloom.location import Location
@@ -53,11 +53,6 @@ def const(value: bool | int | float, type_: Scalar = PY_INT) -> ir.Const:
 def counted(length: ir.Value) -> ir.Range:
     """`range(length)`, for a length that is not negative."""
     return ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), length, const(1), length)
-
-
-def template(text: str) -> str:
-    """Text as part of a Site's message."""
-    return text.replace("{", "{{").replace("}", "}}")
 
 
 class Builder:
@@ -142,10 +137,10 @@ class Builder:
 
     def check(self, holds: ir.Value, error: type[BaseException], message: str) -> None:
         if not isinstance(holds, ir.Const):
-            self.add(ir.Check(holds, self.site(error, template(message))))
+            self.add(ir.Check(holds, self.site(error, ir.template(message))))
         elif not holds.value:
             self.fail(error, message)
 
     def fail(self, error: type[BaseException], message: str) -> NoReturn:
-        self.add(ir.Raise(self.site(error, template(message))))
+        self.add(ir.Raise(self.site(error, ir.template(message))))
         raise Unreachable

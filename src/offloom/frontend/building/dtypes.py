@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building.values import Bound, Complex, Composite, Number, View
-from offloom.ir import nodes as ir
 from offloom.ir.types import Scalar
 
 

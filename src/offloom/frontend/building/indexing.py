@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from offloom.frontend.building.builder import Builder, Wide, const, template
+from offloom import ir
+from offloom.frontend.building.builder import Builder, Wide, const
 from offloom.frontend.building.values import Bound, Composite, Host, Span, View, describe
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
 
 
@@ -31,7 +31,7 @@ def integer(b: Builder, value: Bound, role: str) -> ir.Value:
 def position(b: Builder, index: Bound, length: ir.Value, what: str) -> ir.Value:
     raw = integer(b, index, "an index")
     wraps = (index.array.element if isinstance(index, View) else getattr(index, "type", PY_INT)).kind == "i"
-    site = b.site(IndexError, f"index {{0}} is out of bounds for {template(what)} with size {{1}}")
+    site = b.site(IndexError, f"index {{0}} is out of bounds for {ir.template(what)} with size {{1}}")
     return b.add(ir.Index(PY_INT, raw, length, wraps, site if b.boundscheck else None))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, TypeAlias, cast
 
+from offloom import ir
 from offloom.frontend.building.builder import Builder, Unreachable, const
 from offloom.frontend.building.values import (
     Bound,
@@ -25,7 +26,6 @@ from offloom.frontend.building.values import (
     parts,
 )
 from offloom.frontend.limits import MAX_NESTING
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT, Scalar, join
 from offloom.location import Location
 
@@ -297,7 +297,7 @@ class Flow(Builder):
                 with self._nested(block):
                     ends.append((block, build()))
             self.location = location
-            if len(ends) == 2 and all(map(is_cheap, (node.then, node.orelse))):
+            if len(ends) == 2 and all(map(ir.is_cheap, (node.then, node.orelse))):
                 self.block += node.then + node.orelse
                 same, forms = self._compared([values for _, values in ends], ir.next_serial())
                 first, second = (self._conform(forms, values) for _, values in ends)
@@ -358,9 +358,3 @@ def _same(a: ir.Value, b: ir.Value, scope_serial: int) -> bool:
     if isinstance(a, ir.Const) and isinstance(b, ir.Const):
         return repr(a.value) == repr(b.value)
     return a is b and (a.serial < scope_serial or isinstance(a, ir.Param))
-
-
-def is_cheap(block: ir.Block) -> bool:
-    """Whether it is quicker to compute the block than to branch around it."""
-    slow = {"div", "floordiv", "mod", "sqrt", *ir.LIBRARY_MATH}
-    return len(block) <= 12 and all(isinstance(s, ir.Op) and s.name not in slow for s in block)

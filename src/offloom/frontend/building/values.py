@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from offloom.ir import nodes as ir
+from offloom import ir
 from offloom.ir.types import FLOAT32, FLOAT64, PY_FLOAT, Scalar, promote
 from offloom.location import Location
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const, counted
 from offloom.frontend.building.dtypes import dtype_of
@@ -26,7 +27,6 @@ from offloom.frontend.compound.assignment import Assignment
 from offloom.frontend.compound.elementwise import Indices, equal, is_array, positions
 from offloom.frontend.sequential.expressions import is_tuple
 from offloom.frontend.sequential.library import lookup
-from offloom.ir import nodes as ir
 
 _METHODS: dict[str, object] = {
     **{

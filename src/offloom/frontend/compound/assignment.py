@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, is_complex, is_record
@@ -27,7 +28,6 @@ from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
 from offloom.frontend.regions.region import Region
 from offloom.frontend.sequential.expressions import is_tuple
-from offloom.ir import nodes as ir
 from offloom.location import Location
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import dtype_of, part_type, scalar_type
 from offloom.frontend.building.values import (
@@ -28,7 +29,6 @@ from offloom.frontend.compound import complex_prelude as prelude
 from offloom.frontend.sequential import library
 from offloom.frontend.sequential.expressions import OPERATORS
 from offloom.frontend.sequential.library import lookup
-from offloom.ir import nodes as ir
 from offloom.ir.types import BOOL, FLOAT64, PY_BOOL, PY_FLOAT, Scalar
 
 # From this version on, Python gives a real operand no imaginary part, which shows in zeros and infinities.

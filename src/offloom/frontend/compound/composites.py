@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import (
@@ -30,7 +31,6 @@ from offloom.frontend.building.values import (
 )
 from offloom.frontend.compound.complex_numbers import ComplexNumbers
 from offloom.frontend.regions.region import Region
-from offloom.ir import nodes as ir
 
 _PARTS = ("real", "imag")
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const
 from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, part_type, scalar_type
@@ -22,7 +23,6 @@ from offloom.frontend.compound.composites import Composites
 from offloom.frontend.parallelism.memory import whole
 from offloom.frontend.parallelism.places import Revised
 from offloom.frontend.sequential.expressions import OPERATORS, is_tuple
-from offloom.ir import nodes as ir
 from offloom.ir.types import BOOL, PY_INT
 
 MAX_VECTOR = 16

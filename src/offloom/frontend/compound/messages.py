@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from offloom.frontend.building.builder import Unreachable, Wide, const, template
+from offloom import ir
+from offloom.frontend.building.builder import Unreachable, Wide, const
 from offloom.frontend.building.dtypes import dtype_of, numpy_type
 from offloom.frontend.building.values import NONE, Bound, Complex, Environment, Host, View, describe
 from offloom.frontend.compound.array_functions import ArrayFunctions
 from offloom.frontend.compound.elementwise import MAX_VECTOR, is_array, positions
 from offloom.frontend.sequential.expressions import is_tuple
-from offloom.ir import nodes as ir
 from offloom.ir.types import FLOAT64, INT64, PY_INT
 
 # The output's first word counts those asked for. Each record is the number of its line, and then its values.
@@ -194,7 +194,7 @@ class Messages(ArrayFunctions):
             self.fail(error, str(shown.render(iter(()))))
         # The first thread to fail here records its numbers. The error is reported once it has ended.
         wording, counter = self.wording, self.wording.detail_words
-        site = self.site(error, template(f"message {counter}: {ast.unparse(message)}"))
+        site = self.site(error, ir.template(f"message {counter}: {ast.unparse(message)}"))
         wording.errors[site] = counter + 1, shown.render
         wording.detail_words += 1 + len(shown.values)
         is_first = self.test("eq", self._claim(wording.details, counter, 1), 0)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building.builder import Builder, const, python_type
 from offloom.frontend.building.dtypes import new_array, numpy_type, part_type, scalar_type
 from offloom.frontend.building.values import Bound, Complex, Composite, Host, Method, Span, View
@@ -20,7 +21,6 @@ from offloom.frontend.inputs.fetching import Fetch as Fetch
 from offloom.frontend.inputs.fetching import Line
 from offloom.frontend.markers import DeviceMemory, Unusable
 from offloom.frontend.reading import listings
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
 
 _FIXED_MODULES = (math, cmath, np, np.linalg)

@@ -1,6 +1,6 @@
 """Recognises, in real arithmetic, a complex variable that is only ever multiplied."""
 
-from offloom.ir import nodes as ir
+from offloom import ir
 from offloom.ir.divergence import Divergence
 
 _Pair = tuple[ir.Value, ir.Value]

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
+from offloom import ir
 from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError
 from offloom.frontend.building import indexing
@@ -12,12 +13,10 @@ from offloom.frontend.building.joins import leaves
 from offloom.frontend.building.values import Environment, Maybe, View
 from offloom.frontend.parallelism import reductions
 from offloom.frontend.parallelism.memory import whole
-from offloom.frontend.parallelism.parallel import ANY_LANES
 from offloom.frontend.parallelism.places import NeedsTeams, Place
 from offloom.frontend.parallelism.synchronisation import Synchronisation
 from offloom.frontend.regions import sharing, writers
 from offloom.frontend.regions.region import Region
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
 
 
@@ -156,7 +155,9 @@ class Constructs(Synchronisation):
         """A limit or a condition that is not known yet is taken at its strictest."""
         arguments = region.construct.arguments
         return (
-            1 if "if_simd" in arguments else region.max_lanes or (1 if "safelen" in arguments else ANY_LANES)
+            1
+            if "if_simd" in arguments
+            else region.max_lanes or (1 if "safelen" in arguments else ir.ANY_LANES)
         )
 
     # Teams or threads share it
@@ -212,7 +213,7 @@ class Constructs(Synchronisation):
         is_sized = self.place.size or (
             not self.place.in_threads and "num_teams" in self.region.construct.arguments
         )
-        return 1 if is_sized and not (isinstance(asked, ir.Const) and asked.value > 1) else ANY_LANES
+        return 1 if is_sized and not (isinstance(asked, ir.Const) and asked.value > 1) else ir.ANY_LANES
 
     def fork(self, asked: ir.Value | None, body: Callable[[], Environment]) -> Environment:
         fork, result = ir.Fork([], self.location), None

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
+from offloom import ir
 from offloom.directives.model import Level, Sharing
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const, counted
 from offloom.frontend.building.values import Bound, Span, View
 from offloom.frontend.parallelism import reductions
-from offloom.frontend.parallelism.parallel import ANY_LANES, Parallels
+from offloom.frontend.parallelism.parallel import Parallels
 from offloom.frontend.parallelism.places import Hindsight, Place, Revised
 from offloom.frontend.regions.region import Region
-from offloom.ir import nodes as ir
 from offloom.ir.types import INT32, INT64, PY_BOOL, PY_INT, Scalar, join
 
 MAX_SCRATCH_NBYTES = 1 << 20
@@ -82,7 +82,7 @@ class Memory(Parallels):
             size = self.place.size
             self.add(
                 ir.Parallel(
-                    ranges, [], [], block, self.location, threads=True, size=size, max_lanes=ANY_LANES
+                    ranges, [], [], block, self.location, threads=True, size=size, max_lanes=ir.ANY_LANES
                 )
             )
         elif shared:

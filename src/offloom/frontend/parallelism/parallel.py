@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
+from offloom import ir
 from offloom.directives.model import Sharing
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.joins import leaves
@@ -23,10 +24,7 @@ from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
 from offloom.frontend.regions.region import Region
 from offloom.frontend.sequential.statements import Statements
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT, join
-
-ANY_LANES = 64
 
 
 class Parallels(Statements):

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from offloom.ir import nodes as ir
+from offloom import ir
 from offloom.ir.types import Scalar
 from offloom.location import Location
 

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable
 
+from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.values import Bound
 from offloom.frontend.parallelism.memory import Memory
 from offloom.frontend.parallelism.places import Place
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT
 from offloom.runtime.acc_devices import NOT_HOST
 

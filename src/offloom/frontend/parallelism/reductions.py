@@ -1,8 +1,8 @@
 """Checks that a reduction variable is only accumulated, so that reordering keeps Python's answer."""
 
+from offloom import ir
 from offloom.errors import CompileError
 from offloom.frontend.parallelism.complex_products import only_multiplied
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 from offloom.ir.types import Scalar
 from offloom.location import Location

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable
 
+from offloom import ir
 from offloom.directives.model import Kind, Level
 from offloom.errors import DirectiveError
 from offloom.frontend.building.builder import Unreachable, const
@@ -12,7 +13,6 @@ from offloom.frontend.reading.liveness import Names
 from offloom.frontend.reading.source import placed
 from offloom.frontend.regions.atomic_forms import LOCATION
 from offloom.frontend.regions.region import Region
-from offloom.ir import nodes as ir
 from offloom.ir.divergence import Divergence
 from offloom.ir.types import INT32, PY_INT, Scalar
 

@@ -5,11 +5,11 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from offloom import ir
 from offloom.frontend.building.builder import Wide, const, exact, python_type
 from offloom.frontend.building.joins import Flow
 from offloom.frontend.building.values import Bound
 from offloom.frontend.sequential import prelude
-from offloom.ir import nodes as ir
 from offloom.ir.types import (
     BOOL,
     FLOAT64,
@@ -33,7 +33,6 @@ _IN_PYTHON = {
     "shl": operator.lshift,
     "shr": operator.rshift,
 }
-MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
 def _fits(value: ir.Value, type_: Scalar) -> bool:
@@ -179,7 +178,7 @@ class Arithmetic(Flow, ABC):
         if type_ is not None:
             return self.op(name, result, self.cast(x, type_), self.cast(y, type_))
         if x.type.kind == "u":
-            name, x, y = MIRRORED[name], y, x
+            name, x, y = ir.MIRRORED[name], y, x
         unsigned = self.op(name, result, self.cast(x, UINT64), self.cast(y, UINT64))
         return self.select(self.test("lt", x, 0), const(name in ("lt", "le", "ne"), result), unsigned)
 

@@ -11,6 +11,7 @@ from types import FunctionType
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.joins import RESULT
@@ -32,7 +33,6 @@ from offloom.frontend.reading.liveness import Liveness, Names
 from offloom.frontend.reading.source import Source
 from offloom.frontend.regions.region import Region
 from offloom.frontend.sequential.arithmetic import Arithmetic
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_BOOL, PY_INT
 
 OPERATORS: dict[type[ast.AST], str] = {

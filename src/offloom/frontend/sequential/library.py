@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from offloom import ir
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import scalar_type
 from offloom.frontend.sequential import prelude
 from offloom.frontend.sequential.arithmetic import Arithmetic
-from offloom.ir import nodes as ir
 from offloom.ir.types import BOOL, FLOAT32, FLOAT64, INT32, PY_BOOL, PY_FLOAT, PY_INT, Scalar, promote
 
 T = TypeVar("T")

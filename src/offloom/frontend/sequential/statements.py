@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from offloom import ir
 from offloom.errors import DirectiveError
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const
@@ -17,7 +18,6 @@ from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
 from offloom.frontend.regions.region import Region
 from offloom.frontend.sequential.expressions import Expressions
-from offloom.ir import nodes as ir
 from offloom.ir.types import PY_INT
 
 _KEYWORDS: dict[type[ast.AST], str] = {
