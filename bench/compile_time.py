@@ -16,7 +16,9 @@ import numpy as np
 
 from offloom import omp
 from offloom.api import planner
-from offloom.codegen import cache, native, nvptx
+from offloom.codegen import cache
+from offloom.codegen.cpu import native
+from offloom.codegen.gpu import nvptx
 from offloom.plugins.base import DeviceInfo
 
 GPU = DeviceInfo("nvidia", "GPU", "sm_90", 0, 1, 32, 1024, 0, 12080)

@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from offloom import CompileError
-from offloom.codegen import amdgpu, nvptx
+from offloom.codegen.gpu import amdgpu, nvptx
 from offloom.runtime import devices
 from tests.doubles import build
 from tests.runtime.support import REAL_GPU, load_double, need

@@ -9,7 +9,8 @@ from llvmlite import binding
 
 from bench import kernels
 from offloom import CompileError, ImageError, ir
-from offloom.codegen import abi, amd_ocml, amdgpu, backend, simt
+from offloom.codegen import abi, backend
+from offloom.codegen.gpu import amd_ocml, amdgpu, simt
 from offloom.plugins import amd_isa
 from offloom.plugins.formats import amd_object
 from offloom.plugins.formats.elf import Elf

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from offloom import ImageError
-from offloom.codegen import amd_link, amdgpu, simt
+from offloom.codegen.gpu import amd_link, amdgpu, simt
 from offloom.plugins.formats import amd_object, elf
 from offloom.plugins.formats.elf import Elf
 from tests.oracle import loop_over

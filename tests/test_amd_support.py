@@ -10,7 +10,7 @@ import pytest
 
 from offloom import CompileError, jit
 from offloom.api import planner
-from offloom.codegen import amdgpu
+from offloom.codegen.gpu import amdgpu
 from offloom.plugins import amd_isa
 from offloom.plugins.base import DeviceInfo
 from tests.runtime.support import lack

@@ -10,8 +10,10 @@ from bench import catalog, kernels
 from bench.applied import kernels as applied
 from offloom import ImageError, jit
 from offloom.api import planner
-from offloom.codegen import backend, cpu, native, nvptx, threads
-from offloom.codegen.processor import Processor
+from offloom.codegen import backend
+from offloom.codegen.cpu import lowering, native, threads
+from offloom.codegen.cpu.processor import Processor
+from offloom.codegen.gpu import nvptx
 from offloom.plugins.base import DeviceInfo
 from tests.doubles import build
 from tests.kernels.forcing import as_if_large
@@ -48,20 +50,20 @@ def square(order="C"):
 def test_lanes_follow_the_contiguous_axis(specialise):
     for order, axis in ("C", 1), ("F", 0):
         kernel, facts = specialise(kernels.jacobi, square(order), square(order))
-        _, sites, plan = cpu.lower(kernel, facts, AVX2)
+        _, sites, plan = lowering.lower(kernel, facts, AVX2)
         assert plan.lanes.split.strides.range is plan.kernel.parallel.ranges[axis]
         assert sites == []
 
 
 def test_lanes_cross_the_parallel_loop_around_an_inner_one(specialise):
     for function, args in (kernels.mandelbrot, [square()]), (kernels.nbody, [*square()[:4], square()]):
-        assert cpu.lower(*specialise(function, *args), AVX2)[2].lanes.native == 4
+        assert lowering.lower(*specialise(function, *args), AVX2)[2].lanes.native == 4
 
 
 def test_an_independent_inner_loop_gets_the_lanes_unless_arrays_overlap(specialise, tmp_path):
     function = loop_over(tmp_path, "a, b", "for j in range(1, a.shape[1]):\n    b[i, j] = a[i, j - 1]")
-    assert cpu.lower(*specialise(function, square(), square()), AVX2)[2].inner
-    assert not cpu.lower(*specialise(function, *[square()] * 2), AVX2)[2].inner
+    assert lowering.lower(*specialise(function, square(), square()), AVX2)[2].inner
+    assert not lowering.lower(*specialise(function, *[square()] * 2), AVX2)[2].inner
 
 
 def test_guards_and_clamps_prove_indices(specialise, tmp_path):
@@ -81,7 +83,7 @@ def test_guards_and_clamps_prove_indices(specialise, tmp_path):
 )
 def test_code_compiles_for_other_processors(specialise, processor, expected):
     backend.machine(nvptx.target_for(H100))  # which brings in every target
-    kernel = cpu.lower(*specialise(kernels.blackscholes, *square()[:4]), processor)[0]
+    kernel = lowering.lower(*specialise(kernels.blackscholes, *square()[:4]), processor)[0]
     target = native.target_of(processor)
     code = [
         backend.machine(target).emit_assembly(backend.optimised(str(m), target))
@@ -97,10 +99,10 @@ def test_large_launches_compile_for_other_processors(on_host, monkeypatch, name)
     as_if_large(monkeypatch)
     kernel, facts = specialised(getattr(applied, name), *catalog.problem(name, 0.002)[0])
     for processor, register in (AVX512, "%zmm"), (SSE2, "%xmm"), (NEON, r"\bv\d+\.\d+[bhsd]"):
-        module, _, plan = cpu.lower(kernel, facts, processor)
+        module, _, plan = lowering.lower(kernel, facts, processor)
         target = native.target_of(processor)
         code = backend.machine(target).emit_assembly(backend.optimised(str(module), target, vectorize=False))
-        assert f"{cpu.ENTRY}:" in code
+        assert f"{lowering.ENTRY}:" in code
         assert re.search(register, code) or not plan.all_lanes
 
 

@@ -8,8 +8,9 @@ import pytest
 import offloom
 from bench import kernels
 from bench.applied import kernels as applied
-from offloom.codegen import abi, amdgpu, batches, nvptx
-from offloom.codegen.plan import fastest_last
+from offloom.codegen import abi
+from offloom.codegen.gpu import amdgpu, batches, nvptx
+from offloom.codegen.loops.nests import fastest_last
 from tests.oracle import agrees, loop_over, module_from, random
 from tests.test_amd_support import specialised
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from bench.gpu import peers, suite
 from offloom.api import planner
-from offloom.codegen import nvptx
+from offloom.codegen.gpu import nvptx
 from offloom.plugins.base import DeviceInfo
 
 SCALE = 1 / 32  # of the timed problems: quick to make, and still large launches

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from offloom import acc, jit, omp
-from offloom.codegen import amdgpu, nvptx
+from offloom.codegen.gpu import amdgpu, nvptx
 from offloom.runtime import devices
 from tests.fuzz.inputs import array
 from tests.kernels.forcing import as_if_large, forbid_lanes, force_lanes

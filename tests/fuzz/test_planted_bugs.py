@@ -4,7 +4,10 @@ import itertools
 
 import pytest
 
-from offloom.codegen import dependence, groups, masks, operations, simt
+from offloom.codegen import operations
+from offloom.codegen.cpu import groups, masks
+from offloom.codegen.gpu import simt
+from offloom.codegen.loops import dependence
 from offloom.ir.types import Scalar
 from tests.fuzz.differential import compare
 from tests.fuzz.generator import Kernel

@@ -3,9 +3,11 @@
 import random
 
 from offloom import ir
-from offloom.codegen import cpu, lanes, unrolling, workload
-from offloom.codegen.plan import Plan, Planner, Rows, may_reorder
-from offloom.codegen.specialise import specialise
+from offloom.codegen.cpu import lanes, lowering, unrolling
+from offloom.codegen.cpu.plan import Plan, Planner, Rows
+from offloom.codegen.cpu.specialise import specialise
+from offloom.codegen.loops import workload
+from offloom.codegen.loops.nests import may_reorder
 
 
 def as_if_large(monkeypatch, past_cache=True):
@@ -23,7 +25,7 @@ def forbid_lanes(monkeypatch):
         kernel, facts = specialise(kernel, facts)
         return Plan(kernel, facts, kernel.parallel.ranges)
 
-    monkeypatch.setattr(cpu, "choose", choose)
+    monkeypatch.setattr(lowering, "choose", choose)
 
 
 def force_lanes(monkeypatch, where, seed=0):
@@ -76,4 +78,4 @@ def force_lanes(monkeypatch, where, seed=0):
             plan.inner |= {} if across else inner_lanes(planner, body)
         return plan
 
-    monkeypatch.setattr(cpu, "choose", choose)
+    monkeypatch.setattr(lowering, "choose", choose)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from offloom.codegen import cpu
+from offloom.codegen.cpu import lowering
 from tests.kernels.forcing import as_if_large, force_lanes
 from tests.oracle import LOOP, agrees, loop_over, module_from, random
 
@@ -12,8 +12,8 @@ from tests.oracle import LOOP, agrees, loop_over, module_from, random
 def plans(on_host, monkeypatch):
     """The plan of each kernel that is compiled. Launches count as large."""
     as_if_large(monkeypatch)
-    seen, lower = [], cpu.lower
-    monkeypatch.setattr(cpu, "lower", lambda *given: seen.append(lower(*given)) or seen[-1])
+    seen, lower = [], lowering.lower
+    monkeypatch.setattr(lowering, "lower", lambda *given: seen.append(lower(*given)) or seen[-1])
     return lambda: [plan for _, _, plan in seen]
 
 

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from offloom.codegen import backend, unrolling
-from offloom.codegen.plan import Planner
-from offloom.codegen.processor import host_processor
-from offloom.codegen.specialise import specialise
+from offloom.codegen import backend
+from offloom.codegen.cpu import unrolling
+from offloom.codegen.cpu.plan import Planner
+from offloom.codegen.cpu.processor import host_processor
+from offloom.codegen.cpu.specialise import specialise
 from tests.kernels.forcing import as_if_large, force_lanes
 from tests.oracle import LOOP, agrees, loop_over, module_from, random
 from tests.test_amd_support import specialised

@@ -12,7 +12,7 @@ import pytest
 
 from offloom import jit, omp
 from offloom.api import shortcuts
-from offloom.codegen import launcher, objects
+from offloom.codegen.replay import launcher, objects
 from offloom.runtime import tasks
 from tests.launcher.regions import WARM, present, total
 from tests.oracle import loop_over, run_script

@@ -89,7 +89,8 @@ def test_an_edited_file_is_never_taken_for_the_running_code(on_host, tmp_path):
 def test_a_failed_compilation_can_be_collected(tmp_path):
     source = """
         import gc
-        from offloom.codegen import backend, native, processor
+        from offloom.codegen import backend
+        from offloom.codegen.cpu import native, processor
 
         target = native.target_of(processor.host_processor())
         for _ in range(3):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from offloom.codegen import amd_link, backend
+from offloom.codegen import backend
+from offloom.codegen.gpu import amd_link
 from offloom.plugins.amd_isa import Target
 from tests.doubles import build
 from tests.runtime.support import need

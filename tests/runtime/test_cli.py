@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from offloom import CompileError
 from offloom.analysis import doctor
 from offloom.cli.main import app
-from offloom.codegen import nvptx
+from offloom.codegen.gpu import nvptx
 from offloom.plugins import cuda_driver, hsa_driver
 from offloom.plugins.base import DeviceInfo
 from tests.runtime.support import inherited

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from offloom import cache_folder, environment, tracebacks
-from offloom.codegen import amd_ocml, nvptx
+from offloom.codegen.gpu import amd_ocml, nvptx
 from offloom.programs import preload
 from offloom.runtime import settings
 from tests.doctor.support import OPENMP, doctor, gcc_for, machine, report

@@ -245,7 +245,7 @@ def _kernel(device: devices.Device) -> Check:
 
 def _math(device: devices.Device) -> Check:
     from offloom.analysis import proof
-    from offloom.codegen import amdgpu, nvptx
+    from offloom.codegen.gpu import amdgpu, nvptx
 
     name, find, command = {
         "ptx": ("libdevice", nvptx.libdevice, "pip install 'offloom[cuda]'"),

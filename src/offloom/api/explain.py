@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from offloom import ir
 from offloom.api.program import Program
 from offloom.api.runner import Runner
-from offloom.codegen import amdgpu, explanation, native, nvptx
+from offloom.codegen import explanation
 from offloom.codegen.abi import Facts, Layout
-from offloom.codegen.processor import host_processor
+from offloom.codegen.cpu import native
+from offloom.codegen.cpu.processor import host_processor
+from offloom.codegen.gpu import amdgpu, nvptx
 from offloom.frontend.building.values import Composite
 from offloom.frontend.limits import deep_stack
 from offloom.location import printable

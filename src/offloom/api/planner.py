@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from offloom import ir, log
 from offloom.api.arrays import Sections, extent
 from offloom.api.fields import with_fields
-from offloom.codegen import abi, batches, dependence, proofs, tallies
+from offloom.codegen import abi
 from offloom.codegen.abi import Facts, Layout, Report
+from offloom.codegen.cpu.workers import MAX_WORKERS
+from offloom.codegen.gpu import batches, tallies
 from offloom.codegen.image import Image
-from offloom.codegen.workers import MAX_WORKERS
-from offloom.codegen.workload import Workload
+from offloom.codegen.loops import dependence, proofs
+from offloom.codegen.loops.workload import Workload
 from offloom.errors import CompileError, LaunchError
 from offloom.frontend.kernel import Translation
 from offloom.frontend.limits import deep_stack
@@ -257,16 +259,16 @@ def _generate(kernel: ir.Kernel, facts: Facts, gpu: Device | None) -> Image:
     leaving.arrange()
     if gpu and gpu.info.code == "amdgpu":
         with importing:
-            from offloom.codegen import amdgpu
+            from offloom.codegen.gpu import amdgpu
 
         return amdgpu.compile_kernel(kernel, facts, gpu.info)
     if gpu:
         with importing:
-            from offloom.codegen import nvptx
+            from offloom.codegen.gpu import nvptx
 
         return nvptx.compile_kernel(kernel, facts, gpu.info)
     with importing:
-        from offloom.codegen import native
+        from offloom.codegen.cpu import native
 
     return native.compile_kernel(kernel, facts)
 

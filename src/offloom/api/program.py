@@ -16,7 +16,7 @@ from offloom.api.fields import mapped
 from offloom.api.planner import Launch, Plan, Planner, record
 from offloom.api.transcript import Failure, Transcript, error_at
 from offloom.codegen.abi import Report
-from offloom.codegen.workers import pool
+from offloom.codegen.cpu.workers import pool
 from offloom.frontend.building.dtypes import numpy_type
 from offloom.frontend.inputs.captures import AnyArray
 from offloom.frontend.kernel import Translation

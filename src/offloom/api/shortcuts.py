@@ -14,9 +14,9 @@ from offloom.api.arrays import view_of
 from offloom.api.device_array import lent
 from offloom.api.planner import Launch, Plan
 from offloom.api.program import Call, Program
-from offloom.codegen import launcher, objects
 from offloom.codegen.abi import Report
-from offloom.codegen.launcher import Kernel, Launcher, Replay, Shortcut, pack
+from offloom.codegen.replay import launcher, objects
+from offloom.codegen.replay.launcher import Kernel, Launcher, Replay, Shortcut, pack
 from offloom.frontend.outline import UNASSIGNED
 from offloom.runtime import stamps, watching
 from offloom.runtime.events import recordings

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from offloom import ir
-from offloom.codegen import abi, batches, cpu
+from offloom.codegen import abi
 from offloom.codegen.abi import Facts
-from offloom.codegen.costs import Lanes
-from offloom.codegen.plan import Plan, fastest_last
-from offloom.codegen.processor import Processor
-from offloom.codegen.strides import Access, Strides
+from offloom.codegen.cpu import lowering
+from offloom.codegen.cpu.costs import Lanes
+from offloom.codegen.cpu.plan import Plan
+from offloom.codegen.cpu.processor import Processor
+from offloom.codegen.gpu import batches
+from offloom.codegen.loops.nests import fastest_last
+from offloom.codegen.loops.strides import Access, Strides
 from offloom.location import Location, printable
 
 Notes = dict[Location, list[str]]
@@ -18,7 +21,7 @@ _WHY = {Access.STRIDED: "neighbouring iterations lie apart", Access.SCATTERED: "
 
 
 def for_cpu(kernel: ir.Kernel, facts: Facts, processor: Processor) -> list[str]:
-    _, sites, plan = cpu.lower(kernel, facts, processor)
+    _, sites, plan = lowering.lower(kernel, facts, processor)
     notes: Notes = defaultdict(list)
     accesses: Accesses = defaultdict(list)
     for range_ in ir.all_ranges(kernel.body):

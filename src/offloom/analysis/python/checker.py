@@ -19,7 +19,7 @@ from offloom.api import checking
 from offloom.api.arrays import view_of
 from offloom.api.planner import Launch, Plan
 from offloom.api.program import Program
-from offloom.codegen.probes import UNFILLED, UNREAD, WRITER, Mode
+from offloom.codegen.checking.probes import UNFILLED, UNREAD, WRITER, Mode
 from offloom.directives.model import DataItem
 from offloom.location import Location
 from offloom.runtime import devices, tasks, watching

@@ -18,10 +18,10 @@ from offloom.api.arrays import section_of, view_of
 from offloom.api.fields import with_fields
 from offloom.api.planner import Launch, Plan, alone
 from offloom.api.program import Program
-from offloom.codegen import native, probes, probing
-from offloom.codegen import races as clocked
 from offloom.codegen.abi import Facts
-from offloom.codegen.probes import (
+from offloom.codegen.checking import probes, probing
+from offloom.codegen.checking import races as clocked
+from offloom.codegen.checking.probes import (
     CLOCK_SHIFT,
     UNFILLED,
     UNREAD,
@@ -34,6 +34,7 @@ from offloom.codegen.probes import (
     Row,
     Sort,
 )
+from offloom.codegen.cpu import native
 from offloom.frontend.limits import deep_stack
 from offloom.plugins.base import Function
 from offloom.plugins.locks import fork_safe_lock

@@ -8,10 +8,10 @@ from offloom.analysis.findings import Finding
 from offloom.analysis.python.stories import element
 from offloom.analysis.words import line
 from offloom.api.program import Program
-from offloom.codegen import probes
 from offloom.codegen.abi import Facts
-from offloom.codegen.dependence import Dependence
-from offloom.codegen.probes import CLOCK_SHIFT, ENTRY_WORDS, Control, Hit, Layout, Mode, Site
+from offloom.codegen.checking import probes
+from offloom.codegen.checking.probes import CLOCK_SHIFT, ENTRY_WORDS, Control, Hit, Layout, Mode, Site
+from offloom.codegen.loops.dependence import Dependence
 from offloom.ir.divergence import Divergence
 from offloom.runtime.geometry import Request
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offloom.api.arrays import view_of
-from offloom.codegen.probes import UNFILLED, UNREAD, WRITER
+from offloom.codegen.checking.probes import UNFILLED, UNREAD, WRITER
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime.mappings import Item, Mapping
 from offloom.runtime.views import Footprint

@@ -8,7 +8,7 @@ from offloom.analysis.findings import Finding
 from offloom.analysis.python.shadows import Array, Block, Found, Shadow
 from offloom.analysis.words import Words, line, map_type
 from offloom.api.arrays import view_of
-from offloom.codegen.probes import UNFILLED, WRITER
+from offloom.codegen.checking.probes import UNFILLED, WRITER
 from offloom.location import callers_frame
 from offloom.runtime.mappings import Item
 from offloom.runtime.views import View, run_of

@@ -14,7 +14,7 @@ import numpy as np
 from offloom.analysis.findings import Finding, Findings
 from offloom.analysis.python.shadows import Array, blocks
 from offloom.analysis.words import line
-from offloom.codegen.probes import Mode
+from offloom.codegen.checking.probes import Mode
 from offloom.plugins.base import Backend
 from offloom.plugins.locks import fork_safe_lock
 from offloom.runtime import ordering, tasks, watching

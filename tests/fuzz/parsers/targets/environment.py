@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from offloom import cache_folder, environment, log, tracebacks
-from offloom.codegen import amd_ocml
+from offloom.codegen.gpu import amd_ocml
 from offloom.plugins import hip, machine
 from offloom.plugins.base import DeviceInfo
 from offloom.programs import preload

@@ -1,0 +1,1 @@
+"""CPU code with the instrumentation of `offloom check`."""

@@ -1,0 +1,119 @@
+"""Compiles kernels for this CPU, and loads them into the process."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding
+
+from offloom import ir
+from offloom.codegen import backend, cache
+from offloom.codegen.abi import Facts
+from offloom.codegen.cpu import lowering, threads
+from offloom.codegen.cpu.plan import Plan
+from offloom.codegen.cpu.processor import Processor, host_processor, math_libraries
+from offloom.codegen.cpu.workers import pool
+from offloom.codegen.image import Image
+from offloom.codegen.llvm import Module
+from offloom.errors import CompileError
+
+
+def target_of(processor: Processor) -> backend.Target:
+    return backend.Target(processor.triple, processor.name, processor.features, in_process=True)
+
+
+class _Engine:
+    """One for the process: an engine for each kernel would cost most of a megabyte."""
+
+    def __init__(self) -> None:
+        processor = host_processor()
+        self.target = target_of(processor)
+        # The engine takes its target machine over, so it gets one of its own.
+        self.llvm: Any = binding.create_mcjit_compiler(
+            binding.parse_assembly(""), backend.machine.__wrapped__(self.target)
+        )
+        # Never freed, because threads may still be in its code when Python exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.llvm))
+        self.loaded: dict[str, int] = {}
+        names = [threads.RUN, threads.POLL, threads.WORKER, threads.STATE]
+        # The pool mostly waits, so its code need not be good. On Arm, level 0 would need GlobalISel.
+        level = 0 if processor.is_x86 else 1
+        run, poll, worker, state = self.load_support(threads.lower(processor), names, level)
+        binding.add_symbol(threads.RUN, run)
+        binding.add_symbol(threads.POLL, poll)
+        pool.attach(worker, state)
+
+    def load_support(self, module: Module, names: list[str], level: int) -> list[int]:
+        text = str(module)
+        if (key := backend.key(text, self.target, "support", level)) not in self.loaded:
+            self._add(module, key, lambda: backend.compiled_quickly(text, self.target, level))
+            self.loaded[key] = 0
+        return [self.llvm.get_global_value_address(name) for name in names]
+
+    def load(self, module: Module, key: str, text: str, vectorize: bool) -> bool:
+        def build() -> bytes:
+            code: bytes = backend.machine(self.target).emit_object(
+                backend.optimised(text, self.target, vectorize=vectorize)
+            )
+            return code
+
+        return self._add(module, key, build)
+
+    def _add(self, module: Module, key: str, build: Callable[[], bytes]) -> bool:
+        own = {threads.RUN, threads.POLL, *(function.name for function in module.functions)}
+        for name, declaration in module.declarations.items():
+            if declaration.startswith("declare") and name not in own and not name.startswith("llvm."):
+                binding.add_symbol(name, _address(name))
+        code, built = cache.fetch(key, build)
+        self.llvm.add_object_file(binding.ObjectFileRef.from_data(code))
+        self.llvm.finalize_object()
+        return built
+
+
+def _address(name: str) -> int:
+    """LLVM would crash on a symbol that it cannot find."""
+    for library in *math_libraries(), ctypes.pythonapi:
+        if address := ctypes.cast(getattr(library, name, None) or 0, ctypes.c_void_p).value:
+            return address
+    raise CompileError(f"this system's C library has no '{name}'.")
+
+
+@functools.cache
+def _engine() -> _Engine:
+    return _Engine()
+
+
+def load_support(module: Module, names: list[str]) -> list[int]:
+    """Loads code that is not a kernel, and gives the addresses of those of its symbols."""
+    with backend.lock:
+        return _engine().load_support(module, names, level=1)
+
+
+def _leaves_vectors_to_llvm(plan: Plan) -> bool:
+    return not plan.all_lanes  # it may still manage an inner loop on integers
+
+
+def assembly(kernel: ir.Kernel, facts: Facts) -> str:
+    with backend.lock:
+        module, _, plan = lowering.lower(kernel, facts, host_processor())
+        target = _engine().target
+        optimised = backend.optimised(str(module), target, vectorize=_leaves_vectors_to_llvm(plan))
+        return str(backend.machine(target).emit_assembly(optimised))
+
+
+def compile_kernel(
+    kernel: ir.Kernel,
+    facts: Facts,
+    lower: Callable[[ir.Kernel, Facts, Processor], tuple[Module, list[ir.Site], Plan]] | None = None,
+) -> Image:
+    with backend.lock:
+        engine = _engine()
+        module, sites, plan = (lower or lowering.lower)(kernel, facts, host_processor())
+        text, built, vectorize = str(module), False, _leaves_vectors_to_llvm(plan)
+        key = backend.key(text, engine.target, vectorize)
+        entry = f"{lowering.ENTRY}_{key}"
+        if key not in engine.loaded:
+            built = engine.load(module, key, text.replace(f"@{lowering.ENTRY}(", f"@{entry}("), vectorize)
+            engine.loaded[key] = engine.llvm.get_function_address(entry)
+        return Image(engine.loaded[key], entry, sites, built)

@@ -1,0 +1,1 @@
+"""What all targets need to know of a kernel's loops and indices."""

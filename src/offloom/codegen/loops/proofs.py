@@ -1,0 +1,268 @@
+"""Proves indices in range once per launch, so that their checks can leave the loop.
+
+Every integer gets an interval in terms of the launch's shapes and scalars. The intervals become a
+Python function, whose integers cannot overflow.
+"""
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from offloom import ir
+from offloom.codegen.loops.numbering import Numbering
+
+# From the arrays' shapes and the scalars to: `Facts.proven`; the trip count of the loop that teams
+# share, if the host can know it; a bound on those that only threads share; bounds on each fork's size;
+# and bounds on the length of each of `ir.all_ranges`.
+Bounds: TypeAlias = tuple[int, int]
+Prover: TypeAlias = Callable[..., tuple[tuple[bool, ...], int | None, int, list[Bounds | None], list[Bounds]]]
+Interval: TypeAlias = tuple[str, str]  # Python expressions for the least and the greatest value
+Known: TypeAlias = dict[int, Interval]
+
+_NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+_TEMPORARY = re.compile(r"\bt\d+\b")
+_ALL = (-(1 << 64), 1 << 64)
+_MAX_ASSUMPTIONS = 64  # parts of one condition; where parts are shared, there can be exponentially many
+
+
+def _mul(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    corners = a * c, a * d, b * c, b * d
+    return min(corners), max(corners)
+
+
+def _floordiv(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    return (min(a // c, a // d), max(b // c, b // d)) if 0 < c <= d else _ALL
+
+
+def _mod(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    return _ALL if c <= 0 else (a, b) if a >= 0 and b < c else (0, d - 1)
+
+
+def _and(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    bounds = [high for low, high in ((a, b), (c, d)) if low >= 0]
+    return (0, min(bounds)) if bounds else _ALL
+
+
+def _shl(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    return _mul(a, b, 1 << c, 1 << d) if 0 <= c <= d < 64 else _ALL
+
+
+def _shr(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    return _floordiv(a, b, 1 << c, 1 << d) if 0 <= c <= d < 64 else _ALL
+
+
+def _trips(a: int, b: int, c: int, d: int, e: int, f: int) -> tuple[int, int]:
+    if e == f != 0:
+        ends = max(0, -((a - d) // e)), max(0, -((b - c) // e))
+        return min(ends), max(ends)
+    return 0, max(0, d - a, b - c)
+
+
+def _index(a: int, b: int, c: int, d: int, e: int, f: int) -> tuple[int, int]:
+    """The index of a range whose start is in [a, b], stop in [c, d] and step in [e, f]."""
+    if a == b and e == f != 0:
+        last = a + (_trips(a, b, c, d, e, f)[1] - 1) * e
+        return (a, last) if e > 0 else (last, a)
+    return (a if e >= 0 else min(a, c + 1)), (b if f <= 0 else max(b, d - 1))
+
+
+def _apart(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int) -> tuple[int, int]:
+    """The trips of a range whose stop, less its start, is in [g, h] unless that wraps."""
+    is_exact = max(map(abs, (a, b, c, d, g, h))) < 1 << 62
+    return _trips(0, 0, g, h, e, f) if is_exact else _trips(a, b, c, d, e, f)
+
+
+_RULES = {rule.__name__: rule for rule in (_mul, _floordiv, _mod, _and, _shl, _shr, _trips, _index, _apart)}
+
+
+def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
+    """It takes the least and the greatest value of each scalar. Also gives the positions of those that matter."""
+    analysis = _Intervals(kernel)
+    analysis.block(kernel.body, analysis.parameters)
+    result = f"return ({''.join(f'{proof}, ' for proof in analysis.proofs)}), {analysis.trips}, "
+    sizes = (analysis.sizes.get(size, ("1", "1")) if size else None for size, _ in kernel.forks)
+    bounds = ", ".join(f"({size[0]}, {size[1]})" if size else "None" for size in sizes)
+    result += f"max([0, {', '.join(analysis.thread_trips)}]), [{bounds}], "
+    result += f"[{', '.join(f'({low}, {high})' for low, high in analysis.lengths)}]"
+    needed, lines = set(_TEMPORARY.findall(result)), [result]
+    for names, text in reversed(analysis.lines):
+        if needed.intersection(names):
+            needed.update(_TEMPORARY.findall(text))
+            lines.append(text)
+    shapes = "".join(f"({''.join(f'{analysis.names[n]}, ' for n in a.shape)}), " for a in kernel.arrays)
+    scalars = "".join(f"{analysis.names[scalar]}, " for scalar in kernel.scalars)
+    head = ["def prove(shapes, least, greatest):", f"({shapes}) = shapes"]
+    head += [f"({scalars}) = least", f"({scalars.upper()}) = greatest"]
+    namespace: dict[str, Any] = dict(_RULES)
+    exec("\n ".join([*head, *reversed(lines)]), namespace)
+    prove: Prover = namespace["prove"]
+    mentioned = set(re.findall(r"\bp\d+\b", " ".join(lines).lower()))
+    return prove, [k for k, scalar in enumerate(kernel.scalars) if analysis.names[scalar] in mentioned]
+
+
+def _limits(value: ir.Value) -> Interval:
+    least, greatest = value.type.limits
+    return str(least), str(greatest)
+
+
+class _Intervals:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.number = Numbering(kernel.body)
+        params = [*(extent for array in kernel.arrays for extent in array.shape), *kernel.scalars]
+        self.names = {param: f"p{k}" for k, param in enumerate(params)}
+        self.parameters: Known = {self.number(p): (name, name) for p, name in self.names.items()}
+        self.parameters |= {self.number(p): (self.names[p], self.names[p].upper()) for p in kernel.scalars}
+        self.lines: list[tuple[Interval, str]] = []
+        self.proofs: list[str] = []
+        self.trips = "None"
+        self.thread_trips: list[str] = []
+        self.lengths: list[Interval] = []
+        self.sizes: dict[ir.Value, Interval] = {}
+        self._kernel = kernel
+        self._defined: dict[str, Interval] = {}
+        self._arriving: dict[ir.Value, list[Interval]] = {}
+
+    def of(self, value: ir.Value, known: Known) -> Interval:
+        if isinstance(value, ir.Const):
+            return f"({int(value.value)})", f"({int(value.value)})"
+        return known.get(self.number(value)) or _limits(value)
+
+    def define(self, pair: str, wraps_as: ir.Value | None = None) -> Interval:
+        """Names a pair of bounds. If the machine's arithmetic could wrap, nothing is known."""
+        key = f"{pair} {wraps_as and wraps_as.type.strong}"
+        if key not in self._defined:
+            low, high = self._defined[key] = f"t{2 * len(self.lines)}", f"t{2 * len(self.lines) + 1}"
+            text = f"{low}, {high} = {pair}"
+            if wraps_as:
+                least, greatest = _limits(wraps_as)
+                text += f"\n if {low} < {least} or {high} > {greatest}: {low}, {high} = {least}, {greatest}"
+            self.lines.append(((low, high), text))
+        return self._defined[key]
+
+    def hull(self, intervals: list[Interval]) -> Interval:
+        lows, highs = (", ".join(bounds) for bounds in zip(*intervals, strict=True))
+        return intervals[0] if len(set(intervals)) == 1 else self.define(f"min({lows}), max({highs})")
+
+    def block(self, block: ir.Block, outer: Known, in_place: bool = False) -> None:
+        known = outer if in_place else dict(outer)
+        for statement in block:
+            match statement:
+                case ir.Op() if statement.type.is_integer and self.number(statement) not in known:
+                    if interval := self.operation(statement, known):
+                        known[self.number(statement)] = interval
+                case ir.Index():
+                    self.index(statement, known)
+                case ir.If():
+                    sides = [self.assume(statement.condition, truth, known) for truth in (True, False)]
+                    self.block(statement.then, sides[0])
+                    self.block(statement.orelse, sides[1])
+                    open_sides = [
+                        s for s, b in zip(sides, ir.blocks(statement), strict=True) if ir.falls_through(b)
+                    ]
+                    known = open_sides[0] if len(open_sides) == 1 else known
+                case ir.Leave():
+                    for result, value in zip(statement.scope.results, statement.values, strict=True):
+                        if result.type.is_integer:
+                            self._arriving.setdefault(result, []).append(self.of(value, known))
+                case ir.Guarded():
+                    self.block(statement.body, known, in_place=True)
+                case ir.Scope():
+                    self.block(statement.body, known)
+                    for result in filter(self._arriving.__contains__, statement.results):
+                        known[self.number(result)] = self.hull(self._arriving[result])
+                case ir.Loop() | ir.Parallel():
+                    self.loop(statement, known)
+
+    def loop(self, loop: ir.Loop | ir.Parallel, known: Known) -> None:
+        inner = dict(known)
+        for range_ in ir.ranges(loop):
+            start, stop, step = (self.of(value, known) for value in (range_.start, range_.stop, range_.step))
+            pair = (
+                f"{start[0]}, {stop[1]} - 1"
+                if step == ("(1)", "(1)")
+                else f"_index({', '.join(start + stop + step)})"
+            )
+            inner[self.number(range_.index)] = self.define(pair)
+            self.lengths.append(self.length(range_, start + stop + step, known))
+        for size, _ in self._kernel.forks if isinstance(loop, ir.Parallel) else ():
+            if size and (isinstance(size, ir.Const) or self.number(size) in known):
+                self.sizes[size] = self.of(size, known)
+        if isinstance(loop, ir.Parallel) and loop.ranges:
+            counts = self.lengths[-len(loop.ranges) :]
+            exact = " and ".join(f"{low} == {high}" for low, high in counts)
+            if loop.teams or loop is self._kernel.parallel:
+                self.trips = f"({' * '.join(low for low, _ in counts)} if {exact} else None)"
+            else:
+                self.thread_trips.append(" * ".join(high for _, high in counts))
+        self.block(loop.body, inner)
+
+    def length(self, range_: ir.Range, bounds: tuple[str, ...], known: Known) -> Interval:
+        """That of `range(i - r, i + r + 1)` does not depend on `i`."""
+        start, stop = self.number.linear(range_.start), self.number.linear(range_.stop)
+        constant, terms = stop.plus(start, -1)
+        if start.terms.isdisjoint(stop.terms) or not all(number in known for number, _ in terms):
+            return self.define(f"_trips({', '.join(bounds)})")
+        low, high = (
+            " + ".join([str(constant), *(f"{k} * {known[n][end != (k < 0)]}" for n, k in sorted(terms))])
+            for end in (False, True)
+        )
+        return self.define(f"_apart({', '.join(bounds)}, {low}, {high})")
+
+    def index(self, index: ir.Index, known: Known) -> None:
+        (low, high), (shortest, longest) = self.of(index.raw, known), self.of(index.extent, known)
+        proof = "False" if (low, high) == _limits(index.raw) else f"0 <= {low} and {high} < {shortest}"
+        self.proofs.append(proof)
+        known[self.number(index)] = self.define(f"({low}, {high}) if {proof} else (0, {longest} - 1)")
+
+    def operation(self, op: ir.Op, known: Known) -> Interval | None:
+        if op.name == "cast" and not op.args[0].type.is_float:
+            return self.define(", ".join(self.of(op.args[0], known)), op)
+        if op.name == "select":
+            sides = zip(op.args[1:], (True, False), strict=True)
+            return self.hull(
+                [self.of(value, self.assume(op.args[0], truth, known)) for value, truth in sides]
+            )
+        if not op.args or not op.args[0].type.is_integer:
+            return None
+        bounds = [bound for arg in op.args for bound in self.of(arg, known)]
+        a, b, c, d = (*bounds, "", "")[:4]
+        if f"_{op.name}" in _RULES:
+            return self.define(f"_{op.name}({', '.join(bounds)})", op)
+        if op.name in ("min", "max"):
+            return self.define(f"{op.name}({a}, {c}), {op.name}({b}, {d})")
+        pairs = {
+            "add": f"{a} + {c}, {b} + {d}",
+            "sub": f"{a} - {d}, {b} - {c}",
+            "neg": f"-{b}, -{a}",
+            "abs": f"max({a}, -{b}, 0), max(-{a}, {b})",
+        }
+        return self.define(pairs[op.name], op) if op.name in pairs else None
+
+    def assume(self, condition: ir.Value, truth: bool, known: Known) -> Known:
+        """What is known where the condition has that truth."""
+        known, pending = dict(known), [(condition, truth)]
+        for test, holds in itertools.islice(pending, _MAX_ASSUMPTIONS):
+            if not isinstance(test, ir.Op):
+                continue
+            if test.name in ("not", "cast", "and" if holds else "or") and test.args[0].type.is_bool:
+                pending += [(arg, holds != (test.name == "not")) for arg in test.args]
+            elif test.name in ir.COMPARISONS and test.args[0].type.is_integer:
+                name = test.name if holds else _NEGATED[test.name]
+                self._narrow(name, *test.args, known=known)
+                self._narrow(ir.MIRRORED[name], *test.args[::-1], known=known)
+        return known
+
+    def _narrow(self, name: str, *values: ir.Value, known: Known) -> None:
+        if isinstance(values[0], ir.Const):
+            return
+        (a, b), (c, d) = (self.of(value, known) for value in values)
+        pairs = {
+            "lt": f"{a}, min({b}, {d} - 1)",
+            "le": f"{a}, min({b}, {d})",
+            "gt": f"max({a}, {c} + 1), {b}",
+            "ge": f"max({a}, {c}), {b}",
+            "eq": f"max({a}, {c}), min({b}, {d})",
+            "ne": f"{a} + ({a} == {c} == {d}), {b} - ({b} == {c} == {d})",
+        }
+        known[self.number(values[0])] = self.define(pairs[name])

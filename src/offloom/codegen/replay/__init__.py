@@ -1,0 +1,1 @@
+"""The generated code that repeats a launch without Python."""
