@@ -26,7 +26,7 @@ def path() -> str:
 
 def spare() -> str:
     """Return where a shim goes if the cache cannot take it: unlike a kernel, it has to be in a file."""
-    return os.path.join(os.path.abspath(os.environ.get("TMPDIR") or "/tmp"), f"offloom-{os.geteuid()}")
+    return os.path.join(os.path.abspath(environment.text("TMPDIR") or "/tmp"), f"offloom-{os.geteuid()}")
 
 
 def protects_entries(folder: str) -> bool:
