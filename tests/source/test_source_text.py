@@ -1,5 +1,6 @@
 """Source as editors save it and as people lay it out."""
 
+import ast
 import importlib.util
 import pickle
 
@@ -158,3 +159,13 @@ def test_a_variable_in_fortrans_upper_case_is_pointed_out(tmp_path):
     source = "@jit\ndef f(a):\n    with omp('TARGET MAP(TOFROM: A)'):\n        a[0] = 1"
     with pytest.raises(DirectiveError, match="names 'A'.* Did you mean 'a'"):
         module_from(tmp_path, source).f(np.zeros(1))
+
+
+def test_what_another_library_hangs_on_syntax_trees_is_not_followed(tmp_path, monkeypatch):
+    """IPython's tracebacks give each node its `parent`, and all trees share one `Load`."""
+    name = ast.parse("x", mode="eval").body
+    assert name.ctx is ast.parse("y", mode="eval").body.ctx
+    monkeypatch.setattr(name.ctx, "parent", name, raising=False)
+    source = "@jit\ndef f(a):\n    with omp('target'), omp('atomic'):\n        a[0] += a[1]"
+    module_from(tmp_path, source).f(a := np.ones(2))
+    assert a.tolist() == [2, 1]

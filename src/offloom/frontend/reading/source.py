@@ -85,12 +85,13 @@ def names_in(text: str) -> list[str]:
 
 
 def copied(tree: N) -> N:
-    """As `copy.deepcopy`, in a fraction of the time and of the stack."""
+    """Only fields and positions. All trees share nodes such as `Load`, on which IPython hangs cycles."""
 
     def part(value: Any) -> Any:
         if isinstance(value, ast.AST):
             new = type(value).__new__(type(value))
-            vars(new).update({name: part(each) for name, each in vars(value).items()})
+            own, names = vars(value), value._fields + value._attributes
+            vars(new).update({name: part(own[name]) for name in names if name in own})
             return new
         return [part(each) for each in value] if isinstance(value, list) else value
 
