@@ -1,6 +1,7 @@
 """What one system thread does with its chunk of a launch."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from offloom import ir
@@ -19,6 +20,7 @@ _PURE = "memory(none) willreturn"
 _BUDGET = 1 << 18
 _STRIP = 1 << 14
 _SHORT_LOOP = 256  # one of at most this many iterations is charged to the loop around it
+_RELATED_LOOPS = 8
 
 
 def _has_loop(body: ir.Block) -> bool:
@@ -44,6 +46,7 @@ class CpuEmitter(LanesEmitter):
         self.thread = i64(0)  # counted across all teams
         self.budget = f.variable(i64(_BUDGET))
         self._toll = 1  # of an iteration of the loop that is being emitted
+        self._loops_to: Counter[Reg] = Counter()
 
     def job_word(self, field: Job, element: str = I64) -> Reg:
         return self.f.load(element, self.f.offset(self.job, field, I64))
@@ -235,11 +238,21 @@ class CpuEmitter(LanesEmitter):
             with f.count(start, stop, step) as counter:
                 yield counter
         else:  # in strips, which keeps the charge out of the innermost loop
+            stop = self._unrelated(stop)
             with f.count(start, stop, _STRIP) as strip:
                 length = f.least(f.binary("sub", stop, strip), _STRIP)
                 self._charge(length)
                 with f.count(strip, f.binary("add nuw", strip, length), step) as counter:
                     yield counter
+
+    def _unrelated(self, stop: Reg) -> Reg:
+        """LLVM chains loops that share a bound, and then analyses each through all those before it."""
+        self._loops_to[stop] += 1
+        if stop.text.isdecimal() or not (group := self._loops_to[stop] // _RELATED_LOOPS):
+            return stop
+        return self.f.value(
+            I64, f'call i64 asm "", "=r,0,i"({stop}, i32 {group}) nounwind willreturn memory(none)'
+        )
 
     # What the CPU does in its own way
 
