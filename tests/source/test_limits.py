@@ -89,6 +89,14 @@ def test_size_counts_what_is_inlined_but_not_passes_that_are_discarded(tmp_path,
     refused(calling(tmp_path, helper, "f0(f0(a[i]))"), "with its calls inlined, passes 300 operations")
 
 
+def test_text_past_the_limit_is_refused_before_it_is_analysed(tmp_path, monkeypatch):
+    monkeypatch.setattr("offloom.frontend.limits.MAX_OPERATIONS", 30)
+    agrees(loop_over(tmp_path, "a", "a[i] += 1\n" * 15, before="a[0] += 1; " * 40), np.ones(3))
+    refused(calling(tmp_path, "def f0(x): return x" + " + x" * 31 + "\n"), "over 30 operators")
+    monkeypatch.delattr("offloom.frontend.regions.region.liveness_with")
+    refused(loop_over(tmp_path, "a", "a[i] += 1\n" * 16), "over 30 operators and subscripts")
+
+
 def test_work_that_gives_no_operation_is_limited_too(tmp_path, monkeypatch):
     monkeypatch.setattr("offloom.frontend.building.builder.MAX_STEPS", 1000)
     refused(loop_over(tmp_path, "a", "n = 1 + 2\n" * 300), "over 1000 steps")
@@ -172,6 +180,12 @@ def test_closures_of_one_function_keep_their_own_directives():
 
     f(np.arange(4.0), out := np.zeros(2))
     assert out.tolist() == [3, -1]
+
+
+@pytest.mark.parametrize("length", [0, 7, 20_000])
+def test_many_loops_with_one_bound(tmp_path, length):
+    body = lines(20, "for j in range(len(b)): a[i] += b[j] * {k}.5")
+    agrees(loop_over(tmp_path, "a, b", body), np.ones(2), np.arange(length) / 3)
 
 
 @pytest.mark.parametrize("shape", compile_time.SHAPES)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -35,6 +36,16 @@ def check_depth(root: ast.stmt | ast.expr, locate: Callable[[ast.stmt | ast.expr
             message = f"this expression is over {MAX_EXPRESSION_DEPTH} operations deep. Split it."
             raise CompileError(locate(node).describe(message))
         pending += [(child, statements, expressions) for child in ast.iter_child_nodes(node)]
+
+
+def check_length(root: ast.stmt | ast.expr, location: Location) -> None:
+    """Refuses from its text alone what would take long to analyse, only to prove too large."""
+    written = (node for node in ast.walk(root) if isinstance(node, ast.operator | ast.cmpop | ast.Subscript))
+    if next(itertools.islice(written, MAX_OPERATIONS, None), None):
+        message = (
+            f"this code has over {MAX_OPERATIONS} operators and subscripts. Split it into several regions."
+        )
+        raise CompileError(location.describe(message))
 
 
 class _Stack:

@@ -36,6 +36,8 @@ class Survey:
         self.body: list[ast.stmt] = (
             body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
         )
+        if is_called_in_region:
+            limits.check_length(self.definition, scope.source.location(self.definition))
         limits.check_depth(self.definition, scope.source.location)
         self._search(self.body, None, frozenset())
 
@@ -111,6 +113,8 @@ class Survey:
         )
 
     def _add(self, node: ast.With | ast.Expr, construct: Construct, parent: Region | None) -> None:
+        if not (parent or self._compiles_all):
+            limits.check_length(node, self.scope.source.location(node))
         with self.scope.located(node):
             if (parent or self._compiles_all) and (construct.offloaded or construct.kind not in COMPILED):
                 raise DirectiveError(
