@@ -160,7 +160,8 @@ class Expressions:
     def unary(self, dtype, x):
         if dtype in COMPLEX:
             return self.pick(f"(-{x})", f"np.conj({x})", f"{x}.conjugate()")
-        shared = (f"(-{x})", f"abs({x})", f"np.sign({x})", f"({x} ** 2)", f"np.square({x})")
+        power = 2 if dtype in INTEGERS else 1  # Python's `pow` misrounds about one square in a thousand
+        shared = (f"(-{x})", f"abs({x})", f"np.sign({x})", f"({x} ** {power})", f"np.square({x})")
         if dtype in INTEGERS:
             return self.pick(*shared, f"(~{x})", f"({x} ** 3)", f"np.clip({x}, 2, 77)")
         rounded = f"np.{self.pick('floor', 'ceil', 'trunc', 'rint')}({x})"

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -185,3 +186,9 @@ def test_fastmath_is_close(anywhere):
                 out[i] = 1.0 / math.sqrt(total)
 
     agrees(norm, random((37, 29)), np.zeros(37), ulps=64)
+
+
+def test_a_square_is_rounded_correctly_even_where_pow_is_not(anywhere, tmp_path):
+    x = 9.13809101538272
+    loop_over(tmp_path, "a", "a[i] = a[i] ** 2")(a := np.array([x]))
+    assert a[0] == float(Fraction(x) ** 2)
