@@ -263,6 +263,61 @@ def test_other_containers_are_refused_with_their_conversion(on_virtual):
     assert total(series.to_numpy()) == 3
 
 
+@jit
+def trace(x):
+    s = 0.0
+    with omp("target teams loop reduction(+: s)"):
+        for i in range(x.shape[0]):
+            s += x[i, i]
+    return s
+
+
+@jit
+def first_value(x, out):
+    with omp("target"):
+        out[0] = x.iloc[0]
+
+
+def test_a_container_is_refused_at_the_users_line_whatever_is_read_first(on_host):
+    frame, matrix = library("pandas").DataFrame(np.eye(2)), library("scipy.sparse").csr_array(np.eye(2))
+    for call, fix in [
+        (lambda: trace(frame), "x.to_numpy"),
+        (lambda: trace(matrix), "x.toarray"),
+        (lambda: first_value(frame[0], np.zeros(1)), "x.to_numpy"),
+    ]:
+        with pytest.raises(CompileError, match=rf"test_on_host.py:\d+: .* Convert it with {fix}\(\)"):
+            call()
+
+
+def test_a_sparse_matrix_gives_its_shape_and_its_arrays(on_cpu):
+    @jit
+    def product(a, x, y):
+        with omp("target teams loop"):
+            for i in range(a.shape[0]):
+                for k in range(a.indptr[i], a.indptr[i + 1]):
+                    y[i] += a.data[k] * x[a.indices[k]]
+
+    for rows in [5] * REPLAYS + [3, 9]:
+        dense = np.arange(rows * 4.0).reshape(rows, 4) % 3
+        product(library("scipy.sparse").csr_array(dense), x := np.arange(4.0), y := np.zeros(rows))
+        assert y.tolist() == (dense @ x).tolist()
+
+
+def test_a_subclass_that_indexes_in_its_own_way_is_refused(on_host, torch):
+    class Shifted(array.array):
+        def __getitem__(self, k):
+            return super().__getitem__(k - 1)
+
+    class Scaled(torch.Tensor):
+        def __setitem__(self, k, value):
+            super().__setitem__(k, 2 * value)
+
+    for x, fix in (Shifted("d", [1, 2]), "memoryview"), (torch.ones(2).as_subclass(Scaled), "as_subclass"):
+        with pytest.raises(CompileError, match=f"indexes in its own way. Pass .?{fix}"):
+            total(x)
+    assert total(torch.nn.Parameter(torch.ones(2), requires_grad=False)) == 2
+
+
 @pytest.mark.parametrize("is_first", [True, False])
 def test_beside_torch_numba_and_jax(tmp_path, is_first):
     require("torch", "numba", "jax")

@@ -263,7 +263,7 @@ class Captures:
 
     def getter(self, host: Host, name: str) -> Bound | None:
         """A property's function. It must run in the kernel, as the host's arrays may be out of date."""
-        found = getattr(type(host.value), name, None)
+        found = None if foreign.is_size(host.value, name) else getattr(type(host.value), name, None)
         if not (host.path and isinstance(found, property) and isinstance(found.fget, FunctionType)):
             return None
         return self.capture(found.fget, f"{host.text}.{name}", f"type({host.path}).{name}.fget")

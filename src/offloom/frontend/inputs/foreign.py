@@ -23,6 +23,8 @@ _LEGACY_STREAM = 1  # in both protocols, and in CUDA's driver
 _ON_HOST = (DeviceType.CPU, DeviceType.CUDA_HOST, DeviceType.ROCM_HOST)
 _VENDORS = {DeviceType.CUDA: "nvidia", DeviceType.CUDA_MANAGED: "nvidia", DeviceType.ROCM: "amd"}
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # whatever their capsules say
+_CONTAINERS = ("pandas", "scipy", "xarray", "dask", "polars")
+_INDEXING = ("__getitem__", "__setitem__")
 _PLAIN_BUFFERS = (PythonArray, bytearray, bytes, mmap.mmap)  # of native numbers, whatever they hold
 # Some of these have a buffer, but none is another library's array.
 _OTHERS = (
@@ -87,6 +89,7 @@ def adopt(value: Any, lasting: bool = False) -> Any:
     """
     if isinstance(value, _OTHERS):
         return value
+    _check_indexing(value)
     if tensors.is_tensor(value):
         tensors.check(value)
         if value.is_cpu:
@@ -127,6 +130,17 @@ def _of_plain_buffer(value: Any) -> AnyArray | None:
         return None
 
 
+def is_container(value: object) -> bool:
+    """Whether it is one that a library made, and that can become an array."""
+    converts = hasattr(type(value), "__array__") or hasattr(type(value), "toarray")
+    return converts and _package(value) in _CONTAINERS
+
+
+def is_size(value: object, name: str) -> bool:
+    """Whether a property depends on no element, so that Python may work it out at each launch."""
+    return name in ("shape", "ndim") and is_container(value)
+
+
 def conversion(value: object, name: str) -> str:
     """What to type, to have a NumPy array of a container that is not one."""
     if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
@@ -148,6 +162,17 @@ def way_to_host(value: object, name: str) -> str:
 
 def _package(value: object) -> str:
     return type(value).__module__.partition(".")[0]
+
+
+def _check_indexing(value: object) -> None:
+    """A subclass's own `x[i]` need not be what its memory holds."""
+    kind, tensor = type(value), getattr(sys.modules.get("torch"), "Tensor", bytes)
+    base = next((each for each in kind.__mro__ if each is tensor or each in _PLAIN_BUFFERS), kind)
+    if any(
+        getattr(kind, name, None) is not getattr(base, name, None) for name in _INDEXING if base is not kind
+    ):
+        plain = ".as_subclass(torch.Tensor)" if tensors.is_tensor(value) else "memoryview()"
+        raise Unusable(f"is a {kind.__name__}, which indexes in its own way. Pass {plain} of it")
 
 
 def _by_buffer(value: Any) -> AnyArray | None:

@@ -12,6 +12,7 @@ from types import FunctionType
 import numpy as np
 
 from offloom import ir
+from offloom.errors import CompileError
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.joins import RESULT
@@ -27,6 +28,7 @@ from offloom.frontend.building.values import (
     View,
     describe,
 )
+from offloom.frontend.inputs import foreign
 from offloom.frontend.inputs.captures import Captures, conversion_hint
 from offloom.frontend.limits import MAX_TUPLE, MAX_TUPLE_VALUES
 from offloom.frontend.reading.liveness import Liveness, Names
@@ -288,7 +290,7 @@ class Expressions(Arithmetic):
         match value, name:
             case Host() as host, _:
                 getter = self.captures.getter(host, name)
-                return self.apply(getter, [host], {}) if getter else self.captures.attribute(host, name)
+                return self._property(host, name, getter) if getter else self.captures.attribute(host, name)
             case View() as view, "shape":
                 return tuple(span.length for span in view.spans)
             case View() as view, "size":
@@ -306,6 +308,16 @@ class Expressions(Arithmetic):
             case View() as view, _ if source := self.captures.source_of(view):
                 return self.attribute(source, name)
         self.refuse(f"'.{name}' of {describe(value)} is not supported in a region.")
+
+    def _property(self, host: Host, name: str, getter: Bound) -> Bound:
+        location = self.location
+        try:
+            return self.apply(getter, [host], {})
+        except CompileError:
+            if not foreign.is_container(host.value):
+                raise
+        self.location = location  # the library's own line would be of no use
+        self.refuse(f"cannot read '.{name}' of {describe(host)} in a region.{conversion_hint(host)}")
 
     def keys(self, node: ast.expr) -> list[Bound | indexing.Slice]:
         def bound(part: ast.expr | None) -> ir.Value | None:
