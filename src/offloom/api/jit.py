@@ -7,12 +7,12 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
-from offloom.api import checking
+from offloom.api import autoreload, checking
 from offloom.api.runner import Runner, translating
 from offloom.frontend import outline
 from offloom.frontend.kernel import Options
 from offloom.frontend.markers import Compiled
-from offloom.frontend.reading import listings, source
+from offloom.frontend.reading import edits, source
 from offloom.frontend.regions.region import Region
 from offloom.plugins.locks import importing
 from offloom.tracebacks import entry
@@ -46,11 +46,12 @@ class JitFunction(Compiled, Generic[P, R]):
                 "Put @jit directly above the 'def', below any other decorator."
             )
         self._set_up(function, options, source.named_in_strings(function))
+        autoreload.register(JitFunction)
 
     def _set_up(self, function: FunctionType, options: Options, nearby: dict[str, object]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options, self._nearby = function, options, nearby
-        self._listing = listings.read(function)  # now, as the file may be edited before the first call
+        self._listing = edits.read(function)  # now, as the file may be edited before the first call
         self._owners: list[type] = []
         self._attachments: dict[tuple[str, str], Any] = {}  # other functions' source, from its pickle
         self._shared: list[tuple[FunctionType, list[Runner]]] = []  # with other loads of that pickle

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from offloom.api import unpacking
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend.markers import Compiled
-from offloom.frontend.reading import listings, liveness, source
+from offloom.frontend.reading import edits, listings, liveness, source
 from offloom.frontend.reading.listings import Listing
 from offloom.frontend.reading.scope import FunctionScope
 from offloom.frontend.regions.survey import COUNTED_CLAUSES
@@ -151,7 +151,7 @@ class Packer:
         if isinstance(value, Compiled) and hasattr(type(value), "_source") and not is_importable(value):
             return "jit", self._jit(value)
         if isinstance(value, FunctionType) and not is_importable(value):
-            return "function", self._function(value, listings.read(value))
+            return "function", self._function(value, edits.read(value))
         if isinstance(value, ModuleType) and is_importable(value):
             return "module", value.__name__, sorted(_submodules(value.__name__, attributes))
         if parts := self._parts(value):
@@ -291,7 +291,7 @@ class Packer:
         return type(value), *members, *getattr(value, "__dict__", {}).values()
 
     def _attach_function(self, function: FunctionType) -> Iterator[object]:
-        reading = _reading(listing := listings.read(function))
+        reading = _reading(listing := edits.read(function))
         if reading.source:
             shift = listing.code.co_firstlineno - function.__code__.co_firstlineno
             sent = tuple(listings.excerpt(listing)), shift

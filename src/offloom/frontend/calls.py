@@ -23,7 +23,7 @@ from offloom.frontend.markers import QUERIES, Compiled
 from offloom.frontend.parallelism import queries
 from offloom.frontend.parallelism.constructs import Constructs
 from offloom.frontend.parallelism.places import Hindsight, Place
-from offloom.frontend.reading import listings, liveness, source
+from offloom.frontend.reading import edits, liveness, source
 from offloom.frontend.reading.scope import FunctionScope
 from offloom.frontend.regions.region import Region
 from offloom.frontend.regions.survey import Survey
@@ -205,7 +205,7 @@ class Calls(Constructs):
                     f"cannot call '{code.co_name}': it is a generator or coroutine, or takes **keywords."
                 )
             try:
-                found = source.find(listings.read(function))
+                found = source.find(edits.read(function))
             except CompileError as error:
                 self.refuse(str(error))
             self._surveys[function] = Survey(FunctionScope(function, found), is_called_in_region=True)

@@ -3,9 +3,7 @@
 import ast
 import functools
 import inspect
-import os
 import re
-import time
 import unicodedata
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -13,12 +11,11 @@ from typing import Any, TypeVar, cast
 
 from offloom.errors import CompileError
 from offloom.frontend.limits import deep_stack
-from offloom.frontend.reading import listings
-from offloom.location import Location, printable, shown_name
+from offloom.frontend.reading import edits, listings
+from offloom.location import Location, printable
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 N = TypeVar("N", bound=ast.AST)
-_IMPORTED_AT = time.time()
 
 
 @dataclass(frozen=True)
@@ -134,7 +131,7 @@ def _find(listing: listings.Listing) -> Source:
         )
     text = "".join(lines)
     candidates = [(node, owner) for node, owner in _definitions(text) if _defines(node, code)]
-    if not candidates or (not is_sent and _is_stale(code, text)):
+    if not candidates or (not is_sent and edits.is_stale(code, text)):
         raise CompileError(
             f"{code.co_filename} has changed since '{code.co_name}' was defined. "
             "Reload the module, or restart Python."
@@ -201,17 +198,3 @@ def _defines(node: Definition, code: CodeType) -> bool:
         for line, last_line, column, last_column in code.co_positions()
         if line and last_line and last_column
     )
-
-
-def _is_stale(code: CodeType, text: str) -> bool:
-    """Whether the file was edited while this process ran, so that it no longer gives this code."""
-    if shown_name(code.co_filename) != code.co_filename:
-        return False  # a cell, which a debugger may have written out
-    try:
-        if os.stat(code.co_filename).st_mtime < _IMPORTED_AT:
-            return False
-    except OSError:
-        return False
-    if "@pytest_ar" in code.co_names:
-        return False  # pytest has rewritten its asserts, so it cannot be compared
-    return not listings.gives(text, code)
