@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from offloom.codegen.cpu import lowering
+from offloom.codegen.cpu.processor import host_processor
 from tests.kernels.forcing import as_if_large, force_lanes
 from tests.oracle import LOOP, agrees, loop_over, module_from, random
 
@@ -72,7 +73,7 @@ def test_streamed_stores_start_anywhere_in_a_line(plans, tmp_path, offset):
     function(a := random(301, "f4"), memory[0, offset : offset + 301], memory[1, 1:302])
     np.testing.assert_array_equal(memory[0], np.pad(a + 1, (offset, 99 - offset)))
     np.testing.assert_array_equal(memory[1], np.pad(a * 2, (1, 98)))
-    assert len(plans()[0].lanes.streamed) == 2
+    assert len(plans()[0].lanes.streamed) == 2 * host_processor().is_x86
 
 
 def test_a_sum_does_not_depend_on_where_its_output_lies(plans, tmp_path):
@@ -131,6 +132,15 @@ def test_nothing_moves_ahead_of_the_test_that_guards_it(plans, monkeypatch, tmp_
     with pytest.raises(ValueError, match="past"):
         function(np.ones(1), memory[:18])
     assert not memory[18:].any()
+
+
+@pytest.mark.parametrize("index", ["i", "69 - i", "2 * i", "i % 20"])
+def test_a_lanes_own_scratch_at_an_index_that_follows_the_loop(plans, monkeypatch, tmp_path, index):
+    force_lanes(monkeypatch, "parallel", seed=1)
+    body = "w = np.empty(70)\nfor k in range(70):\n    w[k] = a[i] * k\n"
+    body += f"x = w[{index}]\nw[{index}] = 1\na[i] = x + w[{index}] + w[60] + w[8]"
+    agrees(loop_over(tmp_path, "a", body), random(35))
+    assert plans()[0].lanes.split.strides.own
 
 
 def test_each_lane_has_its_own_scratch(plans, tmp_path):
@@ -208,4 +218,4 @@ def test_whole_short_rows_are_streamed_but_not_parts_of_them(plans, monkeypatch,
     function = loop_over(tmp_path, "a, b", "b[i, 0], b[i, 1], b[i, 2] = a[i], -a[i], 1.0")
     for length in 3, 4:
         agrees(function, random(90), np.ones(90 * length + offset)[offset:].reshape(90, length))
-    assert [len(plan.lanes.streamed) for plan in plans()] == [3, 0]
+    assert [len(plan.lanes.streamed) for plan in plans()] == [3 * host_processor().is_x86, 0]

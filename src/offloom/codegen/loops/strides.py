@@ -118,6 +118,8 @@ class Strides(Divergence):
 
     def pitch(self, access: ir.Load | ir.Store, layout: Layout) -> int | None:
         """The elements from one lane's address to the next's, if that is a constant."""
+        if access.array in self.own:  # the lanes' copies are interleaved, which `layout` does not say
+            return None
         size, total = access.array.element.nbytes, 0.0
         for axis, index in enumerate(access.indices):
             if index in self.varying:
