@@ -12,20 +12,14 @@ from offloom import ImageError, jit
 from offloom.api import planner
 from offloom.codegen import backend
 from offloom.codegen.cpu import lowering, native, threads
-from offloom.codegen.cpu.processor import Processor
 from offloom.codegen.gpu import nvptx
 from offloom.plugins.base import DeviceInfo
 from tests.doubles import build
-from tests.kernels.forcing import as_if_large
+from tests.kernels.forcing import AVX2, AVX512, NEON, SSE2, as_if_large
 from tests.oracle import loop_over
 from tests.runtime.support import need
 from tests.test_amd_support import specialised
 
-X86 = "x86_64-unknown-linux-gnu"
-AVX2 = Processor(X86, "haswell", "+avx,+avx2,+fma", frozenset({"exp", "log", "erf"}))
-SSE2 = Processor(X86, "x86-64", "", AVX2.vector_math)
-AVX512 = Processor(X86, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512vl,+avx512dq", AVX2.vector_math)
-NEON = Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", AVX2.vector_math)
 H100 = DeviceInfo("nvidia", "H100", "sm_90", 0, 132, 32, 1024, 2**36, 12090)
 
 

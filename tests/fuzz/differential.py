@@ -17,7 +17,7 @@ from offloom import acc, jit, omp
 from offloom.codegen.gpu import amdgpu, nvptx
 from offloom.runtime import devices
 from tests.fuzz.inputs import array
-from tests.kernels.forcing import as_if_large, forbid_lanes, force_lanes
+from tests.kernels.forcing import AVX512, SSE2, as_if_large, as_if_on, forbid_lanes, force_lanes
 from tests.oracle import assert_same
 from tests.runtime.support import REAL_GPU, load_double
 from tests.test_amd_support import AMD_TARGETS, amd_gpu
@@ -43,13 +43,20 @@ def _without_lanes(patch, seed):
     forbid_lanes(patch)
 
 
+def _choose_processor(patch, seed):
+    if other := {3: AVX512, 4: SSE2}.get(seed % 5):
+        as_if_on(patch, other)
+
+
 def _with_lanes(patch, seed):
+    _choose_processor(patch, seed)
     patch.setenv("OMP_TARGET_OFFLOAD", "disabled")
     force_lanes(patch, "parallel" if seed % 4 else "inner", seed)
 
 
 def _virtual(patch, seed):
     """Compiling takes most of the time, so only one kernel in three gets a third plan: the one that users get."""
+    _choose_processor(patch, seed)
     patch.setenv("OFFLOOM_VIRTUAL_DEVICES", "1")
     if seed % 3:
         force_lanes(patch, "parallel" if seed % 4 else "inner", seed)

@@ -8,7 +8,7 @@ import contextlib
 
 from tests.fuzz.expressions import COMPLEX, FLOATS, INTEGERS
 from tests.fuzz.inputs import READ_ONLY_LAYOUTS, WRITABLE_LAYOUTS
-from tests.fuzz.statements import OUTPUTS, ROW, Statements
+from tests.fuzz.statements import OUTPUTS, ROW, SCRATCH, Statements
 
 # The share of kernels that have each feature
 FEATURES = {
@@ -24,6 +24,10 @@ FEATURES = {
     "slices": 0.08,
     "records": 0.06,
     "scratch": 0.12,
+    "stencils": 0.1,
+    "products": 0.07,
+    "steps": 0.08,
+    "short rows": 0.08,
     "rows": 0.3,
     "groups": 0.2,
     "row loops": 0.2,
@@ -55,6 +59,7 @@ class Kernel(Statements):
         self.tallies = self.pick("atomic", "atomic", "reduction", "critical")
         self.is_acc = self.has("openacc")
         self.rank = 1  # of an iteration's own index
+        self.has_private = False  # whether scratch is an array from outside, in a clause
         self.emit(f"RAISES = ({f'{self.fault.__name__},' if self.fault else ''})")
         if self.has("globals"):
             self.emit("SCALE, settings, table = 1.5, SimpleNamespace(dt=0.1), {'k': 3}")
@@ -95,8 +100,10 @@ class Kernel(Statements):
         if self.has("rows"):
             self.places = [*self.places, (lambda: f"{row}[{self.index(ROW)}]", dtype)]
         if self.has("scratch") and scratch:
-            self.scratch = self.fresh("scratch")
-            self.emit(f"{self.scratch} = np.zeros(10, np.{dtype})")
+            self.scratch = "spare" if self.has_private else self.fresh("scratch")
+            self.emit(
+                "spare[:] = 0" if self.has_private else f"{self.scratch} = np.zeros({SCRATCH}, np.{dtype})"
+            )
         if self.may_fork and self.chance(0.6):
             self.fork()
         self.statement()
@@ -139,8 +146,14 @@ class Kernel(Statements):
     # The shapes of regions
 
     def one_loop(self):
-        self.rank = self.pick(1, 1, 1, 2)
-        clauses = self.reductions() + " collapse(2)" * (self.rank == 2)
+        self.rank = self.pick(
+            *[1] * (3 if self.has("stencils") or self.has("products") else 14), 2, 2, 2, 2, 3
+        )
+        self.is_flat = self.rank == 1 and self.chance(0.4)
+        clauses = self.reductions() + f" collapse({self.rank})" * (self.rank > 1)
+        if self.has("scratch") and self.chance(0.25):
+            self.has_private, clauses = True, f"{clauses} private(spare)"
+            self.emit(f"spare = np.ones({SCRATCH}, np.{self.palette[0]})")
         openmp = self.pick(
             *[f"target teams distribute parallel for{clauses}{self.geometry()}{self.schedule()}"] * 5,
             f"target teams distribute parallel for simd{clauses}{self.clauses('safelen(4)')}",
@@ -157,9 +170,9 @@ class Kernel(Statements):
         if " simd" in openmp and self.tallies == "critical":
             self.tallies = "atomic"
         with self.under(self.directive(openmp, openacc)), contextlib.ExitStack() as stack:
-            for name, stop in [("i", "n"), ("j", "m")][: self.rank]:
+            for name, stop in [("i", "n"), ("j", "m"), ("l", "2")][: self.rank]:
                 stack.enter_context(self.loop(name, stop))
-            self.iteration("i, j" if self.rank == 2 else "i")
+            self.iteration(", ".join("ijl"[: self.rank]))
 
     def teams_with_loops_inside(self):
         """A team owns `out[i]`. Its own code has the last row, and its threads one of the others each."""
@@ -228,7 +241,7 @@ class Kernel(Statements):
         self.outputs = self.rng.sample(names, self.pick(1, 1, 2, 3)) if self.has("outputs") else []
         results = ", ".join(f"result{k}" for k in range(1 + len(self.palette)))
         self.emit(f"@jit(boundscheck={self.fault is IndexError or self.chance(0.8)})")
-        with self.under(f"def kernel(out, cells, tally, {results}, {self.inputs()}):"):
+        with self.under(f"def kernel(out, cells, tally, short, {results}, grid, wide, {self.inputs()}):"):
             self.emit(f"{_START} = 5, 6, -1, -7, 0.5, 4, False, np.int16(3), -8")
             self.emit("alias = out[...]")
             nested = (self.teams_with_loops_inside,) * 3 + (self.threads_that_meet,)
@@ -238,11 +251,16 @@ class Kernel(Statements):
     def arguments(self):
         n, m, p = self.pick(*TRIPS), self.pick(1, 2, 3, 5, 9), self.rng.randint(-3, 6)
         n = n if self.rank == 1 else -(-n // 4)
-        owners, size = (n, m + self.has("levels"))[: self.rank], max(2, n + self.pick(0, 0, 1, 8))
+        if self.rank == 2 and not self.has("levels") and self.chance(0.4):
+            n, m = -(-n // 3), self.pick(16, 19, 33)
+        owners, size = (n, m + self.has("levels"), 2)[: self.rank], max(2, n + self.pick(0, 0, 1, 8))
+        side = max(n, m, 2) + 3
         dtype = self.palette[0]
         written = [((*owners, ROW), dtype), (owners, [("k", "int8"), ("x", dtype)]), ((7,), "int64")]
+        written.append(((n * self.short_width,) if self.is_flat else (*owners, self.short_width), dtype))
         written += [(owners, each) for each in ("int64", *self.palette)]
-        read = [*(((size,), each) for each in self.palette), ((size, 5), dtype)]
+        read = [((side, side), dtype), ((side * (side + 9),), dtype)]
+        read += [*(((size,), each) for each in self.palette), ((size, 5), dtype)]
         is_plain = self.chance(0.4)
 
         def array(shape, dtype, layouts, more=""):

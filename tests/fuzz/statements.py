@@ -5,6 +5,7 @@ import contextlib
 from tests.fuzz.expressions import COMPLEX, FLOATS, INTEGERS, Expressions
 
 ROW = 37  # elements of `out` that each iteration owns
+SCRATCH = 72  # more than any loop has iterations
 # Each output's reduction and update. Sums of floats are of whole numbers, and so exact in any order.
 OUTPUTS = {
     "total": ("+", "total += {}"),
@@ -44,6 +45,7 @@ class Statements(Expressions):
         self.loops = 0  # that `break` could leave
         self.outputs = []
         self.may_fork = False
+        self.short_width, self.is_flat = self.pick(2, 3, 3, 4, 5), False  # of the rows of `short`
 
     def fresh(self, prefix):
         self.serial += 1
@@ -97,6 +99,10 @@ class Statements(Expressions):
             ("vectors", self.vector, self.palette[0] not in COMPLEX),
             *(("faults", self.check, True),) * 2,
             ("scratch", self.use_scratch, self.scratch),
+            ("stencils", self.stencil, self.own),
+            ("products", self.product, self.own),
+            ("steps", self.stepped, self.own),
+            ("short rows", self.short_row, self.own),
             ("rows", self.store, self.row),
             ("groups", self.group, self.row),
             ("row loops", self.row_loop, self.row),
@@ -195,10 +201,44 @@ class Statements(Expressions):
             value = self.pick(self.mine[1], f"{place()} + {self.mine[1]}", f"{place()} - {place()}")
             self.emit(f"{guard}{target} = {value}")
 
+    def axis(self):
+        """One of the iteration's own indices. None is negative, or past the longest loop."""
+        return self.pick(*self.own.split(", "))
+
     def use_scratch(self):
-        k, other = (self.pick(self.index(10), self.rng.randrange(10)) for _ in range(2))
-        self.emit(f"{self.scratch}[{k}] = {self.typed(self.palette[0])}")
-        self.accumulate(f"{self.scratch}[{other}]")
+        def element():
+            i = self.axis()
+            along = (i, f"{SCRATCH - 1} - {i}", f"{i} - 2", f"{i} % 10", f"2 * {i} % {SCRATCH}")
+            return f"{self.scratch}[{self.pick(self.index(10), self.rng.randrange(10), self.pick(*along))}]"
+
+        if self.chance(0.5):
+            with self.under(f"for {(k := self.fresh('k'))} in range({self.pick(10, SCRATCH)}):", k):
+                self.emit(f"{self.scratch}[{k}] = a0[({self.axis()} + {k}) % len(a0)]")
+        self.emit(f"{element()} = {self.typed(self.palette[0])}")
+        self.accumulate(f"{element()} - {element()}")
+
+    def stencil(self):
+        i, j = self.axis(), self.axis()
+        shifts = [(self.rng.randint(-1, 2), self.rng.randint(-1, 2)) for _ in range(self.pick(1, 3, 5))]
+        self.accumulate(" - ".join(f"grid[{i} + {down}, {j} + {across}]" for down, across in shifts))
+
+    def product(self):
+        i, j, k = self.axis(), self.axis(), self.fresh("k")
+        with self.under(f"for {k} in range({self.pick('m', 3, 'min(11, n)', 'len(grid)', i)}):", k):
+            left, right = (self.pick(f"grid[{x}, {k}]", f"grid[{k}, {x}]") for x in (i, j))
+            self.accumulate(f"{left} * {self.pick(right, right, self.typed(self.palette[0], 0))}")
+
+    def stepped(self):
+        start = f"{self.pick(2, 3, 4, 5, 8, -1, -2, -3, 'm')} * {self.axis()}"
+        offsets = [self.pick(0, 1, 2, 3, self.axis()) for _ in range(self.pick(1, 2, 3))]
+        self.accumulate(" - ".join(f"wide[{start} + {offset}]" for offset in offsets))
+
+    def short_row(self):
+        """Stores to rows that follow each other without a gap."""
+        width = self.short_width
+        for k in self.rng.sample(range(width), width - self.chance(0.2)):
+            place = f"short[{width} * i + {k}]" if self.is_flat else f"short[{self.own}, {k}]"
+            self.emit(f"{place} {self.pick(*'=' * 9, '+=')} {self.typed(self.palette[0], self.pick(0, 1))}")
 
     def record(self):
         def field(name):

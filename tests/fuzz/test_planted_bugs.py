@@ -1,5 +1,6 @@
 """The search finds bugs that are planted in the compiler, and shrinks what shows them."""
 
+import copy
 import itertools
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from offloom.codegen import operations
 from offloom.codegen.cpu import groups, masks
 from offloom.codegen.gpu import simt
-from offloom.codegen.loops import dependence
+from offloom.codegen.loops import dependence, strides
 from offloom.ir.types import Scalar
 from tests.fuzz.differential import compare
 from tests.fuzz.generator import Kernel
@@ -52,6 +53,17 @@ def loads_pass_stores(patch):
     patch.setattr(groups.Groups, "_may_meet", lambda *arguments: False)
 
 
+def lanes_read_each_others_scratch(patch):
+    pitch = strides.Strides.pitch
+
+    def planted(self, access, layout):
+        unaware = copy.copy(self)
+        unaware.own = ()
+        return pitch(unaware, access, layout)
+
+    patch.setattr(strides.Strides, "pitch", planted)
+
+
 def barriers_are_left_out(patch):
     patch.setattr(simt._ThreadEmitter, "barrier", lambda self: None)
 
@@ -62,6 +74,7 @@ BUGS = {
     idle_lanes_assign: ("host with lanes", "while_loop"),
     dependences_are_overlooked: ("host with lanes", "row_loop"),
     loads_pass_stores: ("host with lanes", "group"),
+    lanes_read_each_others_scratch: ("host with lanes", "use_scratch"),
     barriers_are_left_out: ("gpu", "fork"),
 }
 

@@ -5,9 +5,16 @@ import random
 from offloom import ir
 from offloom.codegen.cpu import lanes, lowering, unrolling
 from offloom.codegen.cpu.plan import Plan, Planner, Rows
+from offloom.codegen.cpu.processor import Processor, host_processor
 from offloom.codegen.cpu.specialise import specialise
 from offloom.codegen.loops import workload
 from offloom.codegen.loops.nests import may_reorder
+
+X86 = "x86_64-unknown-linux-gnu"
+AVX2 = Processor(X86, "haswell", "+avx,+avx2,+fma", frozenset({"exp", "log", "erf"}))
+SSE2 = Processor(X86, "x86-64", "", AVX2.vector_math)
+AVX512 = Processor(X86, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512vl,+avx512dq", AVX2.vector_math)
+NEON = Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", AVX2.vector_math)
 
 
 def as_if_large(monkeypatch, past_cache=True):
@@ -18,6 +25,13 @@ def as_if_large(monkeypatch, past_cache=True):
         monkeypatch.setattr(lanes, "_LEAST_STREAM_NBYTES", 200)
         monkeypatch.setattr(workload, "_SURELY_CACHED", -1)
         monkeypatch.setattr(workload.machine, "cache_nbytes", lambda: -1)
+
+
+def as_if_on(monkeypatch, processor):
+    """Plans and emits for another x86 processor. LLVM then finds this one's instructions for that code."""
+    if host_processor().has("avx2"):
+        other, lower = processor._replace(vector_math=frozenset()), lowering.lower
+        monkeypatch.setattr(lowering, "lower", lambda kernel, facts, _: lower(kernel, facts, other))
 
 
 def forbid_lanes(monkeypatch):
@@ -39,7 +53,7 @@ def force_lanes(monkeypatch, where, seed=0):
             return None
         width = rng.choice([*[2] * 6, *[4] * 20, *[8] * 10, 16, 16, 32, 64])
         width = min(width, 1 << legal.split.limit.bit_length() - 1)
-        native = min(width, rng.choice([2, 4, 8]))
+        native = min(width, rng.choice([2, 4, 8]) * (1 + planner.processor.has("avx512vl")))
         return legal._replace(native=native, width=width, streamed=legal.streamed if native > 2 else [])
 
     def inner_lanes(planner, body):
