@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from offloom import acc, jit, omp
-from offloom.codegen.gpu import amdgpu, nvptx
+from offloom.codegen.gpu import amdgpu, grid, nvptx
 from offloom.runtime import devices
 from tests.fuzz.inputs import array
 from tests.kernels.forcing import AVX512, SSE2, as_if_large, as_if_on, forbid_lanes, force_lanes
@@ -73,6 +73,9 @@ def _gpu(patch, seed):
         return compile_kernel(kernel, facts, info)
 
     patch.setenv("OMP_TARGET_OFFLOAD", "mandatory")
+    if seed % 2:
+        as_if_large(patch, past_cache=False)
+        patch.setattr(grid, "_LEAST_TILED_COLUMNS", 1)
     if not REAL_GPU:
         load_double().cuda_double_set_seed(seed)
         patch.setattr(nvptx, "compile_kernel", compile_for_both)
