@@ -25,6 +25,7 @@ GPU = DeviceInfo("nvidia", "GPU", "sm_90", 0, 1, 32, 1024, 0, 12080)
 LENGTH = 4096
 
 MODULE = """\
+import numpy as np
 from offloom import jit, omp
 {helpers}
 @jit
@@ -67,6 +68,8 @@ SHAPES = {
         3,
         "with omp('parallel for reduction(+: x)'):\n    for j in range(m):\n        x += a[j] * {k}.5\nout[i] += x",
     ),
+    "aliases": Shape(4, "w{k} = np.array([x, a[i]])\nv{k} = w{k}\nv{k}[0] = x * {k}\nx += w{k}[0] * w{k}[1]"),
+    "widening": Shape(4, "v{k} = 0\nwith omp('parallel'), omp('single'):\n    v{k} += a[i]\nx += v{k}"),
 }
 
 
