@@ -58,7 +58,8 @@ def test_a_helper_that_has_changed_is_refused(loaded, above):
 
 def test_an_error_names_the_line_that_a_helper_has_moved_to(loaded):
     file, kernel = loaded
-    file.write_text("\n" * 30 + MODULE)
+    twin = "class Other:\n    def part(x):\n        return math.floor(x) // 1 + 1\n"
+    file.write_text(twin + "\n" * 27 + MODULE)
     kernel(np.ones(1, int))
     kernel.py_func.__globals__["math"] = None
     with pytest.raises(CompileError, match="model.py:35: "):

@@ -57,7 +57,9 @@ def read(function: FunctionType) -> Listing:
     except (SyntaxError, RecursionError):
         return listing
     wanted = _at_top(code)
-    return next((Listing(own, lines) for like, own in pairs if like == wanted), listing)
+    if not (found := [own for like, own in pairs if like == wanted]):
+        return listing
+    return Listing(max(found, key=lambda own: own.co_qualname == code.co_qualname), lines)
 
 
 def _at_top(code: CodeType) -> CodeType:
