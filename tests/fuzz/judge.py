@@ -7,7 +7,7 @@ import threading
 
 from tests.fuzz.differential import Mismatch, compare
 
-_PATIENCE_S = 600
+_PATIENCE_S = 180
 _KERNELS_A_PROCESS = 300  # loaded code is never freed
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from offloom.codegen.cpu import lowering
+from offloom.codegen.cpu import lowering, native
 from offloom.codegen.cpu.processor import host_processor
-from tests.kernels.forcing import as_if_large, force_lanes
+from tests.kernels.forcing import as_if_large, forbid_lanes, force_lanes
 from tests.oracle import LOOP, agrees, loop_over, module_from, random
 
 
@@ -141,6 +141,14 @@ def test_a_lanes_own_scratch_at_an_index_that_follows_the_loop(plans, monkeypatc
     body += f"x = w[{index}]\nw[{index}] = 1\na[i] = x + w[{index}] + w[60] + w[8]"
     agrees(loop_over(tmp_path, "a", body), random(35))
     assert plans()[0].lanes.split.strides.own
+
+
+@pytest.mark.parametrize(("terms", "is_left"), [(1, True), (30, False)])
+def test_only_a_short_loop_is_left_to_llvms_vectoriser(plans, monkeypatch, tmp_path, terms, is_left):
+    forbid_lanes(monkeypatch)
+    body = "for j in range(a.shape[1]):\n    a[i, j] = 1" + " + a[i, j]" * terms
+    agrees(loop_over(tmp_path, "a", body), random((3, 40)))
+    assert native._leaves_vectors_to_llvm(plans()[0]) == is_left
 
 
 def test_each_lane_has_its_own_scratch(plans, tmp_path):

@@ -11,12 +11,15 @@ from offloom import ir
 from offloom.codegen import backend, cache
 from offloom.codegen.abi import Facts
 from offloom.codegen.cpu import lowering, threads
+from offloom.codegen.cpu.costs import AnyLoop
 from offloom.codegen.cpu.plan import Plan
 from offloom.codegen.cpu.processor import Processor, host_processor, math_libraries
 from offloom.codegen.cpu.workers import pool
 from offloom.codegen.image import Image
 from offloom.codegen.llvm import Module
 from offloom.errors import CompileError
+
+_MAX_VECTORISED_OPERATIONS = 24
 
 
 def target_of(processor: Processor) -> backend.Target:
@@ -91,7 +94,15 @@ def load_support(module: Module, names: list[str]) -> list[int]:
 
 
 def _leaves_vectors_to_llvm(plan: Plan) -> bool:
-    return not plan.all_lanes  # it may still manage an inner loop on integers
+    """It can test at run time whether arrays overlap. But its time may double with each operation in a loop."""
+
+    def is_too_long(loop: AnyLoop) -> bool:
+        inside = list(ir.walk(loop.body))
+        is_innermost = not any(isinstance(s, AnyLoop) for s in inside)  # any other looks for Ctrl-C
+        return is_innermost and sum(isinstance(s, ir.Op) for s in inside) > _MAX_VECTORISED_OPERATIONS
+
+    loops = (s for s in ir.walk(plan.kernel.body) if isinstance(s, AnyLoop))
+    return not plan.all_lanes and not any(map(is_too_long, loops))
 
 
 def assembly(kernel: ir.Kernel, facts: Facts) -> str:
