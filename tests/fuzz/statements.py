@@ -167,7 +167,11 @@ class Statements(Expressions):
         self.emit(f"if {self.condition()}: print({self.own}, f'{{{self.integer()}:4d}}', {self.mine[1]})")
 
     def update_output(self):
-        self.emit(OUTPUTS[self.pick(*self.outputs)][1].format(self.integer()))
+        name, value = self.pick(*self.outputs), self.integer()
+        if name == "seen" and self.fault:  # whether `or` skips a fault would depend on the order
+            self.emit(f"z = {value}")
+            value = "z"
+        self.emit(OUTPUTS[name][1].format(value))
 
     # Arrays
 
