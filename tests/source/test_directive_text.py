@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from offloom import DirectiveError
+from offloom import DirectiveError, omp, record
 from offloom.directives import openacc, openmp
 from tests.oracle import agrees, loop_over
 
@@ -44,9 +44,8 @@ def test_layout_and_case_do_not_matter(text):
         ("#pragma omp target map(a[lo:n/2], s->x[2:3])", "omp('target map(a[lo:lo + n // 2], s.x[2:5])')"),
         ("#pragma omp target update to(a[1:n:2])", "omp('target update to(a[1:1 + n * 2:2])')"),
         ("#pragma omp target map(a[p[i]:n])", "omp('target map(a[p[i]:p[i] + n])')"),
-        ("target update from(a[0:n][1:m])", "omp('target update from(a[0:n, 1:1 + m])')"),
-        ("target update from(a[i:1], b[k:n])", "omp('target update from(a[i:i + 1], b[k:k + n])')"),
-        ("target update from(a[8:4])", "omp('target update from(a[8:12])')"),
+        ("#pragma omp target update from(a[0:n][1:m])", "omp('target update from(a[0:n, 1:1 + m])')"),
+        ("target update from(s->a[i:1], b[k:n])", "omp('target update from(s.a[i:i + 1], b[k:k + n])')"),
         (
             "parallel if(n != 1 && !s->off) reduction(&&: ok)",
             "omp('parallel if(n != 1 and not s.off) reduction(&&: ok)')",
@@ -109,6 +108,21 @@ def test_openacc_shows_the_spelling_too():
 def test_other_refusals_name_their_own_cause(text, message):
     assert re.search(message, found := refusal("omp", text))
     assert len(found) < 300
+
+
+@pytest.mark.parametrize(
+    ("section", "spelling", "nbytes"),
+    [("a[0:n][1:m]", "a[0:n, 1:1 + m]", 64), ("a[i:1]", "a[i:i + 1]", 32), ("a[8:4]", "a[8:12]", 0)],
+)
+def test_a_slice_that_looks_like_a_length_keeps_its_meaning_with_a_warning(
+    on_virtual, section, spelling, nbytes
+):
+    a, i, n, m = np.ones((12, 4)), 0, 4, 3
+    with pytest.warns(SyntaxWarning, match=re.escape(f"write '{spelling}'")) as warned, record() as events:
+        with omp(f"target data map(to: {section})"):
+            pass
+    assert warned[0].filename == __file__
+    assert sum(event.nbytes for event in events if event.kind == "to_device") == nbytes
 
 
 def test_slices_that_python_means_are_left_alone():

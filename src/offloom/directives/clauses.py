@@ -82,28 +82,12 @@ def prefix(word: Word) -> tuple[str | None, str]:
     )
 
 
-def is_c_section(node: ast.expr) -> bool:
-    """Whether it has a use only as C's `a[start:length]`. As Python's slices it would map too little."""
-    match node:
-        case ast.Subscript(ast.Subscript(slice=ast.Slice()), ast.Slice()):
-            return True
-        case ast.Subscript(slice=ast.Slice(ast.Constant(int(start)), ast.Constant(int(stop)), None)):
-            return 0 < stop < start
-        case ast.Subscript(slice=ast.Slice(ast.Name() | ast.BinOp(), ast.Constant(1), None)):
-            return True
-    return False
-
-
 def items(text: str, clause: str, **how: bool) -> list[DataItem]:
     found = []
     for part in split(text, ","):
         node = expression(part, clause)
         if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             raise DirectiveError(f"'{clause}' takes variables and sections, and {quoted(part)} is neither.")
-        if is_c_section(node):
-            raise DirectiveError(
-                f"{quoted(part)} is C's section. Write slices, as in a[start:stop, start:stop]."
-            )
         whole = ast.unparse(node)
         variable = ast.unparse(node.value) if isinstance(node, ast.Subscript) else whole
         found.append(DataItem(whole, variable, whole[len(variable) + 1 : -1] or None, **how))

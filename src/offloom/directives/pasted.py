@@ -1,18 +1,20 @@
 """Respells a directive that was pasted from C or Fortran.
 
-The result is only shown, in an error. To accept it would be to guess whether `a[i:n]` has a length or a stop.
+The result is only shown. To accept it would be to guess whether `a[i:n]` has a length or a stop.
 """
 
 import ast
+import contextlib
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable
 from enum import Enum, auto
 
-from offloom.directives.clauses import is_c_section
 from offloom.directives.model import Construct
-from offloom.directives.scanner import MAX_LENGTH, Word, expression, outside_brackets, scan, split
+from offloom.directives.scanner import MAX_LENGTH, Word, expression, outside_brackets, quoted, scan, split
 from offloom.errors import DirectiveError
+from offloom.location import callers_frame
 
 _LONGEST_ADVICE = 600
 _SENTINEL = re.compile(
@@ -55,9 +57,14 @@ class _Language(Enum):
 def parse_or_advise(text: str, standard: str, parse: Callable[[str], Construct]) -> Construct:
     """If the text is refused only for another language's spelling, the error has the spelling to use."""
     try:
-        return parse(text)
+        construct = parse(text)
     except DirectiveError as error:
         refusal = error
+    else:
+        for item in construct.items():
+            if item.section and _is_c(item.text):
+                _warn_of_length(item.text)
+        return construct
     if len(text) > MAX_LENGTH:
         raise refusal
     text = unicodedata.normalize("NFKC", text)
@@ -78,6 +85,15 @@ def parse_or_advise(text: str, standard: str, parse: Callable[[str], Construct])
     if any("[" in line for _, line in opening):
         advice += ". A section is a slice: from 0, and up to but not including its stop"
     raise DirectiveError(f"this is not how Python spells it. Write {advice}.")
+
+
+def _warn_of_length(section: str) -> None:
+    """It is a valid slice all the same, and so keeps that meaning."""
+    message = f"{quoted(section)} is taken as Python's slices, which have a stop and no length."
+    with contextlib.suppress(DirectiveError):
+        message += f" For C's meaning, write {quoted(_item(section, _Language.C))}."
+    frame = callers_frame()
+    warnings.warn_explicit(message, SyntaxWarning, frame.f_code.co_filename, frame.f_lineno)
 
 
 def _lines(text: str, standard: str) -> tuple[list[tuple[str, str]], _Language]:
@@ -119,10 +135,19 @@ def _respelt(text: str, language: _Language) -> str:
 
 
 def _is_c(item: str) -> bool:
+    """Whether it is more likely C's `a[start:length]`. As Python's slices it would map less."""
     try:
-        return is_c_section(expression(item, ""))
+        node = expression(item, "")
     except DirectiveError:
         return False
+    match node:
+        case ast.Subscript(ast.Subscript(slice=ast.Slice()), ast.Slice()):
+            return True
+        case ast.Subscript(slice=ast.Slice(ast.Constant(int(start)), ast.Constant(int(stop)), None)):
+            return 0 < stop < start
+        case ast.Subscript(slice=ast.Slice(ast.Name() | ast.BinOp(), ast.Constant(1), None)):
+            return True
+    return False
 
 
 def _word(word: Word, language: _Language) -> str:
