@@ -23,7 +23,7 @@ _SHORT_LOOP = 256  # one of at most this many iterations is charged to the loop 
 _RELATED_LOOPS = 8
 
 
-def _has_loop(body: ir.Block) -> bool:
+def has_loop(body: ir.Block) -> bool:
     return any(isinstance(statement, ir.Loop | ir.Parallel) for statement in ir.walk(body))
 
 
@@ -170,7 +170,7 @@ class CpuEmitter(LanesEmitter):
             self.iteration(parallel.body, parallel.carried, slots)
 
     def loop(self, loop: ir.Loop) -> None:
-        outer, self._toll = self._toll, _SHORT_LOOP if _has_loop(loop.body) else 1
+        outer, self._toll = self._toll, _SHORT_LOOP if has_loop(loop.body) else 1
         self._loop(loop)
         self._toll = outer
 
@@ -186,7 +186,7 @@ class CpuEmitter(LanesEmitter):
 
     def _steady(self, loop: ir.Loop) -> list[ir.Index]:
         """Unproven indices that simply count through an innermost loop, as in a sparse row."""
-        if not loop.range or self[loop.range.step] != i64(1) or _has_loop(loop.body):
+        if not loop.range or self[loop.range.step] != i64(1) or has_loop(loop.body):
             return []
         indices = (s for s in ir.walk(loop.body) if isinstance(s, ir.Index) and s not in self.proven)
         return [s for s in indices if s.raw is loop.range.index and isinstance(s.extent, ir.Param | ir.Const)]
@@ -230,7 +230,7 @@ class CpuEmitter(LanesEmitter):
     @contextlib.contextmanager
     def repeat(self, body: ir.Block, start: Reg, stop: Reg, step: int = 1) -> Iterator[Reg]:
         f = self.f
-        if _has_loop(body):
+        if has_loop(body):
             with f.count(start, stop, step) as counter:
                 self._charge(_SHORT_LOOP)
                 yield counter

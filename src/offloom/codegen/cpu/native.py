@@ -11,6 +11,7 @@ from offloom import ir
 from offloom.codegen import backend, cache
 from offloom.codegen.abi import Facts
 from offloom.codegen.cpu import lowering, threads
+from offloom.codegen.cpu.chunks import has_loop
 from offloom.codegen.cpu.costs import AnyLoop
 from offloom.codegen.cpu.plan import Plan
 from offloom.codegen.cpu.processor import Processor, host_processor, math_libraries
@@ -95,14 +96,10 @@ def load_support(module: Module, names: list[str]) -> list[int]:
 
 def _leaves_vectors_to_llvm(plan: Plan) -> bool:
     """It can test at run time whether arrays overlap. But its time may double with each operation in a loop."""
-
-    def is_too_long(loop: AnyLoop) -> bool:
-        inside = list(ir.walk(loop.body))
-        is_innermost = not any(isinstance(s, AnyLoop) for s in inside)  # any other looks for Ctrl-C
-        return is_innermost and sum(isinstance(s, ir.Op) for s in inside) > _MAX_VECTORISED_OPERATIONS
-
-    loops = (s for s in ir.walk(plan.kernel.body) if isinstance(s, AnyLoop))
-    return not plan.all_lanes and not any(map(is_too_long, loops))
+    bodies = (s.body for s in ir.walk(plan.kernel.body) if isinstance(s, AnyLoop))
+    innermost = (body for body in bodies if not has_loop(body))  # any other looks for Ctrl-C
+    sizes = (sum(isinstance(s, ir.Op) for s in ir.walk(body)) for body in innermost)
+    return not plan.all_lanes and all(size <= _MAX_VECTORISED_OPERATIONS for size in sizes)
 
 
 def assembly(kernel: ir.Kernel, facts: Facts) -> str:
