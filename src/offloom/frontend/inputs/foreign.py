@@ -24,7 +24,6 @@ _ON_HOST = (DeviceType.CPU, DeviceType.CUDA_HOST, DeviceType.ROCM_HOST)
 _VENDORS = {DeviceType.CUDA: "nvidia", DeviceType.CUDA_MANAGED: "nvidia", DeviceType.ROCM: "amd"}
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # whatever their capsules say
 _CONTAINERS = ("pandas", "scipy", "xarray", "dask", "polars")
-_INDEXING = ("__getitem__", "__setitem__")
 _PLAIN_BUFFERS = (PythonArray, bytearray, bytes, mmap.mmap)  # of native numbers, whatever they hold
 # Some of these have a buffer, but none is another library's array.
 _OTHERS = (
@@ -89,8 +88,11 @@ def adopt(value: Any, lasting: bool = False) -> Any:
     """
     if isinstance(value, _OTHERS):
         return value
-    _check_indexing(value)
+    if isinstance(value, _PLAIN_BUFFERS):
+        base = next(each for each in _PLAIN_BUFFERS if isinstance(value, each))
+        _check_indexing(type(value), base, "memoryview()")
     if tensors.is_tensor(value):
+        _check_indexing(type(value), sys.modules["torch"].Tensor, ".as_subclass(torch.Tensor)")
         tensors.check(value)
         if value.is_cpu:
             return tensors.on_host(value, lasting, _by_dlpack)
@@ -164,15 +166,11 @@ def _package(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
-def _check_indexing(value: object) -> None:
+def _check_indexing(kind: type, base: type, plain: str) -> None:
     """A subclass's own `x[i]` need not be what its memory holds."""
-    kind, tensor = type(value), getattr(sys.modules.get("torch"), "Tensor", bytes)
-    base = next((each for each in kind.__mro__ if each is tensor or each in _PLAIN_BUFFERS), kind)
-    if any(
-        getattr(kind, name, None) is not getattr(base, name, None) for name in _INDEXING if base is not kind
-    ):
-        plain = ".as_subclass(torch.Tensor)" if tensors.is_tensor(value) else "memoryview()"
-        raise Unusable(f"is a {kind.__name__}, which indexes in its own way. Pass {plain} of it")
+    for name in "__getitem__", "__setitem__":
+        if getattr(kind, name, None) is not getattr(base, name, None):
+            raise Unusable(f"is a {kind.__name__}, which indexes in its own way. Pass {plain} of it")
 
 
 def _by_buffer(value: Any) -> AnyArray | None:
