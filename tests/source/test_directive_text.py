@@ -45,6 +45,11 @@ def test_layout_and_case_do_not_matter(text):
         ("#pragma omp target update to(a[1:n:2])", "omp('target update to(a[1:1 + n * 2:2])')"),
         ("#pragma omp target map(a[p[i]:n])", "omp('target map(a[p[i]:p[i] + n])')"),
         ("#pragma omp target update from(a[0:n][1:m])", "omp('target update from(a[0:n, 1:1 + m])')"),
+        ("target update from(a[0:n][1:m])", "omp('target update from(a[0:n, 1:1 + m])')"),
+        ("target map(a[k][:][:m], b[j:n])", "omp('target map(a[k, :, :m], b[j:j + n])')"),
+        ("target update from(a[8:4])", "omp('target update from(a[8:12])')"),
+        ("target map(a[8:4:2], b[1:2, 6:3])", "omp('target map(a[8:8 + 4 * 2:2], b[1:3, 6:9])')"),
+        ("target nowait depend(in: a[8:4][j])", "omp('target nowait depend(in: a[8:12, j])')"),
         ("target update from(s->a[i:1], b[k:n])", "omp('target update from(s.a[i:i + 1], b[k:k + n])')"),
         (
             "parallel if(n != 1 && !s->off) reduction(&&: ok)",
@@ -80,6 +85,7 @@ def test_a_pasted_directive_is_shown_in_pythons_spelling(text, spelling):
 def test_openacc_shows_the_spelling_too():
     assert "Write acc('kernels pcopyin(a[0:n])')" in refusal("acc", "!$acc kernels pcopyin(a(1:n))")
     assert "Write omp('simd')" in refusal("acc", "#pragma omp simd")
+    assert "Write acc('data copy(a[8:12])')" in refusal("acc", "data copy(a[8:4])")
     assert "no 'end'" in refusal("acc", "!$acc end kernels")
 
 
@@ -110,19 +116,18 @@ def test_other_refusals_name_their_own_cause(text, message):
     assert len(found) < 300
 
 
-@pytest.mark.parametrize(
-    ("section", "spelling", "nbytes"),
-    [("a[0:n][1:m]", "a[0:n, 1:1 + m]", 64), ("a[i:1]", "a[i:i + 1]", 32), ("a[8:4]", "a[8:12]", 0)],
-)
-def test_a_slice_that_looks_like_a_length_keeps_its_meaning_with_a_warning(
-    on_virtual, section, spelling, nbytes
-):
-    a, i, n, m = np.ones((12, 4)), 0, 4, 3
-    with pytest.warns(SyntaxWarning, match=re.escape(f"write '{spelling}'")) as warned, record() as events:
-        with omp(f"target data map(to: {section})"):
+def test_a_slice_that_may_be_one_element_keeps_its_meaning_with_a_warning(on_virtual):
+    with pytest.warns(SyntaxWarning, match=re.escape("write 'a[i:i + 1]'")) as warned, record() as events:
+        with omp("target data map(to: a[i:1])", a=np.ones((12, 4)), i=0):
             pass
     assert warned[0].filename == __file__
-    assert sum(event.nbytes for event in events if event.kind == "to_device") == nbytes
+    assert sum(event.nbytes for event in events if event.kind == "to_device") == 32
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("section", ["a[lo:][:n]", "a[::2][:n]", "a[:n][1:-1]", "a[:n][::2]", "a[0:n][:]"])
+def test_python_may_slice_a_slice(section):
+    assert [item.text for item in openacc.parse(f"update self({section})").data] == [section]
 
 
 def test_slices_that_python_means_are_left_alone():

@@ -61,10 +61,14 @@ def parse_or_advise(text: str, standard: str, parse: Callable[[str], Construct])
     except DirectiveError as error:
         refusal = error
     else:
-        for item in construct.items():
-            if item.section and _is_c(item.text):
-                _warn_of_length(item.text)
-        return construct
+        sections = [item.text for item in construct.items() if item.section]
+        if not any(map(_is_c, sections)):
+            for section in sections:
+                _warn_of_length(section)
+            return construct
+        refusal = DirectiveError(
+            "a section is a slice, with a stop and no length: a[start:stop, start:stop]."
+        )
     if len(text) > MAX_LENGTH:
         raise refusal
     text = unicodedata.normalize("NFKC", text)
@@ -88,12 +92,14 @@ def parse_or_advise(text: str, standard: str, parse: Callable[[str], Construct])
 
 
 def _warn_of_length(section: str) -> None:
-    """It is a valid slice all the same, and so keeps that meaning."""
-    message = f"{quoted(section)} is taken as Python's slices, which have a stop and no length."
-    with contextlib.suppress(DirectiveError):
-        message += f" For C's meaning, write {quoted(_item(section, _Language.C))}."
-    frame = callers_frame()
-    warnings.warn_explicit(message, SyntaxWarning, frame.f_code.co_filename, frame.f_lineno)
+    """`a[i:1]` is how C names one element. As a slice it is right where `i` is 0, so it keeps that meaning."""
+    match expression(section, ""):
+        case ast.Subscript(slice=ast.Slice(ast.Name() | ast.BinOp(), ast.Constant(1), None)):
+            message = f"{quoted(section)} is taken as Python's slice, which has a stop and no length."
+            with contextlib.suppress(DirectiveError):
+                message += f" For C's meaning, write {quoted(_item(section, _Language.C))}."
+            frame = callers_frame()
+            warnings.warn_explicit(message, SyntaxWarning, frame.f_code.co_filename, frame.f_lineno)
 
 
 def _lines(text: str, standard: str) -> tuple[list[tuple[str, str]], _Language]:
@@ -135,18 +141,32 @@ def _respelt(text: str, language: _Language) -> str:
 
 
 def _is_c(item: str) -> bool:
-    """Whether it is more likely C's `a[start:length]`. As Python's slices it would map less."""
+    """Whether it has a use only as C's `a[start:length]`. As Python's slices it would map too little."""
     try:
         node = expression(item, "")
     except DirectiveError:
         return False
-    match node:
-        case ast.Subscript(ast.Subscript(slice=ast.Slice()), ast.Slice()):
-            return True
-        case ast.Subscript(slice=ast.Slice(ast.Constant(int(start)), ast.Constant(int(stop)), None)):
+    keys: list[ast.expr] = []
+    while isinstance(node, ast.Subscript):
+        keys.insert(0, node.slice)
+        node = node.value
+    axes = (axis for key in keys for axis in (key.elts if isinstance(key, ast.Tuple) else [key]))
+    return any(map(_ends_before_start, axes)) or any(map(_are_two_axes, keys, keys[1:]))
+
+
+def _ends_before_start(key: ast.expr) -> bool:
+    match key:
+        case ast.Slice(ast.Constant(int(start)), ast.Constant(int(stop)), None | ast.Constant()):
             return 0 < stop < start
-        case ast.Subscript(slice=ast.Slice(ast.Name() | ast.BinOp(), ast.Constant(1), None)):
-            return True
+    return False
+
+
+def _are_two_axes(first: ast.expr, second: ast.expr) -> bool:
+    """As in `a[0:n][0:m]`. Python has its own reasons to slice a slice: `a[lo:][:n]`, `a[::2][:n]`, `a[:n][1:-1]`."""
+    match first, second:
+        case ast.Slice(start, stop, None), ast.Slice(_, ast.expr(), None):
+            bounds = (bound for key in (first, second) for bound in ast.iter_child_nodes(key))
+            return bool(stop or not start) and not any(isinstance(bound, ast.UnaryOp) for bound in bounds)
     return False
 
 
@@ -181,7 +201,7 @@ def _item(text: str, language: _Language) -> str:
         return f"{variable}[{', '.join(map(_from_fortran, split(rest[1:-1], ',')))}]"
     if rest[:1] + rest[-1:] == "[]" and language is _Language.C:
         keys = re.split(r"\] ?\[", rest[1:-1]) if "[" not in re.sub(r"\] ?\[", "", rest[1:]) else [rest[1:-1]]
-        return f"{variable}[{', '.join(map(_from_c, keys))}]"
+        return f"{variable}[{', '.join(_from_c(axis) for key in keys for axis in split(key, ','))}]"
     return variable + rest
 
 
