@@ -1,5 +1,10 @@
 """A file is edited while Python runs. A region computes what Python has loaded, or refuses."""
 
+import ast
+import importlib.machinery
+import importlib.util
+import os
+import py_compile
 import subprocess
 import sys
 
@@ -54,6 +59,67 @@ def test_a_helper_that_has_changed_is_refused(loaded, above):
     file.write_text(above + MODULE.replace("// 1 + 1", "// 1 + 2"))
     with pytest.raises(CompileError, match="has changed since 'part' was defined. Reload"):
         kernel(np.ones(1))
+
+
+def replace_keeping_time(file, text):
+    before = file.stat()
+    file.write_text(text)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def imported(file, loader=importlib.machinery.SourceFileLoader):
+    spec = importlib.util.spec_from_file_location("model", file, loader=loader("model", str(file)))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.fixture
+def old_file(tmp_path, on_host, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (file := tmp_path / "model.py").write_text(MODULE)
+    os.utime(file, (1.6e9, 1.6e9))
+    return file
+
+
+def test_a_file_that_is_replaced_by_an_older_one_is_refused(old_file):
+    kernel = imported(old_file).kernel
+    old_file.write_text(MODULE.replace("// 1 + 1", "// 1 + 100"))
+    os.utime(old_file, (1.5e9, 1.5e9))
+    with pytest.raises(CompileError, match="has changed since 'part' was defined"):
+        kernel(np.ones(1))
+
+
+def test_a_change_that_keeps_time_and_size_is_seen_once_it_is_loaded(old_file):
+    first = imported(old_file)
+    replace_keeping_time(old_file, MODULE.replace("// 1 + 1", "// 1 + 2").replace("* 10", "* 20"))
+    assert first.kernel(np.ones(1)) == 20
+    assert imported(old_file).kernel(np.ones(1)) == 60
+
+
+def test_bytecode_that_the_text_does_not_give_is_refused(old_file):
+    py_compile.compile(old_file, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    replace_keeping_time(old_file, MODULE.replace("* 10", "* 20"))
+    kernel = imported(old_file).kernel
+    with pytest.raises(CompileError, match="since 'kernel' was defined.*__pycache__"):
+        kernel(np.ones(1))
+
+
+def test_a_helper_that_has_gained_a_comment_is_found(loaded):
+    file, kernel = loaded
+    file.write_text(MODULE.replace("    return math.floor(x)", "    # A note\n    return  math.floor(x)"))
+    assert kernel(np.ones(1)) == 20
+
+
+def test_code_that_an_import_hook_has_instrumented_is_its_text(old_file):
+    class Instrumenting(importlib.machinery.SourceFileLoader):
+        def source_to_code(self, data, path):
+            tree = ast.parse(data)
+            for node in ast.walk(tree):
+                if isinstance(node, ast.FunctionDef):
+                    node.body[:0] = ast.parse("id(0)").body
+            return compile(tree, path, "exec")
+
+    assert imported(old_file, Instrumenting).kernel(np.ones(1)) == 20
 
 
 def test_an_error_names_the_line_that_a_helper_has_moved_to(loaded):

@@ -5,8 +5,7 @@ import functools
 import linecache
 import os
 import textwrap
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 
 from offloom.frontend.reading import listings
@@ -16,77 +15,69 @@ from offloom.location import shown_name
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def _process_start() -> float:
-    try:
-        with open("/proc/self/stat", "rb") as file:
-            ticks = int(file.read().rpartition(b")")[2].split()[19])
-    except (OSError, ValueError, IndexError):
-        return time.time()
-    return time.time() - max(0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
-
-
-_STARTED_AT = _process_start()
-
-
 def is_stale(code: CodeType, text: str) -> bool:
-    """Whether the file was edited while this process ran, so that it no longer gives this code."""
-    if shown_name(code.co_filename) != code.co_filename:
-        return False  # a cell, which a debugger may have written out
-    try:
-        if os.stat(code.co_filename).st_mtime < _STARTED_AT:
-            return False
-    except OSError:
+    """Whether the text of a file does not give this code. Times and sizes prove nothing: `cp -p` keeps them."""
+    if not _is_in_file(code):
         return False
-    if "@pytest_ar" in code.co_names:
+    if any("@pytest_ar" in inner.co_names for inner in codes_in(code)):
         return False  # pytest has rewritten its asserts, so it cannot be compared
     return not listings.gives(text, code)
 
 
+def _is_in_file(code: CodeType) -> bool:
+    """A cell is not, although a debugger may have written it out."""
+    return shown_name(code.co_filename) == code.co_filename and os.path.exists(code.co_filename)
+
+
 def read(function: FunctionType) -> Listing:
-    """As `listings.read`, but it finds a function that has moved, or that IPython's autoreload has made."""
+    """As `listings.read`, but it finds a function that has moved, or that autoreload or an import hook has made."""
     code, lines, is_sent = listing = listings.read(function)
     if is_sent or (lines and not is_stale(code, "".join(lines))):
         return listing
     file = code.co_filename if lines else function.__globals__.get("__file__")
     if not isinstance(file, str):
         return listing
-    linecache.checkcache(file)
+    if os.path.exists(file):
+        linecache.cache.pop(file, None)  # `checkcache` goes by time and size
     lines = linecache.getlines(file)
+    compiler = getattr(function.__globals__.get("__loader__"), "source_to_code", None)
     try:
-        pairs = _likenesses("".join(lines), file, listings.future_flags(code), code.co_name)
+        pairs = _likenesses("".join(lines), file, listings.future_flags(code), code.co_name, compiler)
     except (SyntaxError, RecursionError):
         return listing
-    wanted = _at_top(code)
+    wanted = _without_positions(code)
     if not (found := [own for like, own in pairs if like == wanted]):
         return listing
     return Listing(max(found, key=lambda own: own.co_qualname == code.co_qualname), lines)
 
 
-def _at_top(code: CodeType) -> CodeType:
-    def raised(inner: CodeType) -> CodeType:
-        constants = tuple(raised(each) if isinstance(each, CodeType) else each for each in inner.co_consts)
-        return inner.replace(
-            co_firstlineno=inner.co_firstlineno - code.co_firstlineno + 1, co_consts=constants
-        )
-
-    return raised(code)
+def _without_positions(code: CodeType) -> CodeType:
+    constants = (_without_positions(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=tuple(constants))
 
 
 @functools.lru_cache(maxsize=16)
-def _likenesses(text: str, file: str, flags: int, name: str) -> list[tuple[CodeType, CodeType]]:
+def _likenesses(
+    text: str, file: str, flags: int, name: str, loaders_compiler: Callable[[bytes, str], CodeType] | None
+) -> list[tuple[CodeType, CodeType]]:
     """What the text's functions of that name may have been compiled to, each with what it compiles to now."""
+
+    def named(module: CodeType) -> list[CodeType]:
+        return [code for code in codes_in(module) if code.co_name == name]
+
     tree = ast.parse(text)
-    named = [code for code in codes_in(listings.compiled(tree, file, flags)) if code.co_name == name]
-    pairs = [(code, code) for code in named]
+    plain = named(listings.compiled(tree, file, flags))
+    pairs = [(code, code) for code in plain]
+    if loaders_compiler:  # an import hook may instrument the code, as typeguard's does
+        pairs += zip(named(loaders_compiler(text.encode(), file)), plain, strict=False)
     for node, is_method in _outermost(tree.body, False):
         first = min(each.lineno for each in (node, *node.decorator_list))
-        if own := [code for code in named if first <= code.co_firstlineno <= (node.end_lineno or first)]:
+        if own := [code for code in plain if first <= code.co_firstlineno <= (node.end_lineno or first)]:
             # Autoreload compiles each changed function alone, from its tree.
             alone = ast.unparse(node)
             alone = f"class _:\n{textwrap.indent(alone, '    ')}" if is_method else alone
-            likes = [code for code in codes_in(listings.compiled(alone, file, flags)) if code.co_name == name]
-            pairs += zip(likes, own, strict=False)
-    return [(_at_top(like), own) for like, own in pairs]
+            pairs += zip(named(listings.compiled(alone, file, flags)), own, strict=False)
+    return [(_without_positions(like), own) for like, own in pairs]
 
 
 def _outermost(body: list[ast.stmt], is_method: bool) -> Iterator[tuple[_Function, bool]]:

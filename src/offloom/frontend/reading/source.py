@@ -134,7 +134,7 @@ def _find(listing: listings.Listing) -> Source:
     if not candidates or (not is_sent and edits.is_stale(code, text)):
         raise CompileError(
             f"{code.co_filename} has changed since '{code.co_name}' was defined. "
-            "Reload the module, or restart Python."
+            "Reload the module, or restart Python. If this stays, delete its stale file in __pycache__."
         )
     node, class_name = candidates[-1]  # the innermost
     around = (
