@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from offloom import ir
+from offloom.frontend.inputs.early_reads import EarlyRead, Result
 from offloom.ir.types import Scalar
 from offloom.location import Location
 
@@ -33,5 +34,6 @@ class Hindsight:
 
     cell_types: dict[Hashable, Scalar] = field(default_factory=dict)  # of the scalars that threads share
     spilled: set[Location] = field(default_factory=set)  # the lines whose small arrays must be in memory
+    early_reads: dict[Hashable, tuple[EarlyRead, Result]] = field(default_factory=dict)
     has_temporaries: bool = False
     steps: int = 0

@@ -349,13 +349,16 @@ class Expressions(Arithmetic):
         key, *more = self.keys(node.slice) or [NONE]
         if isinstance(base, Host) and isinstance(base.value, tuple | list | dict) and not more:
             if isinstance(key, ir.Const) and key.type.is_integer:
-                return self.captures.item(base, int(key.value))
+                return self.item(base, int(key.value))
             if isinstance(key, Host) and isinstance(key.value, str):
-                return self.captures.item(base, str(key.value))
+                return self.item(base, str(key.value))
         if more or not is_tuple(base):
             hint = conversion_hint(base)
             self.refuse(f"cannot index {describe(base)} like this in a region.{hint}")
         return self._tuple_item(self.items(base), key, ast.unparse(node.value))
+
+    def item(self, host: Host, key: int | str) -> Bound:
+        return self.captures.item(host, key)
 
     def _tuple_item(self, items: tuple[Bound, ...], key: Bound | indexing.Slice, name: str) -> Bound:
         if isinstance(key, indexing.Slice):
