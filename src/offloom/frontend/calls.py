@@ -18,10 +18,11 @@ from offloom.frontend.building.dtypes import scalar_type
 from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import NONE, Bound, Environment, Host, Method, View, describe
 from offloom.frontend.inputs.captures import Captures, conversion_hint
+from offloom.frontend.inputs.hooks import Access
 from offloom.frontend.limits import MAX_CALL_DEPTH, MAX_CALLS
+from offloom.frontend.lookups import Lookups
 from offloom.frontend.markers import QUERIES, Compiled
 from offloom.frontend.parallelism import queries
-from offloom.frontend.parallelism.constructs import Constructs
 from offloom.frontend.parallelism.places import Hindsight, Place
 from offloom.frontend.reading import edits, liveness, source
 from offloom.frontend.reading.scope import FunctionScope
@@ -36,7 +37,7 @@ _FLOAT_WORDS = ("inf", "+inf", "-inf", "infinity", "-infinity", "nan", "Inf", "-
 _FOREIGN = {*sys.stdlib_module_names, "numpy", "scipy", "offloom"}
 
 
-class Calls(Constructs):
+class Calls(Lookups):
     def __init__(self, region: Region, frame: Frame, boundscheck: bool, hindsight: Hindsight) -> None:
         super().__init__(region.location, boundscheck)
         self.region, self.frame = region, frame
@@ -129,7 +130,7 @@ class Calls(Constructs):
             name = QUERIES[function]
             return self._shared_array if name == "omp_shared_array" else queries.rule(self, name)
         rules: list[tuple[object, Callable[..., Bound]]] = [
-            *((len, self._len), (math.dist, self._distance)),
+            *((len, self._len), (math.dist, self._distance), (getattr, self.attribute_named)),
             (sum, functools.partial(self._fold, "add", 0)),
             (math.prod, functools.partial(self._fold, "mul", 1)),
             *((limits, functools.partial(self._limits, limits)) for limits in (np.finfo, np.iinfo)),
@@ -152,6 +153,8 @@ class Calls(Constructs):
         if isinstance(value, View) and value.spans:
             return value.spans[0].length
         if isinstance(value, Host) and isinstance(value.value, list | dict | str):
+            if (found := self.hooked(Access(len), value, f"len({value.text})")) is not None:
+                return found
             path = value.path and f"len({value.path})"
             return self.captures.capture(len(value.value), f"len({value.text})", path)
         if not is_tuple(value):

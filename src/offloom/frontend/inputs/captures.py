@@ -1,6 +1,7 @@
 """What a kernel takes from Python, and what it assumes of that."""
 
 import cmath
+import copy
 import enum
 import functools
 import math
@@ -15,7 +16,8 @@ from offloom import ir
 from offloom.frontend.building.builder import Builder, const, python_type
 from offloom.frontend.building.dtypes import new_array, numpy_type, part_type, scalar_type
 from offloom.frontend.building.values import Bound, Complex, Composite, Host, Method, Span, View
-from offloom.frontend.inputs import foreign, tensors
+from offloom.frontend.inputs import foreign, hooks, tensors
+from offloom.frontend.inputs.early_reads import EarlyRead, Result
 from offloom.frontend.inputs.fetching import AnyArray as AnyArray
 from offloom.frontend.inputs.fetching import Fetch as Fetch
 from offloom.frontend.inputs.fetching import Line
@@ -26,6 +28,15 @@ from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
 _FIXED_MODULES = (math, cmath, np, np.linalg)
 _BY_IDENTITY = (type, ModuleType, BuiltinFunctionType, np.ufunc, enum.Enum, type(None), type(np.clip))
 _BY_VALUE = (str, np.dtype)
+_IMMUTABLE_TYPE = 1 << 8  # among a class's `__flags__`
+_OPERATORS = [
+    f"__{side}{name}__"
+    for name in (
+        *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs", "bool", "int", "float"),
+        *("and", "or", "xor", "invert", "lshift", "rshift", "eq", "ne", "lt", "le", "gt", "ge"),
+    )
+    for side in ("", "r")
+]
 
 _FORESEEN: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
@@ -53,6 +64,11 @@ def _snapshot(value: Any) -> Any:
     except Unusable:  # it is refused when it is captured
         return value
     return array.copy() if isinstance(array, np.ndarray) else value
+
+
+def _frozen(value: Any) -> Any:
+    """A dtype's fields can be renamed in place, so a guard needs a copy to compare it with."""
+    return copy.deepcopy(value) if isinstance(value, np.dtype) and value.base.names else value
 
 
 def array_problem(array: AnyArray, name: str) -> str | None:
@@ -98,6 +114,11 @@ class Captures:
         self.is_deferred = False  # whether Python may go on while the kernel runs
         self._sources: dict[ir.Array, Host] = {}  # the objects of other libraries that arrays stand for
         self._samples: dict[ir.Array, AnyArray] = {}
+        self._constant_paths: dict[
+            Host, str
+        ] = {}  # of constants that have attributes, such as an Enum's members
+        self._early: dict[tuple[EarlyRead, str | None], tuple[Result, str]] = {}  # and each one's variable
+        self._members: set[tuple[type, str]] = set()  # those that are guarded
         self._foreseen: dict[ir.Value, tuple[str, int] | None] = {}
         self._now: dict[ir.Value, tuple[str, int]] = {}  # each integer parameter's path and present value
 
@@ -140,7 +161,9 @@ class Captures:
             return Host(value, text, path)
         if isinstance(value, _BY_IDENTITY) and not isinstance(value, int):
             self._guard(f"{path} is not {self._name(value)}", path)
-            fixed = isinstance(value, enum.Enum) or value in _FIXED_MODULES or not hasattr(value, "__dict__")
+            if isinstance(value, enum.Enum):
+                return self._with_attributes(Host(value, text), path)
+            fixed = value in _FIXED_MODULES or not hasattr(value, "__dict__")
             return Host(value, text, None if fixed else path)
         is_leaf = isinstance(value, np.ndarray | np.generic | int | float)
         self._guard(f"type({path}) is not {self._name(type(value))}", path if is_leaf else None)
@@ -160,8 +183,16 @@ class Captures:
         if isinstance(value, np.ndarray):
             return self._array(value, text, path)
         if isinstance(value, _BY_VALUE) or (isinstance(value, int) and python_type(value) is None):
-            self._guard(f"{path} != {self._name(value)}")
+            if isinstance(value, str) and type(value) is not str:
+                self._guard(f"str.__ne__({path}, {self._name(value)})")
+                return self._with_attributes(Host(value, text), path)
+            self._guard(f"{path} != {self._name(_frozen(value))}")
             return self._constant(value, text)
+        if isinstance(value, int | float | complex) and hooks.override(type(value), *_OPERATORS):
+            base = next(kind.__name__ for kind in (int, float, complex) if isinstance(value, kind))
+            self._builder.refuse(
+                f"'{text}' is a {type(value).__name__}, which has operators of its own. Convert it with {base}()."
+            )
         if part := _part_of(value):
             number = Complex(ir.Param(part), ir.Param(part))
             self.scalars |= {number.real: f"{path}.real", number.imag: f"{path}.imag"}  # type: ignore[dict-item]
@@ -171,6 +202,24 @@ class Captures:
         if isinstance(value, tuple):
             self._guard(f"len({path}) != {len(value)}")
         return Host(value, text, path)
+
+    def _with_attributes(self, constant: Host, path: str) -> Host:
+        self._constant_paths[constant] = path
+        return constant
+
+    def path_of(self, host: Host) -> str | None:
+        """Where its attributes and items are fetched from, which even for a constant may change."""
+        return host.path or self._constant_paths.get(host)
+
+    def _part(self, host: Host, value: Any, text: str, expression: str | None) -> Bound:
+        """A constant's integers stay literals, which can pick a list's item or rule out a branch."""
+        if host not in self._constant_paths:
+            return self.capture(value, text, expression)
+        if type(value) in (int, bool):
+            self._guard(f"type(found := {expression}) is not {type(value).__name__} or found != {value}")
+            return self._constant(value, text)
+        part = self.capture(value, text, expression)
+        return self._with_attributes(part, part.path) if isinstance(part, Host) and part.path else part
 
     def _scalar(self, value: Any, text: str, path: str) -> ir.Param:
         type_ = scalar_type(value.dtype) if isinstance(value, np.generic) else python_type(value)
@@ -191,9 +240,10 @@ class Captures:
         )
         if (problem := array_problem(value, text)) or array is None:
             self._builder.refuse(f"the array '{text}' {problem}.")
-        dtype = self._name(value.dtype)
+        dtype = self._name(_frozen(value.dtype))
         self._guard(
-            f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}", path
+            f"{path}.dtype is not {dtype} and {path}.dtype != {dtype} or {path}.ndim != {value.ndim}",
+            None if value.dtype.names else path,  # a signature has only the dtype's address
         )
         if isinstance(array, Composite):
             array.has_attributes = isinstance(value, np.recarray) or value.dtype.type is np.record
@@ -261,33 +311,87 @@ class Captures:
         array = array.whole
         self._guard(f"{self.arrays[array]}.flags.writeable is not {array.writeable}", self.arrays[array])
 
+    def assume_member_as_now(self, host: Host, name: str) -> None:
+        """That no class gains or loses a descriptor of that name, as when a test patches in a property."""
+        for kind in (type(host.value), host.value)[: 1 + isinstance(host.value, type)]:
+            for base in kind.__mro__:
+                namespace = vars(base)
+                if not base.__flags__ & _IMMUTABLE_TYPE and (base, name) not in self._members:
+                    self._members.add((base, name))
+                    self._guard(
+                        f"type({self._name(namespace)}.get({name!r})) is not {self._name(type(namespace[name]))}"
+                        if name in namespace
+                        else f"{name!r} in {self._name(namespace)}"
+                    )
+                if name in namespace:
+                    break
+
+    def assume_no_hook(self, access: hooks.Access, host: Host) -> None:
+        """Whether one runs can depend on what the object holds."""
+        owner, path = host.value, self.path_of(host)
+        is_attribute = access.operation is getattr
+        if not (hooks.has_fallback(owner, *access.keys) if is_attribute else hooks.has_default(type(owner))):
+            return
+        if is_attribute and not isinstance(owner, type) and access.keys[0] in hooks.own_attributes(owner):
+            self.assume(f"{access.keys[0]!r} in {path}.__dict__")
+        else:
+            self.assume(f"{self._name(access)}.hook({path}) is None")
+
+    def hook(self, access: hooks.Access, hook: hooks.Hook, host: Host, text: str) -> list[Bound]:
+        """The function and the arguments of a hook."""
+        known = (c for c in self._constants.values() if isinstance(c, hooks.Access) and c == access)
+        call = self.capture(hook, text, f"{self._name(next(known, access))}.hook({self.path_of(host)})")
+        assert isinstance(call, Host)
+        bound: list[Bound] = []
+        for k, part in enumerate(hook):
+            if part is host.value:
+                bound.append(host)
+            else:
+                is_key = any(part is key for key in access.keys)
+                bound.append(self.capture(part, text, None if is_key else f"{call.path}[{k}]"))
+        return bound
+
+    def early(self, read: EarlyRead, result: Result, host: Host) -> Bound:
+        """`result` is that of the first read."""
+        path = self.path_of(host)
+        if read.only_forwards:
+            return self._part(host, result.value, read.text, f"{self._name(read.access)}.read({path})")
+        is_cached = result.is_newly_stored and not isinstance(host.value, type)
+        if (read, path) not in self._early:
+            variable, again = f"v{len(self._lines)}", f"{self._name(read)}.again({path})"
+            unless_cached = f"{read.access.keys[0]!r} not in {path}.__dict__ and " if is_cached else ""
+            self._lines.append(Line(f"{variable} = {unless_cached}{again}"))
+            self._early[read, path] = result, variable
+        value = f"{path}.{read.access.keys[0]}" if is_cached else f"{self._early[read, path][1]}.value"
+        return self._part(host, result.value, read.text, value)
+
     def getter(self, host: Host, name: str) -> Bound | None:
         """A property's function. It must run in the kernel, as the host's arrays may be out of date."""
-        found = None if foreign.is_size(host.value, name) else getattr(type(host.value), name, None)
+        found = None if foreign.is_size(host.value, name) else hooks.member(type(host.value), name)
         if not (host.path and isinstance(found, property) and isinstance(found.fget, FunctionType)):
             return None
         return self.capture(found.fget, f"{host.text}.{name}", f"type({host.path}).{name}.fget")
 
     def attribute(self, host: Host, name: str) -> Bound:
-        text = f"{host.text}.{name}"
+        text, path = f"{host.text}.{name}", self.path_of(host)
         try:
             value = getattr(host.value, name)
         except AttributeError as error:
             self._builder.refuse(f"cannot read '{text}': {error}.")
-        if isinstance(value, MethodType) and value.__self__ is host.value and host.path:
-            self._guard(f"getattr({host.path}.{name}, '__self__', None) is not {host.path}")
-            function = self.capture(value.__func__, text, f"{host.path}.{name}.__func__")
+        if isinstance(value, MethodType) and value.__self__ is host.value and path:
+            self._guard(f"getattr({path}.{name}, '__self__', None) is not {path}")
+            function = self.capture(value.__func__, text, f"{path}.{name}.__func__")
             assert isinstance(function, Host)
             return Method(function, host)
-        return self.capture(value, text, host.path and f"{host.path}.{name}")
+        return self._part(host, value, text, path and f"{path}.{name}")
 
     def item(self, host: Host, key: int | str) -> Bound:
-        text = f"{host.text}[{key!r}]"
+        text, path = f"{host.text}[{key!r}]", self.path_of(host)
         try:
             value = host.value[key]
         except (LookupError, TypeError) as error:
             self._builder.refuse(f"cannot read {text}: {error!r}.")
-        return self.capture(value, text, host.path and f"{host.path}[{key!r}]")
+        return self._part(host, value, text, path and f"{path}[{key!r}]")
 
     def free_variable(self, function: Host, name: str) -> Bound:
         """A closure variable, global or builtin of a function."""
@@ -300,7 +404,7 @@ class Captures:
                 value, source = function.value.__globals__[name], f"__globals__[{name!r}]"
             else:
                 value = function.value.__builtins__[name]
-                source = f"__globals__.get({name!r}, {self._name(value)})"
+                source = f"__globals__.get({name!r}, {path}.__builtins__.get({name!r}))"
         except (KeyError, ValueError):
             self._builder.refuse(f"the name '{name}' is not defined.")
         return self.capture(value, name, path and f"{path}.{source}")
@@ -310,6 +414,12 @@ class Captures:
         for array, source in self._sources.items():
             if array in wholes and tensors.is_tensor(source.value):
                 self._lines.append(Line(f"{self._name(tensors.counter())}({source.path})"))
+        targets = [array for array in self._samples if array in wholes]
+        for (read, _), (result, variable) in self._early.items():
+            read.check(result, *(self._samples[array] for array in targets))
+            arguments = ", ".join([variable, *(self.arrays[array] for array in targets)])
+            self._lines.append(Line(f"if {variable}: {self._name(read)}.check({arguments})"))
+        self._early.clear()
         self._samples.clear()
         self._sources.clear()
         paths = [self.arrays[array] for array in arrays if array in self.arrays]

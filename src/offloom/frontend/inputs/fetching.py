@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from offloom.errors import CompileError
+
 AnyArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Fetched: TypeAlias = tuple[tuple[AnyArray, ...], tuple[Any, ...]]  # a kernel's arrays and scalars
 
@@ -51,11 +53,11 @@ class Fetch:
         lines = [line.text for line in self._lines if line.source is not None or line.about not in results]
         # Without its checks, a line may fail on values for which `fetch` would not have got so far.
         body = [f" {text}" for text in (*lines, f"return {_tuple(results)}")]
-        gather = self._define(["try:", *body, "except Exception: return None"])
+        gather = self._define(["try:", *body, "except CompileError: raise", "except Exception: return None"])
         return Leaves(gather, len(results), [*range(count)], [*range(count, len(results))])
 
     def _define(self, body: list[str]) -> Any:
-        namespace = dict(self._constants)
+        namespace = {**self._constants, "CompileError": CompileError}
         exec("\n ".join([f"def fetch({', '.join(self._inputs)}):", *body]), namespace)
         return namespace["fetch"]
 
