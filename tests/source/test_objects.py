@@ -470,3 +470,25 @@ def test_a_helpers_code_and_defaults_may_be_replaced(reader):
     assert repeated(kernel, helper) == 2.5
     helper.__code__ = (lambda a, *, b: a * b).__code__
     assert repeated(kernel, helper) == 1
+
+
+def test_so_may_those_of_a_jit_function(on_host):
+    @jit
+    def kernel(out, a=1, *, b=10):
+        with omp("target"):
+            out[0] = a + b
+        return out[0]
+
+    def other(out, a, *, b):
+        with omp("target"):
+            out[0] = a * b
+        return out[0]
+
+    def results():
+        return {function(np.zeros(1)) for function in [kernel.py_func, *[kernel] * CALLS]}
+
+    assert results() == {11}
+    kernel.__defaults__, kernel.__kwdefaults__ = (2,), {"b": 3}
+    assert results() == {5}
+    kernel.__code__ = other.__code__
+    assert results() == {6}

@@ -59,6 +59,16 @@ class JitFunction(Compiled, Generic[P, R]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._owners.append(owner)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("__code__", "__defaults__", "__kwdefaults__"):
+            return super().__setattr__(name, value)
+        with translating:  # the outlined function and `py_func` have copies of these
+            setattr(self._function, name, value)
+            if name == "__code__":
+                self._listing, self._shared = edits.read(self._function), []
+            for made in "_outlined", "py_func":
+                vars(self).pop(made, None)
+
     def _source(self) -> source.Source:
         return source.find(self._listing)
 
