@@ -94,6 +94,57 @@ def test_readers_that_run_later_count(on_host, tmp_path):
             loop_over(tmp_path, "a", "s = a[i]", "", before, after)(np.ones(3))
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        *(("pass", f"return {read}") for read in ("locals()['s']", "vars()['i']", "eval('s + i')")),
+        ("text = 's'", "return eval(text)"),
+        ("pass", "exec('a[0] = s')"),
+        ("pass", "return '{s} {i}'.format(**locals()) == '6.0 2'"),
+        ("pass", "return [v for k, v in sorted(locals().items()) if k in 'si']"),
+        ("grab = locals", "return grab()['s']"),
+        ("import builtins", "return builtins.eval('s')"),
+        ("import sys", "return sys._getframe().f_locals['s']"),
+    ],
+)
+def test_a_scalar_that_reflection_may_read_is_kept(anywhere, tmp_path, before, after):
+    agrees(loop_over(tmp_path, "a", "s = a[i] * 2", "", f"s = 0.0; {before}", after), np.arange(1.0, 4))
+
+
+def test_reflection_above_a_region_in_a_loop_counts(on_host):
+    @jit
+    def kernel(a):
+        s, seen = 0.0, []
+        for _ in range(2):
+            seen.append(locals()["s"])
+            with omp("target"):
+                s = a[0]
+        return seen
+
+    assert kernel(np.ones(1)) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("clauses", "before", "after"),
+    [
+        ("", "n = len(locals())", "pass"),
+        ("", "n = 2", "return '%(n)d' % locals(), eval('n'), eval('row', {'row': 1}), len(vars(math))"),
+        ("", "vars = dict", "return len(vars())"),
+        ("private(row)", "row = 0", "return len(locals()) > 0"),
+    ],
+)
+def test_reflection_leaves_other_variables_private(on_host, tmp_path, clauses, before, after):
+    agrees(loop_over(tmp_path, "a", "row = a[i]; row[0] = i", clauses, before, after), np.zeros((3, 2)))
+
+
+@pytest.mark.parametrize(
+    "body", ["row = a[i]; row[0] = i", "with omp('simd'):\n    for row in range(2): a[i, row] = i"]
+)
+def test_what_cannot_be_kept_for_reflection_is_refused(on_host, tmp_path, body):
+    with pytest.raises(CompileError, match=r"'row'.*locals\(\) or eval.* private\(row\)"):
+        loop_over(tmp_path, "a", body, after="return locals()")(np.zeros((3, 2)))
+
+
 class Mode(enum.Enum):
     UP = 1
     DOWN = 2

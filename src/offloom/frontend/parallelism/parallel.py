@@ -55,6 +55,8 @@ class Parallels(Statements):
         self.location = region.location
         if value is None or isinstance(value, Maybe):
             self.refuse(f"'{name}' must have a value before this construct, and at the end of its body.")
+        if name in region.reflected and not isinstance(value, Number):
+            self.refuse(f"'{name}' cannot be kept for a later locals() or eval. Add private({name}).")
         if isinstance(value, View):
             self.refuse(f"'{name}' is an array that threads share. Update it as {name}[...].")
         if not isinstance(value, Number):

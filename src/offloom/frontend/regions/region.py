@@ -32,6 +32,7 @@ class Region:
     bound_before: Names = _EMPTY  # may have a value where it starts
     per_launch: Names = _EMPTY  # private to a `target`, and so shared by the `teams` that is merged with it
     inherited: set[str] = field(default_factory=set)  # reductions that only a construct around it names
+    reflected: Names = _EMPTY  # assigned here, and perhaps read later by `locals()` or `eval`
     published: Names = _EMPTY  # what must be in shared memory although the body never reads it first
 
     # What `sharing.classify` decides

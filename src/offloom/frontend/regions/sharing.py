@@ -234,7 +234,11 @@ class _Classifier:
         elif construct.is_loop and is_private:
             keep = f"lastprivate({name})"
         hint = f"Add {keep} to keep the value, or private({name}) to discard it."
-        raise _error(region, name, f"is assigned here and read after the region, where that is lost. {hint}")
+        is_reflected = any(name in outer.reflected for outer in region.ancestors())
+        read = "may be read by locals() or eval" if is_reflected else "read"
+        raise _error(
+            region, name, f"is assigned here and {read} after the region, where that is lost. {hint}"
+        )
 
     def race(self, name: str, problem: str, write: ast.Name | None = None) -> CompileError:
         return _error(self.region, name, f"{problem}. {advice.for_race(self.region, name)}", write)

@@ -9,6 +9,7 @@ from offloom.errors import DirectiveError
 from offloom.frontend import limits
 from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
+from offloom.frontend.reading.reflection import reflections
 from offloom.frontend.reading.scope import FunctionScope
 from offloom.frontend.regions import kernels_construct, region, sharing, writers
 from offloom.frontend.regions.region import Region
@@ -52,15 +53,25 @@ class Survey:
         for found in self.regions.values():
             self._settle_reductions(found)
         self._reconsider()
+        self._find_reflected()
         after = region.liveness_with(self.regions, self.body, also_reads=self._data_reads).after
         for node, found in self.regions.items():
-            sharing.publish(found, after[node] | escaping)
+            sharing.publish(found, after[node] | escaping | found.reflected)
         self.liveness = region.liveness_with(self.regions, self.body, also_reads=self._data_reads)
         for node, found in self.regions.items():
-            live_after = self.liveness.after[node] | escaping
-            sharing.classify(found, live_after, not is_called_in_region, self._copied_back[node])
+            live_after = self.liveness.after[node] | escaping | found.reflected
+            copied_back = self._copied_back[node] | found.reflected
+            sharing.classify(found, live_after, not is_called_in_region, copied_back)
             found.hidden_writes = found.written & escaping
             found.module = scope.function.__globals__.get("__name__")
+
+    def _find_reflected(self) -> None:
+        """What a later `locals()` or `eval` may read is kept, with no clause."""
+        for line, names in reflections(self.scope, self.body) if self.regions else ():
+            for node, found in self.regions.items():
+                if line is None or line >= min(n.lineno for n in (node, *self._bindings.loops_around[found])):
+                    kept = found.written.difference(found.privatised, found.construct.reductions)
+                    found.reflected |= kept if names is None else kept & names
 
     def _reconsider(self) -> None:
         for each in self._every:
