@@ -7,6 +7,7 @@ import itertools
 import numpy as np
 import pytest
 
+from offloom.codegen.gpu.ptx_rewrites import rewrite
 from tests.cuda_double.support import (
     CALLS_AND_TABLES,
     KEEP_R0,
@@ -149,6 +150,28 @@ def test_ptxas_accepts_the_instructions_above(cuda, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(f"{name}.s16 %h0, %h1;" for name in ("neg", "abs")),
+        *(f"{name}.{kind}16 %h0, %h1, 4;" for name in ("min", "max") for kind in "su"),
+        *(f"add.f64 %d0, %d1, %d1; st.global.b{bits} [%out], %d0;" for bits in (8, 16, 32)),
+        "again: st.global.v2.b8 [%out], {%r1, %r0}; cvt.rn.f32.u32 %r0, %t; bra again;",
+    ],
+)
+def test_what_ptxas_miscompiles_is_refused_until_it_is_rewritten(cuda, tmp_path, body):
+    ptx = kernel(body).replace("%h", "%rs").replace("%d", "%rd")  # as LLVM names them
+    assert cuda.try_loading(ptx)[0] == 218
+    assert b"ptxas miscompiles" in cuda.log.value
+    assert cuda.try_loading(rewrite(ptx))[0] == 0
+    assert_ptxas_accepts(rewrite(ptx), tmp_path)
+
+
+def test_a_narrow_store_of_an_integer_truncates(cuda):
+    body = "cvt.rzi.u32.f64 %r1, 513.5; st.global.u8 [%out], %r1; ld.global.b32 %r0, [%out];"
+    assert per_thread(cuda, body, 1) == [1]
+
+
 # Kernels from LLVM
 
 
@@ -159,10 +182,8 @@ def test_calls_tables_and_printing(cuda, capfd):
 
 def on_device(cuda, type_, expressions, x, y, cpu="sm_90"):
     out = np.zeros((len(expressions), len(x)), x.dtype)
-    assert (
-        cuda.run(compile_to_ptx(elementwise(type_, expressions, len(x))[0], cpu), x, y, out, blocks=len(x))
-        == 0
-    )
+    ptx = rewrite(compile_to_ptx(elementwise(type_, expressions, len(x))[0], cpu))
+    assert cuda.run(ptx, x, y, out, blocks=len(x)) == 0
     return out
 
 
@@ -197,6 +218,11 @@ def test_integer_code_agrees_with_the_host(cuda, bits, cpu):
         *(f"trunc T %x to i{n}; sext i{n} % to T" for n in (1, 5, 8, 16, 32) if n < bits),
         *(f"{op} T %x to {real}; bitcast {real} % to i{n}; zext i{n} % to i128; trunc i128 % to T"
           for op in ("sitofp", "uitofp") for real, n in (("float", 32), ("double", 64))),
+        *(f"call {{T, i1}} @llvm.{sign}{op}.with.overflow.{name}(T %x, T %y); extractvalue {{T, i1}} %, 1; zext i1 % to T"
+          for sign in "su" for op in ("add", "sub", "mul")),
+        *(f"sext T %x to {wide}; mul {wide} %, 1000003; {op} {wide} %, 77; lshr {wide} %, {bits}; trunc {wide} % to T"
+          for op in ("add", "sub") if bits >= 32),
+        "sub T 0, %x",
         "lshr T %x, 3; and T %, 15",
         f"call T @llvm.smin.{name}(T %x, T %y); call T @llvm.smax.{name}(T %, T 0)",
     ]  # fmt: skip

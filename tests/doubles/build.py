@@ -63,6 +63,10 @@ def ptxas() -> Path:
     return _wheel_file("nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/bin/ptxas")
 
 
+def nvdisasm() -> Path:
+    return _wheel_file("nvidia-cuda-nvdisasm", "nvidia/cu13/bin/nvdisasm")
+
+
 def libdevice() -> Path:
     return _wheel_file("nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/nvvm/libdevice/libdevice.10.bc")
 

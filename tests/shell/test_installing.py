@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 import offloom
-from tests.runtime.support import lack
+from tests.doubles import build
+from tests.runtime.support import lack, need
 from tests.shell.test_logging import PROGRAM
 from tests.toolchains import GCC
 
@@ -27,6 +28,7 @@ SLICE += ["tests/launcher/test_changes.py::test_layouts_types_and_overlaps_are_t
 # LLVM 20's full optimiser stalls on this one.
 SLICE += ["tests/kernels/test_rewrites.py::test_loads_and_stores_of_one_row_keep_their_order[2]"]
 SLICE += [f"tests/daily/test_{name}.py" for name in ("tracebacks", "tables", "pickling")]
+SLICE += ["tests/test_gpu_miscompiles.py"]
 LEFT_OUT = ["nvidia", "cloudpickle", "dask"]  # they need more than pytest
 
 
@@ -137,5 +139,7 @@ def test_everything_works_once_installed(tmp_path, monkeypatch, version, source)
     call(*install, "pytest")
     chosen = f"not ({' or '.join(LEFT_OUT)} or virtual)"
     tests = scripts / "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tests'}"
-    assert " passed" in call(*tests, "-k", chosen, *SLICE, cwd=ROOT, CI="true")
+    (tools := tmp_path / "tools").mkdir()
+    (tools / "nvidia").symlink_to(need(build.ptxas).parents[2])  # with nvdisasm, and no other package
+    assert " passed" in call(*tests, "-k", chosen, *SLICE, cwd=ROOT, CI="true", PYTHONPATH=tools)
     shutil.rmtree(scripts.parent)  # pytest would keep its 300 MB for three runs

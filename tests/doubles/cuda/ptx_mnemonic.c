@@ -128,7 +128,12 @@ static const Form *find_form(Text name, const Instruction *in) {
     return NULL;
 }
 
+/* Valid PTX, for which hardware can give another answer than the manual. */
+static const char *const miscompiled[] = {"neg.s16", "abs.s16", "min.s16", "min.u16", "max.s16", "max.u16"};
+
 const Form *decode_mnemonic(Parser *parser, Text mnemonic, Instruction *in) {
+    for (size_t i = 0; i < LENGTH(miscompiled); i++)
+        if (text_is(mnemonic, miscompiled[i])) INVALID(parser, "ptxas miscompiles '%s'", miscompiled[i]);
     Text rest = mnemonic, name = next_part(&rest);
     bool compares = text_is(name, "setp") || text_is(name, "set"), packed = false, known = true;
     while (rest.length && known) {

@@ -82,6 +82,22 @@ static void parse_scope(Parser *parser) {
     parser->symbols.count = scope_start;
 }
 
+/* ptxas converts the value of a float where a store should truncate its bits. */
+static void refuse_narrow_stores_of_floats(Parser *parser) {
+    const Function *function = parser->function;
+    uint64_t *float_masks = zeroed(function->frame.count * sizeof *float_masks);
+    const Instruction *found = NULL;
+    EACH(in, function->code)
+        if (is_float(in->type)) float_masks[in->to[0]] = in->result_mask;
+    EACH(in, function->code)
+        for (int i = 0; in->operation == OP_STORE && i < in->count; i++)
+            if (float_masks[in->from[i]] > mask_of(in->type.bits)) found = in;
+    free(float_masks);
+    if (!found) return;
+    parser->previous_line = found->line;
+    INVALID(parser, "ptxas miscompiles a store of %d bits from a wider float", found->type.bits);
+}
+
 static void parse_body(Parser *parser) {
     parser->constants.count = parser->labels.count = parser->branches.count = parser->scope_parents.count = 0;
     APPEND(parser->scope_parents, 0); /* scope 0 is outside the function */
@@ -89,6 +105,7 @@ static void parse_body(Parser *parser) {
     parse_scope(parser);
     APPEND(parser->function->code, plain_instruction(parser, OP_RETURN));
     resolve_branches(parser);
+    refuse_narrow_stores_of_floats(parser);
     parser->function->is_defined = true;
 }
 

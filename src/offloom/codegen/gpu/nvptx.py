@@ -12,7 +12,7 @@ from llvmlite import binding
 from offloom import environment, ir
 from offloom.codegen import abi, backend, cache
 from offloom.codegen.abi import Facts
-from offloom.codegen.gpu import simt
+from offloom.codegen.gpu import ptx_rewrites, simt
 from offloom.codegen.image import Image
 from offloom.codegen.llvm import I32, Function, Reg, i32, i64
 from offloom.errors import CompileError, ImageError
@@ -119,7 +119,8 @@ def compile_kernel(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> Image
                     f"LLVM cannot read libdevice: {error}. Upgrade llvmlite, or reinstall the extra [cuda]."
                 ) from None
             ptx: str = backend.machine(target).emit_assembly(optimised)
-        return ptx.encode()
+        return ptx_rewrites.rewrite(ptx).encode()
 
-    code, built = cache.fetch(backend.key(text, target, *map(cache.digest, libraries)), build)
+    rewrites = Path(ptx_rewrites.__file__).read_bytes()
+    code, built = cache.fetch(backend.key(text, target, *map(cache.digest, (*libraries, rewrites))), build)
     return Image(code, simt.ENTRY, sites, built)
