@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from llvmlite import binding
 
 import offloom
 from bench import kernels
@@ -11,6 +12,7 @@ from bench.applied import kernels as applied
 from offloom.codegen import abi
 from offloom.codegen.gpu import amdgpu, batches, nvptx
 from offloom.codegen.loops.nests import fastest_last
+from offloom.plugins.base import DeviceInfo
 from tests.oracle import agrees, loop_over, module_from, random
 from tests.test_amd_support import specialised
 
@@ -185,3 +187,10 @@ def test_a_tally_starts_from_zero_each_time(on_nvidia, tmp_path, outer, inner):
                         h[k[i]] += step
     """
     agrees(module_from(tmp_path, source).count, np.arange(300) % 7, np.ones(7, int))
+
+
+@pytest.mark.parametrize(("isa", "version"), [("sm_52", 88), ("sm_61", 88), ("sm_70", 88), ("sm_75", 90)])
+def test_cuda_13_gets_a_ptx_that_still_has_the_architecture(monkeypatch, isa, version):
+    monkeypatch.setattr(binding, "llvm_version_info", (22, 1, 0))
+    target = nvptx.target_for(DeviceInfo("nvidia", "GPU", isa, 0, 80, 32, 1024, 2**34, 13000))
+    assert (target.cpu, target.features) == (isa, f"+ptx{version}")

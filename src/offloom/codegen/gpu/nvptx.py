@@ -66,6 +66,8 @@ def target_for(device: DeviceInfo) -> backend.Target:
         (p for cuda, p, since in _PTX_OF_DRIVER if cuda <= device.driver_version and since <= llvm), default=0
     )
     own = int(device.isa.removeprefix("sm_"))
+    if own < 75:  # PTX 9.0 has dropped Maxwell, Pascal and Volta, which a driver of CUDA 13.0 still runs
+        ptx = min(ptx, 88)
     sm = max(
         (s for s, lowest, since in _ARCHITECTURES if s <= own and lowest <= ptx and since <= llvm), default=0
     )
