@@ -29,6 +29,11 @@ def compiled(specialisation, target):
     return amd_object.read(amdgpu.compile_kernel(*specialisation, amd_gpu(target)).code)
 
 
+def only_kernel(code):
+    [kernel] = code.kernels.values()
+    return kernel
+
+
 def assembly(specialisation, isa):
     target = amdgpu.target_for(amd_gpu(isa))
     module = simt.lower(*specialisation, amdgpu.Amd(isa, 1024))[0]
@@ -50,7 +55,7 @@ def test_every_numbered_processor_gets_its_own_code(dot, capfd, isa):
     if isa.startswith("gfx125") and binding.llvm_version_info[0] < 22:
         pytest.skip("needs LLVM 22")
     code = compiled(dot, str(wanted))
-    kernel = code.kernels[simt.ENTRY]
+    kernel = only_kernel(code)
     assert (code.version, code.target) == (5, wanted)
     assert (kernel.wavefront, kernel.max_threads, kernel.private_nbytes) == (processor.wavefront, 1024, 0)
     assert capfd.readouterr() == ("", "")
@@ -81,7 +86,7 @@ def test_a_processor_newer_than_llvm_asks_for_a_newer_llvmlite(dot, monkeypatch)
 
 
 def test_arguments_are_the_packed_words_and_need_no_services(dot):
-    kernel = compiled(dot, "gfx90a").kernels[simt.ENTRY]
+    kernel = only_kernel(compiled(dot, "gfx90a"))
     words = len(abi.argument_format(*dot))
     assert [(each.offset, each.nbytes) for each in kernel.arguments] == [(8 * k, 8) for k in range(words)]
     hidden = {each.kind: each.offset - 8 * words for each in kernel.hidden}
@@ -117,7 +122,7 @@ def test_reductions_shuffle_across_the_whole_wavefront(dot, isa):
 
 def test_a_kernel_that_would_spill_takes_smaller_teams(on_host, tmp_path):
     kernel = specialised(loop_over(tmp_path, "a, n", reloads_itself(48)), np.ones((3, 48)), 2)
-    tight, roomy = (compiled(kernel, isa).kernels[simt.ENTRY] for isa in ("gfx906", "gfx1100"))
+    tight, roomy = (only_kernel(compiled(kernel, isa)) for isa in ("gfx906", "gfx1100"))
     assert (tight.max_threads, tight.private_nbytes) == (256, 0)
     assert (roomy.max_threads, roomy.private_nbytes) == (1024, 0)
 

@@ -58,7 +58,7 @@ def test_it_says_why_a_loop_has_no_lanes(on_host, tmp_path, body, line, reason):
 
 
 def test_it_shows_the_code_when_asked(anywhere):
-    entry = "offloom_entry" if anywhere.kind in ("host", "virtual") else "offloom_kernel"
+    entry = "offloom_entry" if anywhere.kind in ("host", "virtual") else "triad_line_"
     assert entry in explained("triad", code=True)
     assert entry not in explained("triad")
 

@@ -218,7 +218,8 @@ def test_integer_code_agrees_with_the_host(cuda, bits, cpu):
         *(f"trunc T %x to i{n}; sext i{n} % to T" for n in (1, 5, 8, 16, 32) if n < bits),
         *(f"{op} T %x to {real}; bitcast {real} % to i{n}; zext i{n} % to i128; trunc i128 % to T"
           for op in ("sitofp", "uitofp") for real, n in (("float", 32), ("double", 64))),
-        *(f"call {{T, i1}} @llvm.{sign}{op}.with.overflow.{name}(T %x, T %y); extractvalue {{T, i1}} %, 1; zext i1 % to T"
+        *(f"call {{T, i1}} @llvm.{sign}{op}.with.overflow.{name}(T %x, T %y); "
+          "extractvalue {T, i1} %, 1; zext i1 % to T"
           for sign in "su" for op in ("add", "sub", "mul")),
         *(f"sext T %x to {wide}; mul {wide} %, 1000003; {op} {wide} %, 77; lshr {wide} %, {bits}; trunc {wide} % to T"
           for op in ("add", "sub") if bits >= 32),

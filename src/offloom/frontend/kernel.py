@@ -88,6 +88,7 @@ class _Outermost:
         except Unreachable:  # a range always raises
             parallel = ir.Parallel([], [], [], [])
         kernel = ir.Kernel(
+            name=f"{region.source.class_name or ''} {region.source.name} line {region.location.line}",
             arrays=[*b.captures.arrays, *b.wording.buffers, *b.captures.fields],
             scalars=list(b.captures.scalars),
             prologue=b.block,

@@ -18,6 +18,7 @@ from offloom.ir.walks import asks_identity, walk, writes
 
 @dataclass(eq=False)
 class Kernel:
+    name: str  # says where its region is in the source
     arrays: list[Array]
     scalars: list[Param]
     prologue: Block  # computes the ranges; every thread runs it

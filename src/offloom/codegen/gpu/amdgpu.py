@@ -93,19 +93,23 @@ def target_for(device: DeviceInfo) -> backend.Target:
 def compile_kernel(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> Image:
     target = target_for(device)
     module, sites = simt.lower(kernel, facts, Amd(target.cpu, _LARGE_TEAM))
-    text, libraries = str(module), _libraries(module)
+    text, libraries, entry = str(module), _libraries(module), simt.entry_name(kernel)
+
+    def stack_nbytes(code: bytes) -> int:
+        return amd_object.read(code).kernels[entry].private_nbytes
 
     def build() -> bytes:
-        code = _code_object(text, target, libraries)
-        if not _stack_nbytes(code):
+        code = _code_object(text, target, libraries, entry)
+        if not stack_nbytes(code):
             return code
         # Registers may have spilled. The kernel states its limit, and launches keep to it.
         small = simt.lower(kernel, facts, Amd(target.cpu, _SMALL_TEAM))[0]
-        return min(code, _code_object(str(small), target, libraries), key=_stack_nbytes)
+        return min(code, _code_object(str(small), target, libraries, entry), key=stack_nbytes)
 
     sources = (Path(name).read_bytes() for name in (__file__, amd_link.__file__, amd_ocml.__file__))
-    code, built = cache.fetch(backend.key(text, target, *map(cache.digest, (*libraries, *sources))), build)
-    return Image(code, simt.ENTRY, sites, built)
+    key = backend.key(text, target, entry, *map(cache.digest, (*libraries, *sources)))
+    code, built = cache.fetch(key, build)
+    return Image(code, entry, sites, built)
 
 
 def assembly(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> str:
@@ -113,19 +117,16 @@ def assembly(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> str:
     target = target_for(device)
     module = simt.lower(kernel, facts, Amd(target.cpu, _LARGE_TEAM))[0]
     with backend.lock:
-        return str(backend.machine(target).emit_assembly(_optimised(str(module), target, _libraries(module))))
+        optimised = _optimised(str(module), target, _libraries(module), simt.entry_name(kernel))
+        return str(backend.machine(target).emit_assembly(optimised))
 
 
 def _libraries(module: Module) -> list[bytes]:
     return [ocml()] if any(name.startswith("__ocml_") for name in module.declarations) else []
 
 
-def _stack_nbytes(code: bytes) -> int:
-    return amd_object.read(code).kernels[simt.ENTRY].private_nbytes
-
-
-def _code_object(text: str, target: backend.Target, libraries: Sequence[bytes]) -> bytes:
-    unlinked = relocatable(text, target, libraries)
+def _code_object(text: str, target: backend.Target, libraries: Sequence[bytes], entry: str) -> bytes:
+    unlinked = relocatable(text, target, libraries, entry)
     try:
         return amd_link.link(unlinked)
     except ImageError as error:
@@ -133,16 +134,18 @@ def _code_object(text: str, target: backend.Target, libraries: Sequence[bytes]) 
         raise ImageError(f"cannot link the kernel for {target.cpu}: {error}{advice}") from None
 
 
-def relocatable(text: str, target: backend.Target, libraries: Sequence[bytes]) -> bytes:
+def relocatable(
+    text: str, target: backend.Target, libraries: Sequence[bytes], entry: str = simt.ENTRY
+) -> bytes:
     """The machine code of a module, before it is linked."""
     with backend.lock:
-        code: bytes = backend.machine(target).emit_object(_optimised(text, target, libraries))
+        code: bytes = backend.machine(target).emit_object(_optimised(text, target, libraries, entry))
     return code
 
 
-def _optimised(text: str, target: backend.Target, libraries: Sequence[bytes]) -> Any:
+def _optimised(text: str, target: backend.Target, libraries: Sequence[bytes], entry: str) -> Any:
     lines = [
-        text,
+        text.replace(f"@{simt.ENTRY}(", f"@{entry}("),
         amd_ocml.settings(target.cpu, amd_isa.PROCESSORS[target.cpu].wavefront, _FORMAT_VERSION)
         if libraries
         else "",
@@ -150,7 +153,7 @@ def _optimised(text: str, target: backend.Target, libraries: Sequence[bytes]) ->
         f'!1000 = !{{i32 1, !"amdhsa_code_object_version", i32 {100 * _FORMAT_VERSION}}}',
     ]
     try:
-        module = backend.optimised("\n".join(lines), target, simt.ENTRY, libraries)
+        module = backend.optimised("\n".join(lines), target, entry, libraries)
     except backend.UnreadableLibrary as error:
         raise CompileError(
             f"LLVM {binding.llvm_version_info[0]} cannot read {amd_ocml.path()}: {error}. "

@@ -125,4 +125,5 @@ def compile_kernel(kernel: ir.Kernel, facts: Facts, device: DeviceInfo) -> Image
 
     rewrites = Path(ptx_rewrites.__file__).read_bytes()
     code, built = cache.fetch(backend.key(text, target, *map(cache.digest, (*libraries, rewrites))), build)
-    return Image(code, simt.ENTRY, sites, built)
+    entry = simt.entry_name(kernel)  # not in the key, so that code which only moves is found again
+    return Image(code.replace(simt.ENTRY.encode(), entry.encode()), entry, sites, built)

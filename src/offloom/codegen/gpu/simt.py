@@ -1,6 +1,8 @@
 """A kernel for a GPU, where each iteration has a hardware thread."""
 
 import contextlib
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +15,7 @@ from offloom.codegen.gpu.grid import GridEmitter
 from offloom.codegen.llvm import I1, I32, I64, Function, Module, Reg, Slot, constant, i64, register_type
 from offloom.codegen.loops.nests import fastest_last
 
-ENTRY = "offloom_kernel"
+ENTRY = "offloom_kernel"  # in LLVM's text. An image has `entry_name` in its place
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
 
@@ -45,6 +47,13 @@ class Vendor(ABC):
 
     @abstractmethod
     def math_symbol(self, name: str, bits: int) -> str: ...
+
+
+def entry_name(kernel: ir.Kernel) -> str:
+    """What profilers show, as in `Solver_step_line_41`. PTX has only ASCII names."""
+    letters = (c for c in unicodedata.normalize("NFKD", kernel.name) if not unicodedata.combining(c))
+    text = "".join(c if c.isascii() else f"u{ord(c):04x}" for c in letters)
+    return "_".join(re.findall(r"\w+", text))
 
 
 def lower(kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> tuple[Module, list[ir.Site]]:
