@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from offloom import ir
 from offloom.codegen import operations
@@ -32,6 +32,10 @@ class TeamEmitter(Emitter, ABC):
     def turn(self) -> Iterator[None]:
         """Where threads share a program counter, lets them enter one by one, so that none waits for another."""
         yield
+
+    def before_total(self, parallel: ir.Parallel) -> contextlib.AbstractContextManager[None]:
+        """Stands around a thread's share of a construct, after which it waits for the team's total."""
+        return contextlib.nullcontext()
 
     def note_failure(self) -> None:
         """Tells the team's other threads, which look at their next barrier."""
@@ -112,7 +116,7 @@ class TeamEmitter(Emitter, ABC):
         takes_part = constant(I1, 1)
         if parallel.threads and parallel.size and not any(map(ir.synchronises, ir.walk(parallel.body))):
             takes_part = f.compare("ult", self.thread_query("thread_num"), self[parallel.size])
-        with f.when(takes_part):
+        with self.before_total(parallel) if combines else contextlib.nullcontext(), f.when(takes_part):
             self.share(parallel, slots) if parallel.ranges else self.iteration(
                 parallel.body, parallel.carried, slots
             )
@@ -131,15 +135,16 @@ class TeamEmitter(Emitter, ABC):
         f, row = self.f, self.broadcast_row()
         if node.lock is None and row is None:
             return self.block(node.body)
-        slots, failed = [self.slot_for(value) for value in node.values], f.variable(constant(I1, 0))
+        slots = [self.slot_for(value) for value in node.values]
         if node.lock:
-            lock = self.arrays[node.lock].address
+            lock, failed = self.arrays[node.lock].address, f.variable(constant(I1, 0))
             with self.turn():
                 f.start(again := f.label())
                 self.back_edge()
                 f.jump_unless(f.compare("eq", self._exchange_if(lock, i32(0), i32(1)), 0), again)
                 self.fence()
-                self._to_its_end(node, slots, failed)
+                with self.to_its_end(node.values, slots, lambda: f.set(failed, constant(I1, 1))):
+                    self.block(node.body)
                 self.fence()
                 f.value(I32, f"atomicrmw xchg {lock}, i32 0 {self.scope_of_atomics} monotonic")
             f.jump_unless(f.invert(f.get(failed)), self.abandoned, likely=True)
@@ -147,7 +152,8 @@ class TeamEmitter(Emitter, ABC):
         elif row:
             self.barrier()
             with f.when(self.is_first_thread()):
-                self._to_its_end(node, slots, failed)
+                with self.to_its_end(node.values, slots):
+                    self.block(node.body)
                 self.write_row([f.get(slot) for slot in slots], row)
             self.barrier()
             values = self.read_row([slot.element for slot in slots], row)
@@ -155,17 +161,26 @@ class TeamEmitter(Emitter, ABC):
         if not ir.falls_through(node.body):
             f.jump(self.abandoned)
 
-    def _to_its_end(self, node: ir.Guarded, slots: list[Slot], failed: Slot) -> None:
-        """A thread that fails in the body still gets past it, to give up the lock or to meet its team."""
+    @contextlib.contextmanager
+    def to_its_end(
+        self, values: list[ir.Value], slots: list[Slot], if_failed: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """A thread that fails inside still gets past it, to give up a lock or to meet its team.
+
+        So does one that leaves an inner lock with an error. The others put the values in the slots.
+        """
         f, done = self.f, self.f.label()
+        outer, self.abandoned = self.abandoned, f.label()
         with self.own_failure():
-            self.block(node.body)
-            for slot, value in zip(slots, node.values, strict=True) if f.is_open else ():
+            yield
+            for slot, value in zip(slots, values, strict=True) if f.is_open else ():
                 f.set(slot, self[value])
             f.jump(done)
             self.begin_failure()
+        f.start(self.abandoned)
+        self.abandoned = outer
         self.note_failure()
-        f.set(failed, constant(I1, 1))
+        if_failed()
         f.start(done)
 
     # Atomic accesses

@@ -11,7 +11,7 @@ from offloom.codegen import abi, operations
 from offloom.codegen.abi import Facts, Report
 from offloom.codegen.emitter import parameter_types
 from offloom.codegen.gpu import tallies
-from offloom.codegen.gpu.grid import GridEmitter
+from offloom.codegen.gpu.failures import FailureEmitter
 from offloom.codegen.llvm import I1, I32, I64, Function, Module, Reg, Slot, constant, i64, register_type
 from offloom.codegen.loops.nests import fastest_last
 
@@ -66,7 +66,7 @@ def lower(kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> tuple[Module, list
     return module, list(emitter.sites)
 
 
-class _ThreadEmitter(GridEmitter):
+class _ThreadEmitter(FailureEmitter):
     def __init__(self, f: Function, kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> None:
         super().__init__(f, kernel, facts, vendor.unrolls)
         self.vendor, self.scope_of_atomics = vendor, vendor.scope_of_atomics
@@ -77,13 +77,7 @@ class _ThreadEmitter(GridEmitter):
         warp_words, other_words = abi.shared_words(kernel)
         self._warp_rows = self._shared("rows", 8 * warp_words)
         # First a flag: whether a thread has failed, and at the end whether this team is the last.
-        self._flag = self._shared("flag", 8 * other_words)
-        has_sections = any(layout.sections or not layout.aligned for layout in facts.layouts)
-        self._watches = abi.meets(kernel) and (has_sections or any(map(self._can_fail, ir.walk(kernel.body))))
-
-    def _can_fail(self, statement: ir.Statement) -> bool:
-        is_checked = isinstance(statement, ir.Index) and statement.site and statement not in self.proven
-        return bool(is_checked) or isinstance(statement, ir.Check | ir.Raise)
+        self.flag = self._shared("flag", 8 * other_words)
 
     def _shared(self, name: str, nbytes: int) -> Reg:
         self.f.module.declarations[name] = (
@@ -106,34 +100,26 @@ class _ThreadEmitter(GridEmitter):
     def fence(self) -> None:
         self.vendor.fence(self.f)
 
-    def barrier(self) -> None:
+    def wait_for_team(self) -> None:
         self.vendor.barrier(self.f)
-        if self._watches:
-            self.f.jump_unless(
-                self.f.compare("eq", self.f.load(I64, self._flag, how="volatile"), 0), self.abandoned, True
-            )
-
-    def note_failure(self) -> None:
-        if self._watches:
-            self.f.store(i64(1), self._flag, how="volatile")
 
     def broadcast_row(self) -> Reg | None:
-        return self.f.offset(self._flag, 1, I64) if self.kernel.forks else None
+        return self.f.offset(self.flag, 1, I64) if self.kernel.forks else None
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         f, warp_size = self.f, self.vendor.warp_size
         with f.count(i64(0), i64(warp_size)) as lane:
-            f.statement('call void asm sideeffect "", ""() convergent')  # keeps LLVM from undoing the loop
+            self.converge()  # keeps LLVM from undoing the loop
             with f.when(f.compare("eq", f.binary("urem", self.place["thread_num"], warp_size), lane)):
                 yield
 
     def thread(self, nest: list[ir.Range]) -> None:
         f, parallel, finished = self.f, self.kernel.parallel, self.f.label()
         results = [f.variable(value) for value in self.identities(parallel)]
-        if self._watches:
+        if self.watches:
             with f.when(self.is_first_thread()):
-                f.store(i64(0), self._flag)
+                f.store(i64(0), self.flag)
             self.vendor.barrier(f)
         self.block(self.kernel.prologue)
         if f.is_open:
@@ -157,7 +143,7 @@ class _ThreadEmitter(GridEmitter):
             f.end("ret void")
         f.start(finished)
         if results:
-            if self._watches:
+            if self.watches:
                 self.barrier()  # no thread may still be about to look at the flag
             self._reduce([f.get(slot) for slot in results])
         f.end("ret void")
@@ -231,7 +217,7 @@ class _ThreadEmitter(GridEmitter):
         """Each team stores its total. The last to finish combines them, in an order that never changes."""
         f, place, count = self.f, self.place, len(values)
         reductions, elements = self.kernel.parallel.reductions, [value.element for value in values]
-        is_leader, is_last = self.is_first_thread(), self._flag
+        is_leader, is_last = self.is_first_thread(), self.flag
 
         def row(team: Reg) -> Reg:
             return self.report_word(f.binary("add", f.binary("mul", team, count), Report.RESULTS + count))
