@@ -13,7 +13,7 @@ from offloom.api.fields import with_fields
 from offloom.codegen import abi
 from offloom.codegen.abi import Facts, Layout, Report
 from offloom.codegen.cpu.workers import MAX_WORKERS
-from offloom.codegen.gpu import batches, tallies
+from offloom.codegen.gpu import batches, scratch, tallies
 from offloom.codegen.image import Image
 from offloom.codegen.loops import dependence, proofs
 from offloom.codegen.loops.workload import Workload
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     shelf: mailbox.Shelf
     words_to_read: int
     is_empty: bool
-    copies: tuple[int, ...]  # the size of each array's private copies together
+    copies: tuple[int, ...]  # the size of each array's private copies together, and of any pooled scratch
     addresses: tuple[int, ...]  # the position of each array's address among the arguments
     facts: Facts
     request: Request
@@ -101,6 +101,7 @@ class Planner:
             shared_nbytes=abi.shared_nbytes(kernel),
         )
         self._scratch_nbytes = sum(array.nbytes for array in kernel.scratch(ir.Space.TEAM))
+        self._pooled_nbytes = sum(scratch.pooled(kernel).values())
 
     def plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
         try:
@@ -143,6 +144,11 @@ class Planner:
             team_nbytes=sum(n for array, n in each.items() if spaces[array] is ir.Space.TEAM_COPIES),
         )
         geometry.check_shared_memory(backend, work, self._scratch_nbytes)
+        if gpu and self._pooled_nbytes and not geometry.asks_more_than_fit(backend, request, work):
+            facts, work = (
+                facts._replace(pools_scratch=True),
+                work._replace(scratch_nbytes=self._pooled_nbytes),
+            )
         if gpu and not work.is_nested:
             facts = facts._replace(few_trips=trips is not None and trips <= abi.FEW_TRIPS)
             work = work._replace(batch=batches.size_for(kernel, facts))
@@ -178,6 +184,8 @@ class Planner:
         to_read = Report.RESULTS + results if sites or results else 0
         counts = {ir.Space.TEAM_COPIES: shape.teams, ir.Space.THREAD_COPIES: shape.teams * threads}
         copies = tuple(max(1, nbytes * counts[spaces[array]]) for array, nbytes in each.items())
+        if facts.pools_scratch:
+            copies += (scratch.block_nbytes(work.scratch_nbytes, shape.teams * threads),)
         is_empty = trips == 0 and not work.is_nested
         total = math.inf if pieces[0] is None else pieces[0] * pieces[1]
         return Plan(

@@ -53,6 +53,7 @@ class Facts(NamedTuple):
     max_lanes: int  # how many iterations of the parallel loop may run in step
     lone_threads: bool = False  # on the CPU: each team is one thread
     few_trips: bool = False  # on a GPU: the kernel's nest has at most FEW_TRIPS iterations
+    pools_scratch: bool = False  # on a GPU: a last argument is the address of the threads' larger scratch
     # The rest is established only for large launches.
     trips: tuple[int | None, ...] = ()  # for each of `ir.all_ranges`: its length, if that is short and fixed
     share: int = 64  # on the CPU: each system thread has at least this many iterations
@@ -76,7 +77,7 @@ def argument_format(kernel: ir.Kernel, facts: Facts) -> str:
     return (
         letters
         + "".join({"f": "d", "u": "Q"}.get(scalar.type.kind, "q") for scalar in kernel.scalars)
-        + "P" * len(copies(kernel))
+        + "P" * (len(copies(kernel)) + facts.pools_scratch)
     )
 
 

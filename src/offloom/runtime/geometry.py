@@ -10,6 +10,8 @@ MAX_TEAMS = 1 << 20
 _DEFAULT_THREADS = 256
 _DEFAULT_VECTOR_LENGTH = 32
 _COPIES_NBYTES = 256 << 20  # default geometries keep private copies of arrays within this
+_SCRATCH_SHARE = 16  # and the threads' pooled scratch within this part of a GPU's memory
+_THREADS_A_UNIT = 2048  # about what a GPU's compute unit holds
 _SHARED_NBYTES = {"ptx": 48 << 10, "native": 48 << 10, "amdgpu": 64 << 10}
 _HOST_SHARED_NBYTES = 2 << 20
 _WAVES = 8  # teams for each that fits at once, so that the hardware can even out uneven iterations
@@ -53,6 +55,7 @@ class Work(NamedTuple):
     counts_threads: bool = False  # a `parallel` that is not a loop may rely on the team's size
     thread_nbytes: int = 0  # of private copies of arrays
     team_nbytes: int = 0
+    scratch_nbytes: int = 0  # that the launch allocates for each thread
     shared_nbytes: int = 0
     batch: int = 1  # iterations that a GPU's thread loads for at once
 
@@ -116,6 +119,18 @@ def team_size(backend: Backend, request: Request, work: Work, most: int) -> int:
     return min(threads, limit or threads, most)
 
 
+def asks_more_than_fit(backend: Backend, request: Request, work: Work) -> bool:
+    """Whether clauses ask for more threads than a GPU runs at once. Its stack then takes less than a block for each."""
+    info, teams = backend.info, _teams_asked(request, work) or 0
+    return teams * team_size(backend, request, work, info.max_threads) > info.compute_units * _THREADS_A_UNIT
+
+
+def _room_for_scratch(backend: Backend, work: Work) -> int:
+    """In threads."""
+    room = backend.info.memory_nbytes // _SCRATCH_SHARE // work.scratch_nbytes
+    return min(room, backend.info.compute_units * _THREADS_A_UNIT)
+
+
 def team_count(backend: Backend, function: Function, request: Request, work: Work, threads: int) -> int:
     if teams := _teams_asked(request, work):
         return min(teams, MAX_TEAMS)
@@ -138,6 +153,8 @@ def team_count(backend: Backend, function: Function, request: Request, work: Wor
         )
     if copies := work.team_nbytes + threads * work.thread_nbytes:
         teams = min(teams, units * 2, _COPIES_NBYTES // copies)
+    if work.scratch_nbytes:
+        teams = min(teams, _room_for_scratch(backend, work) // threads)
     return max(1, min(teams, MAX_TEAMS))
 
 
@@ -155,6 +172,9 @@ def _default_threads(backend: Backend, teams: int | None, work: Work) -> int:
     trips = work.thread_trips or (None if work.counts_threads else work.trips)
     among = 1 if work.thread_trips else teams or backend.info.compute_units
     while trips is not None and threads > 64 and threads * among >= 2 * trips:
+        threads //= 2
+    units = teams or backend.info.compute_units
+    while work.scratch_nbytes and threads > 64 and threads * units > _room_for_scratch(backend, work):
         threads //= 2
     return threads
 

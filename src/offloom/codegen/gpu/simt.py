@@ -10,9 +10,21 @@ from offloom import ir
 from offloom.codegen import abi, operations
 from offloom.codegen.abi import Facts, Report
 from offloom.codegen.emitter import parameter_types
-from offloom.codegen.gpu import tallies
+from offloom.codegen.gpu import scratch, tallies
 from offloom.codegen.gpu.failures import FailureEmitter
-from offloom.codegen.llvm import I1, I32, I64, Function, Module, Reg, Slot, constant, i64, register_type
+from offloom.codegen.llvm import (
+    I1,
+    I32,
+    I64,
+    Function,
+    Module,
+    Reg,
+    Slot,
+    constant,
+    i64,
+    memory_type,
+    register_type,
+)
 from offloom.codegen.loops.nests import fastest_last
 
 ENTRY = "offloom_kernel"  # in LLVM's text. An image has `entry_name` in its place
@@ -68,12 +80,14 @@ def lower(kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> tuple[Module, list
 
 class _ThreadEmitter(FailureEmitter):
     def __init__(self, f: Function, kernel: ir.Kernel, facts: Facts, vendor: Vendor) -> None:
+        self._pooled = scratch.pooled(kernel) if facts.pools_scratch else {}
         super().__init__(f, kernel, facts, vendor.unrolls)
         self.vendor, self.scope_of_atomics = vendor, vendor.scope_of_atomics
         self.place = {
             name: f.convert("zext", vendor.query(f, name), I64) for name in sorted(ir.THREAD_QUERIES)
         }
         self._tallies = tallies.find(kernel)
+        self._interleave_scratch()
         warp_words, other_words = abi.shared_words(kernel)
         self._warp_rows = self._shared("rows", 8 * warp_words)
         # First a flag: whether a thread has failed, and at the end whether this team is the last.
@@ -88,7 +102,20 @@ class _ThreadEmitter(FailureEmitter):
     def scratch_address(self, array: ir.Array) -> Reg:
         if array.space is ir.Space.TEAM:
             return self._shared(f"scratch{len(self.f.module.declarations)}", array.nbytes)
-        return super().scratch_address(array)
+        return self.f.parameters[-1] if array in self._pooled else super().scratch_address(array)
+
+    def _interleave_scratch(self) -> None:
+        """Each group of threads has its arrays one after another, with a row for each element."""
+        f, width, start = self.f, scratch.GROUP_THREADS, 0
+        for array, nbytes in self._pooled.items():
+            group, lane = (f.binary(opcode, self._in_grid()[0], width) for opcode in ("udiv", "urem"))
+            memory = self.arrays[array]
+            address = f.offset(memory.address, f.binary("mul", group, width * sum(self._pooled.values())))
+            self.arrays[array] = memory._replace(
+                address=f.offset(f.offset(address, start), lane, memory_type(array.element)),
+                strides=[f.binary("mul", stride, width) for stride in memory.strides],
+            )
+            start += width * nbytes
 
     def thread_query(self, name: str) -> Reg:
         return self.place[name]
