@@ -19,7 +19,9 @@ from offloom.codegen.llvm import I1, I64, Function, Reg, Slot, constant, i64
 
 
 class FailureEmitter(GridEmitter, ABC):
-    flag: Reg  # a word of the team's shared memory
+    # A word of the team's shared memory. It may be set while others read it, as compute-sanitizer's racecheck
+    # reports. Those that miss it see it at the next barrier, before they use anything of a thread that has left.
+    flag: Reg
 
     def __init__(self, f: Function, kernel: ir.Kernel, facts: Facts, unrolls: bool) -> None:
         super().__init__(f, kernel, facts, unrolls)
