@@ -1,17 +1,26 @@
 """Compares a compiled function with the same source run by Python."""
 
+import array
 import copy
+import ctypes
+import enum
 import importlib.util
 import itertools
 import os
 import subprocess
 import sys
 import textwrap
+import types
 
 import numpy as np
+import pytest
 
 LOOP = "target teams distribute parallel for"
 HEADER = "import math\nimport numpy as np\nimport offloom\nfrom offloom import acc, jit, omp\n"
+_BY_EQUALITY = (
+    *(int, str, bytes, bytearray, range, slice, set, frozenset, type, np.dtype, np.ufunc, enum.Enum),
+    *(types.NoneType, types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
+)
 _modules = itertools.count()
 
 
@@ -25,25 +34,53 @@ def agrees(function, *args, ulps=0):
     return result
 
 
+def agrees_or_raises_alike(function, *args):
+    """The same, or else both raise one class of error. Gives that class."""
+    try:
+        with np.errstate(all="ignore"):
+            function.py_func(*copy.deepcopy(args))
+    except (ArithmeticError, ValueError) as error:
+        with pytest.raises(type(error), match=r"\.py:\d+: "):
+            function(*args)
+        return type(error)
+    agrees(function, *args)
+    return None
+
+
 def assert_same(actual, expected, ulps=0):
-    assert type(actual) is type(expected)
+    """Compares types, and values down to the sign of a zero. It fails on a value that it cannot compare."""
+    assert type(actual) is type(expected), f"{actual!r} is a {type(actual)}, and not a {type(expected)}"
     if isinstance(expected, tuple | list):
+        assert len(actual) == len(expected)
         for mine, theirs in zip(actual, expected, strict=True):
             assert_same(mine, theirs, ulps)
-    elif isinstance(expected, np.ndarray) and expected.dtype.names:
-        assert_same(*([each[name] for name in expected.dtype.names] for each in (actual, expected)), ulps)
-    elif isinstance(expected, np.ndarray | np.generic | int | float):
-        actual, expected = np.asarray(actual), np.asarray(expected)
-        if expected.dtype.kind == "f" and ulps:
-            np.testing.assert_allclose(
-                actual, expected, rtol=ulps * np.finfo(expected.dtype).eps, strict=True
-            )
-            return
-        np.testing.assert_array_equal(actual, expected, strict=True)
+    elif isinstance(expected, dict):
+        assert_same(list(actual.items()), list(expected.items()), ulps)
+    elif isinstance(expected, np.ndarray | np.generic | float | complex):
+        _assert_same_array(np.asarray(actual), np.asarray(expected), ulps)
+    elif isinstance(expected, array.array | memoryview | ctypes.Array):
+        _assert_same_array(np.asarray(memoryview(actual)), np.asarray(memoryview(expected)), ulps)
+    elif isinstance(expected, _BY_EQUALITY):
+        assert actual == expected, f"{actual!r} is not {expected!r}"
+    else:
+        assert hasattr(expected, "__dict__") or hasattr(expected, "__slots__"), f"cannot compare {expected!r}"
+        assert_same(actual.__getstate__(), expected.__getstate__(), ulps)
+
+
+def _assert_same_array(actual, expected, ulps):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if expected.dtype.names:
+        for name in expected.dtype.names:
+            _assert_same_array(actual[name], expected[name], ulps)
+    elif expected.dtype.kind in "fc" and ulps:
+        np.testing.assert_allclose(actual, expected, rtol=ulps * np.finfo(expected.dtype).eps)
+    elif expected.dtype.kind == "c":  # a NaN would hide the other part
+        _assert_same_array(actual.real, expected.real, ulps)
+        _assert_same_array(actual.imag, expected.imag, ulps)
+    else:
+        np.testing.assert_array_equal(actual, expected)
         if expected.dtype.kind == "f":
-            np.testing.assert_array_equal(
-                np.signbit(actual) & (actual == 0), np.signbit(expected) & (actual == 0)
-            )
+            np.testing.assert_array_equal(*(np.signbit(each) & (actual == 0) for each in (actual, expected)))
 
 
 def module_from(folder, source):

@@ -104,17 +104,12 @@ def _outcome(module, function):
             result = function(*arguments)
     except module.RAISES as error:
         return Outcome(next(each for each in module.RAISES if isinstance(error, each)))
-    return Outcome(None, (result, _parts(arguments)), tuple(sorted(output.getvalue().splitlines())))
+    return Outcome(None, (result, arguments), tuple(sorted(output.getvalue().splitlines())))
 
 
 def expected(module):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="error"):
         return _outcome(module, module.kernel.py_func)
-
-
-def _parts(arrays):
-    """A complex NaN would hide its other part, and a complex zero its signs."""
-    return [(each.real, each.imag) if np.iscomplexobj(each) else each for each in arrays]
 
 
 def _difference(actual, wanted):
