@@ -34,7 +34,7 @@ def scale(a, factor, last, device):
     with omp("{LOOP} device(device) reduction(+: total) num_teams(3) num_threads(100 + device)"):
         for i in range(len(a)):
             a[i] *= factor
-            total += a[i] + a[last] * 0
+            total += a[i] + a[i + last] * 0
     return total
 
 def on_device(address, count, dtype):

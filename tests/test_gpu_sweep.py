@@ -47,12 +47,12 @@ EXACT = {
     ],
     "rounding": [
         *calls("np.{}(x)", "floor ceil trunc rint round fabs sign sqrt"),
-        *calls("math.{}(x * 1.0)", "floor ceil trunc"),
+        *calls("math.{}(x)", "floor ceil"),
+        "math.trunc(x * 1.0)",
         "round(x)",
     ],
     "division": [
-        *calls("{}(x, y)", "np.fmod np.gcd"),
-        "np.lcm(x % 11, y % 11)",
+        *calls("{}(x, y)", "np.fmod np.gcd np.lcm"),
         *calls("divmod(x, y)[{}]", "0 1"),
         *calls("np.divmod(x, y)[{}]", "0 1"),
         "np.reciprocal(x * 1.0)",

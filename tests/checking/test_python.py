@@ -301,7 +301,7 @@ def test_a_race_names_its_two_iterations(found, directive):
     def f(a, k):
         with omp(directive):
             for i in range(3, len(k)):
-                a[k[i]] += 1
+                a[k[i]] = a[k[i]] / 2 + 1
 
     k = np.arange(3000)
     for _ in range(2):
@@ -315,11 +315,11 @@ def test_a_race_names_its_two_iterations(found, directive):
 
 def test_a_race_through_two_names_or_two_loops(found):
     @jit
-    def f(a, b):
+    def f(a, b, rows):
         with omp(LOOP + " collapse(2)"):
             for i in range(3):
                 for j in range(3):
-                    b[3 * i + j] = a[3 * i + j]
+                    b[rows[i] + j] = a[rows[i] + j]
 
     @jit
     def diagonals(a):
@@ -329,9 +329,9 @@ def test_a_race_through_two_names_or_two_loops(found):
                     a[i + j] = 1
 
     a = np.ones(10)
-    f(a, a)
+    f(a, a, rows := np.array([0, 3, 6]))
     assert found() == []
-    f(a[1:], a)
+    f(a[1:], a, rows)
     assert found() == ["race b"]
     diagonals(a)
     assert found() == ["race a"]

@@ -191,3 +191,17 @@ def test_clauses_apply_to_the_whole_array(discrete):
 def test_refusals(on_host, tmp_path, body, clauses, message):
     with pytest.raises(CompileError, match=message):
         loop_over(tmp_path, "z, s", body, clauses)(numbers(3), 1j)
+
+
+def test_infinite_and_nan_arguments(anywhere, tmp_path):
+    """The sign of an infinity beside NaN is left open by the C standard."""
+    parts = [-np.inf, -2.5, -0.0, 0.0, 0.5, np.inf, np.nan]
+    z = np.array([complex(x, y) for x in parts for y in parts if not np.isfinite(x + y * 1.0)])
+    names = [name for name in NAMES if name not in ("tan", "tanh", "acosh")] + ["exp2", "sign"]
+    body = f"out[i] = {', '.join(f'np.{name}(z[i])' for name in names)}"
+    kernel, results = loop_over(tmp_path, "z, out", body), np.zeros((2, len(z), len(names)), complex)
+    with np.errstate(all="ignore"):
+        kernel(z, results[0])
+        kernel.py_func(z, results[1])
+    for part in results.real, results.imag:
+        np.testing.assert_allclose(*np.where(np.isnan(results[1]), abs(part), part), rtol=1e-13)

@@ -350,7 +350,7 @@ def test_the_hint_for_too_much_shared_memory_launches(discrete):
             tile = np.empty(nbytes, np.uint8)
             with omp("parallel for"):
                 for i in range(nbytes):
-                    tile[i] = i
+                    tile[i] = i % 256
             out[0] = tile[out[0]]
 
     with pytest.raises(LaunchError, match=r"scratch arrays to (\d+) bytes") as caught:

@@ -33,7 +33,7 @@ def explain(name: str, runners: list[Runner], code: bool) -> str:
 
 
 def _variant(program: Program, facts: Facts, device: DeviceInfo, code: bool) -> Iterator[str]:
-    kernel, assembly = program.kernel, ""
+    kernel, assembly = program.kernel_for(facts), ""
     if device.code == "native":
         processor = host_processor()
         yield f"On the {device.name} ({processor.name}, vectors of {processor.vector_bits} bits)"

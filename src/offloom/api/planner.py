@@ -1,6 +1,5 @@
 """Works out how a kernel is launched on given arrays, and compiles the code that this needs."""
 
-import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -10,8 +9,9 @@ from typing import Any, NamedTuple
 from offloom import ir, log
 from offloom.api.arrays import Sections, extent
 from offloom.api.fields import with_fields
-from offloom.codegen import abi
-from offloom.codegen.abi import Facts, Layout, Report
+from offloom.codegen import abi, variants
+from offloom.codegen.abi import Facts, Layout, Remedies, Report
+from offloom.codegen.conflicts.remedies import Arrays, Conflicts
 from offloom.codegen.cpu.workers import MAX_WORKERS
 from offloom.codegen.gpu import batches, scratch, tallies
 from offloom.codegen.image import Image
@@ -31,6 +31,7 @@ from offloom.runtime.views import View
 from offloom.runtime.watching import watchers
 
 _MAX_VARIANTS = 16  # past this, new launches get fully checked code and not a variant of their own
+_QUICKER = "atomic updates would be slower"
 
 
 class Launch(NamedTuple):
@@ -78,7 +79,11 @@ class Planner:
     def __init__(self, region: Region, translation: Translation) -> None:
         self.region, self.kernel, self._has_threads = region, translation.kernel, translation.has_threads
         kernel = self.kernel
-        self._prove, self.deciding = proofs.prover(kernel)
+        self._prove, steering = proofs.prover(kernel)
+        self._conflicts = Conflicts(kernel)
+        indexing = self._conflicts.scalars()
+        self.deciding = [k for k, scalar in enumerate(kernel.scalars) if k in steering or scalar in indexing]
+        self._kernels: dict[tuple[object, ...], ir.Kernel] = {}
         self._variants: dict[tuple[Backend, Facts], tuple[Function, list[ir.Site]]] = {}
         self._granted: set[Facts] = set()
         self._is_parallel: dict[Facts, bool] = {}
@@ -104,36 +109,111 @@ class Planner:
         self._pooled_nbytes = sum(scratch.pooled(kernel).values())
 
     def plan(self, launch: Launch, scalars: tuple[Any, ...]) -> Plan:
-        try:
-            return self._plan(launch, self.prover(launch)(scalars, scalars))
-        except (CompileError, LaunchError) as error:
-            raise type(error)(self.region.location.describe(str(error))) from None
+        launch, sections = self._with_fields(launch)
+        arrays, conflicts = self._arrays(launch.views, sections), self._conflicts
+        proof = self._prove([view.shape for view in launch.views], scalars, scalars)
+
+        def plan_with(remedies: Remedies | None) -> Plan:
+            try:
+                return self._plan(launch, sections, proof, arrays.are_disjoint, remedies or Remedies())
+            except (CompileError, LaunchError) as error:
+                raise type(error)(self.region.location.describe(str(error))) from None
+
+        if not (suspects := conflicts.suspects(arrays, scalars, scalars)):
+            return plan_with(None)
+        if not conflicts.needs_geometry:
+            facts = self._facts(launch, sections, arrays.are_disjoint, proof[0])
+            request, facts = self._request(launch.request, facts, proof[3])
+            return plan_with(conflicts.remedies(suspects, arrays, scalars, request, facts))
+        # The geometry follows from the compiled kernel, so an atomic one may need the question asked again.
+        plan = plan_with(None)
+        while not (known := plan.facts.remedies).in_order:
+            suspects = conflicts.suspects(arrays, scalars, scalars, Geometry(plan.teams, plan.threads))
+            new = conflicts.remedies(suspects, arrays, scalars, plan.request, plan.facts)
+            both = Remedies(known.atomic | new.atomic, known.without_lanes | new.without_lanes, new.in_order)
+            if both == known:
+                break
+            plan = plan_with(both)
+        return plan
 
     def prover(self, launch: Launch) -> Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]:
         """From bounds on the scalars to all that a plan knows of them. So equal proofs can share a plan."""
-        views, _ = with_fields(self.kernel, launch.views, None)
-        return functools.partial(self._prove, [view.shape for view in views])
+        launch, sections = self._with_fields(launch)
+        arrays, shapes = self._arrays(launch.views, sections), [view.shape for view in launch.views]
+
+        def prove(least: Sequence[Any], greatest: Sequence[Any]) -> tuple[Any, ...]:
+            suspects = self._conflicts.suspects(arrays, least, greatest)
+            # What becomes of a possible race, or depends on the geometry, holds only for the very same scalars.
+            is_open = any(self._conflicts.needs_geometry or not each.accumulates for each in suspects)
+            ends = [(least[k], greatest[k]) for k in self.deciding] if is_open else None
+            return self._prove(shapes, least, greatest), suspects, ends
+
+        return prove
+
+    def kernel_for(self, facts: Facts) -> ir.Kernel:
+        """The kernel as it is compiled for these facts."""
+        key = facts.conditions, facts.remedies, facts.disjoint
+        if key not in self._kernels:
+            with deep_stack():
+                updates = self._conflicts.updates(facts.disjoint) if facts.remedies.atomic else {}
+                self._kernels.setdefault(key, variants.variant(self.kernel, facts, updates))
+        return self._kernels[key]
 
     def variants(self) -> list[tuple[Backend, Facts]]:
         """What the kernel has been compiled for."""
         return list(self._variants)
 
-    def _plan(self, launch: Launch, proof: tuple[Any, ...]) -> Plan:
-        kernel, backend, device = self.kernel, launch.backend, launch.device
-        views, sections = with_fields(kernel, launch.views, launch.sections)
-        launch = launch._replace(views=views)
-        proven, trips, thread_trips, sizes, lengths = proof
+    def _with_fields(self, launch: Launch) -> tuple[Launch, tuple[Sections, ...]]:
+        views, sections = with_fields(self.kernel, launch.views, launch.sections)
+        return launch._replace(views=views), sections
+
+    def _arrays(self, views: Sequence[View], sections: Sequence[Sections]) -> Arrays:
+        arrays = self.kernel.arrays
+        overlaps = [(arrays[k], arrays[k], False) for k in self.written if extent(*views[k][1:]).repeats]
+        overlaps += [
+            (arrays[k], arrays[j], views[k] == views[j])
+            for k in self.written
+            for j in self.accessed
+            if (j < k or j not in self.written) and views[k].overlaps(views[j])
+        ]
+        are_disjoint = not overlaps and all(len(each) < 2 for each in sections)
+        return Arrays(dict(zip(arrays, views, strict=True)), overlaps, are_disjoint)
+
+    @staticmethod
+    def _facts(
+        launch: Launch, sections: Sequence[Sections], is_disjoint: bool, proven: tuple[bool, ...]
+    ) -> Facts:
+        return Facts(tuple(map(_layout, launch.views, sections)), is_disjoint, proven, launch.max_lanes)
+
+    def _plan(
+        self,
+        launch: Launch,
+        sections: Sequence[Sections],
+        proof: tuple[Any, ...],
+        is_disjoint: bool,
+        remedies: Remedies,
+    ) -> Plan:
+        backend, device, views = launch.backend, launch.device, launch.views
+        proven, trips, thread_trips, sizes, lengths, conditions = proof
         if trips is not None and trips >= 1 << 63:
             raise LaunchError(f"the loop has {trips} iterations, and the limit is 2**63 - 1.")
         gpu = device if device and device.info.code != "native" else None
-        is_disjoint = self._is_disjoint(launch.views) and all(len(s) < 2 for s in sections)
-        facts = Facts(tuple(map(_layout, launch.views, sections)), is_disjoint, proven, launch.max_lanes)
+        facts = self._facts(launch, sections, is_disjoint, proven)._replace(conditions=conditions)
         large = self._workload.specialised(facts, lengths, views, 0 if gpu else backend.info.compute_units)
         if large in self._granted or len(self._granted) < _MAX_VARIANTS:
             self._granted.add(facts := large)
-        elif not any(granted.proven == proven for granted in self._granted.copy()):  # threads add to it
-            facts = facts._replace(proven=(False,) * len(proven))
-        request, facts = self._request(launch.request, facts, sizes)
+        elif (proven, conditions) not in [
+            (f.proven, f.conditions) for f in self._granted.copy()
+        ]:  # threads add to it
+            facts = facts._replace(proven=(False,) * len(proven), conditions=(False,) * len(conditions))
+        may_order = remedies.atomic and not gpu and not self._conflicts.needs_geometry
+        if may_order and self._workload.is_quicker_in_order(
+            remedies.atomic, lengths, views, backend.info.compute_units
+        ):
+            stores = sorted(remedies.atomic, key=lambda store: (store.location, store.array.name))
+            remedies = Remedies(in_order=tuple((store, _QUICKER) for store in stores))
+        request, facts = self._request(launch.request, facts._replace(remedies=remedies), sizes)
+        kernel = self.kernel_for(facts)
         each = self._copy_nbytes(launch.views)
         shared = tallies.find(kernel) if gpu and each else {}
         spaces = {array: ir.Space.TEAM_COPIES if array in shared else array.space for array in each}
@@ -215,6 +295,8 @@ class Planner:
             self._is_parallel[facts] = dependence.is_parallel(kernel, facts)
         if kernel.unproven and not self._is_parallel[facts]:
             return Request(has_teams=False, has_threads=False), facts._replace(max_lanes=1)
+        if facts.remedies.in_order:
+            return Request(has_teams=False, has_threads=False), facts
         if kernel.parallel.ranges:
             return request, facts
         # A team has room for its largest `parallel`. But one whose threads meet must be the whole team.
@@ -238,14 +320,8 @@ class Planner:
             array: array.nbytes * math.prod(lengths.get(n, 1) for n in array.shape) for array in self._copies
         }
 
-    def _is_disjoint(self, views: Sequence[View]) -> bool:
-        return not any(
-            extent(*views[k][1:]).repeats or any(views[k].overlaps(views[j]) for j in self.accessed if j != k)
-            for k in self.written
-        )
-
     def _compile(self, launch: Launch, facts: Facts, gpu: Device | None) -> tuple[Function, list[ir.Site]]:
-        began, image = perf_counter(), _generate(self.kernel, facts, gpu)
+        began, image = perf_counter(), _generate(self.kernel_for(facts), facts, gpu)
         variant = launch.backend.load(image.code, image.entry), image.sites
         self._variants[launch.backend, facts] = variant
         if image.built and recordings:

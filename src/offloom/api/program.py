@@ -66,7 +66,7 @@ class Program:
         self.buffers = set(translation.wording.buffers)  # for what it prints
         self.in_place: list[int] = []  # the arrays that are on a device already
         self.deciding, self.is_transcribed = planner.deciding, bool(self._transcript)
-        self.prover, self.variants = planner.prover, planner.variants
+        self.prover, self.variants, self.kernel_for = planner.prover, planner.variants, planner.kernel_for
         self._deciding = operator.itemgetter(*planner.deciding) if planner.deciding else len
         self._plans: dict[tuple[Launch, object], Plan] = {}
         self.results = _results(region, self.kernel)

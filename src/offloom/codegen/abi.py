@@ -44,6 +44,14 @@ class Layout(NamedTuple):
         return itemsize if axis == self.unit_axis else self.strides[axis] if self.strides else None
 
 
+class Remedies(NamedTuple):
+    """For the updates of elements that iterations may share."""
+
+    atomic: frozenset[ir.Store] = frozenset()
+    without_lanes: frozenset[ir.Loop | ir.Parallel] = frozenset()
+    in_order: tuple[tuple[ir.Store, str], ...] = ()  # the updates for which one thread runs it all, and why
+
+
 class Facts(NamedTuple):
     """What a launch has established. Each different set gets code of its own."""
 
@@ -54,6 +62,8 @@ class Facts(NamedTuple):
     lone_threads: bool = False  # on the CPU: each team is one thread
     few_trips: bool = False  # on a GPU: the kernel's nest has at most FEW_TRIPS iterations
     pools_scratch: bool = False  # on a GPU: a last argument is the address of the threads' larger scratch
+    conditions: tuple[bool, ...] = ()  # for each `provable` operation: it holds
+    remedies: Remedies = Remedies()
     # The rest is established only for large launches.
     trips: tuple[int | None, ...] = ()  # for each of `ir.all_ranges`: its length, if that is short and fixed
     share: int = 64  # on the CPU: each system thread has at least this many iterations

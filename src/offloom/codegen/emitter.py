@@ -134,6 +134,23 @@ class Emitter(ABC):
         with self.f.when(bad, likely=False):
             self.fail(site, *details)
 
+    def check_totals(self, parts: Sequence[ir.Carried], totals: Sequence[Reg]) -> None:
+        """Fails if reductions have overflowed as their parts were combined."""
+        for part, total in zip(parts, totals, strict=False):
+            if part.overflow:
+                self.fail_if(
+                    self.f.compare("eq", total, operations.overflow_mark(part.phi.type)), part.overflow
+                )
+
+    def report_overflow(self, f: Function, report: Reg, totals: Sequence[Reg]) -> None:
+        """The same for the kernel's own reductions, once no thread is left to stop. `f` may be another function."""
+        for part, total in zip(self.kernel.parallel.carried, totals, strict=False):
+            if part.overflow:
+                number = i64(1 + self.sites.setdefault(part.overflow, len(self.sites)))
+                with f.when(f.compare("eq", total, operations.overflow_mark(part.phi.type)), likely=False):
+                    word = f.offset(report, Report.SITE, I64)
+                    f.value("{i64, i1}", f"cmpxchg {word}, i64 0, {number} monotonic monotonic")
+
     @contextlib.contextmanager
     def own_failure(self) -> Iterator[None]:
         """Threads that fail inside reach the `begin_failure` that is called inside."""

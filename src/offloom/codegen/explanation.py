@@ -121,6 +121,12 @@ def _listing(
     for (location, how), arrays in accesses.items():
         names = dict.fromkeys(array.name or "a temporary array" for array in arrays)
         notes[location].append(f"{how}: {', '.join(names)}")
+    for store in sorted(facts.remedies.atomic, key=lambda store: store.array.name):
+        notes[store.location].append(f"atomic, as iterations may update the same element: {store.array.name}")
+    for store, why in facts.remedies.in_order:
+        notes[store.location].append(
+            f"one thread runs the region, as iterations may update the same element of {store.array.name}, and {why}"
+        )
     sites = [site for site in sites if site.error is not MemoryError]
     for site in sites:
         message = site.message.format(*["..."] * 3)

@@ -10,6 +10,7 @@ from offloom.codegen.llvm import I32, I64, Function, Reg, constant, i64, registe
 from offloom.ir.types import Scalar
 
 FAST = "reassoc nsz arcp contract afn"
+_NUMPYS_EXTREMA = "maximum", "minimum", "fmax", "fmin"
 _FLOAT_PREDICATES = {"lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge", "eq": "oeq", "ne": "une"}
 
 
@@ -21,6 +22,10 @@ def compute(f: Function, op: ir.Op, args: Sequence[Reg], flags: str) -> Reg:
         return f.convert("bitcast", x, register_type(op.type))
     if name == "select":
         return f.select(*args)
+    if name == "provable":
+        return x
+    if name.startswith("fits_"):
+        return _fits(f, name.removeprefix("fits_"), [arg.type for arg in op.args], args)
     if name == "trips":
         return _trips(f, *args)
     if name in ir.COMPARISONS:
@@ -47,6 +52,10 @@ def compute(f: Function, op: ir.Op, args: Sequence[Reg], flags: str) -> Reg:
 def binary(f: Function, name: str, type_: Scalar, x: Reg, y: Reg, flags: str = "") -> Reg:
     if name in ("max", "min"):
         return f.select(compare(f, "gt" if name == "max" else "lt", type_, y, x), y, x)
+    if name in _NUMPYS_EXTREMA:
+        is_first = compare(f, "gt" if "max" in name else "lt", type_, x, y)
+        suspect = y if name.startswith("f") else x
+        return f.select(f.binary("or", is_first, f.compare("uno", suspect, suspect)), x, y)
     return f.binary(f"f{name} {flags}" if type_.is_float else name, x, y)
 
 
@@ -70,6 +79,42 @@ def cast(f: Function, x: Reg, source: Scalar, target: Scalar) -> Reg:
     if target.bits < source.bits:
         return f.convert("trunc", x, element)
     return f.convert("sext" if source.kind == "i" else "zext", x, element)
+
+
+def _fits(f: Function, name: str, types: Sequence[Scalar], args: Sequence[Reg]) -> Reg:
+    """The last of the arguments is the result that the operation gave for the others."""
+    x, y, result = args[0], args[-2], args[-1]
+    is_signed = all(type_.kind == "i" for type_ in types)
+    if name == "cast":
+        (low, high), (least, greatest) = (type_.limits for type_ in types)
+        low, high = max(low, least), min(high, greatest)
+        return f.compare("ule", f.binary("sub", x, low), high - low)
+    if name == "abs":
+        return f.compare("sge", result, 0)
+    if name == "floordiv":
+        return f.compare("sge", f.binary("and", f.binary("and", x, y), result), 0)
+    if name == "shl":
+        is_undone = f.compare("eq", _shift(f, "shr", types[-1], result, y), x)
+        return (
+            is_undone
+            if types[0].kind == types[-1].kind
+            else f.binary("and", is_undone, f.compare("sge", x, 0))
+        )
+    if is_signed and name != "mul":  # it has wrapped if the result has a sign that its operands rule out
+        other = f.binary("xor", y, result if name == "add" else x)
+        return f.compare("sge", f.binary("and", f.binary("xor", x, result), other), 0)
+    if name != "mul":  # the high words must add up too. Not in 128 bits, as `ptxas` has miscompiled carries
+        tops = [
+            f.binary("ashr", v, 63) if t.kind == "i" else i64(0) for t, v in zip(types, args, strict=True)
+        ]
+        carry = f.compare("ult", *((result, x) if name == "add" else (x, y)))
+        total = f.binary(name, f.binary(name, tops[0], tops[1]), f.convert("zext", carry, I64))
+        return f.compare("eq", total, tops[2])
+    x, y, result = (
+        f.convert("sext" if type_.kind == "i" else "zext", arg, "i128")
+        for type_, arg in zip(types, args, strict=True)
+    )
+    return f.compare("eq", f.binary("mul", x, y), result)
 
 
 def _trips(f: Function, start: Reg, stop: Reg, step: Reg) -> Reg:
@@ -120,6 +165,12 @@ def identity(reduction: ir.Reduction) -> list[Reg]:
     return [constant(element, ir.identity(reduction.operator, type_))]
 
 
+def overflow_mark(type_: Scalar) -> Reg:
+    """Stands for a partial result that has overflowed, and is kept by all that is combined with it."""
+    least, greatest = type_.limits
+    return constant(register_type(type_), least or greatest)
+
+
 def combine(
     f: Function, reductions: Sequence[ir.Reduction], first: Sequence[Reg], second: Sequence[Reg]
 ) -> list[Reg]:
@@ -137,9 +188,20 @@ def combine(
             )
             combined += [binary(f, "sub", type_, ac, bd), binary(f, "add", type_, ad, bc)]
         elif reduction.operator in ("all", "any"):
-            # A value that settles the result wins; else the first, which holds the variable's own value.
+            # The first holds the variable's own value, which stays unless the second settles an open result.
             settles = compare(f, "eq" if reduction.operator == "all" else "ne", type_, y, 0)
-            combined.append(f.select(settles, y, x))
+            is_open = compare(f, "ne" if reduction.operator == "all" else "eq", type_, x, 0)
+            combined.append(f.select(f.binary("and", settles, is_open), y, x))
+        elif (
+            reduction.operator in ("max", "min") and type_.is_float
+        ):  # NaN survives, and a tie keeps the first
+            combined.append(binary(f, f"{reduction.operator}imum", type_, y, x))
+        elif reduction.parts[0].overflow:
+            name, mark = reduction.operator, overflow_mark(type_)
+            is_marked = f.binary("or", f.compare("eq", x, mark), f.compare("eq", y, mark))
+            total = f.binary(name, x, y)
+            is_exact = f.binary("and", f.invert(is_marked), _fits(f, name, [type_] * 3, [x, y, total]))
+            combined.append(f.select(is_exact, total, mark))
         else:
             combined.append(binary(f, reduction.operator, type_, x, y))
     return combined

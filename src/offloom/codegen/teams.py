@@ -127,6 +127,7 @@ class TeamEmitter(Emitter, ABC):
                 self.write_row(totals, row)
             self.barrier()
             results[: len(initial)] = self.read_row([value.element for value in totals], row)
+            self.check_totals(parallel.carried, results)
         self.values.update(zip((c.result for c in parallel.carried), results, strict=True))
 
     # Guards
@@ -141,7 +142,7 @@ class TeamEmitter(Emitter, ABC):
             with self.turn():
                 f.start(again := f.label())
                 self.back_edge()
-                f.jump_unless(f.compare("eq", self._exchange_if(lock, i32(0), i32(1)), 0), again)
+                f.jump_unless(f.compare("eq", self.exchange_if(lock, i32(0), i32(1)), 0), again)
                 self.fence()
                 with self.to_its_end(node.values, slots, lambda: f.set(failed, constant(I1, 1))):
                     self.block(node.body)
@@ -185,9 +186,15 @@ class TeamEmitter(Emitter, ABC):
 
     # Atomic accesses
 
-    def _exchange_if(self, address: Reg, expected: Reg, new: Reg) -> Reg:
+    def exchange_if(self, address: Reg, expected: Reg, new: Reg) -> Reg:
         text = f"cmpxchg {address}, {expected}, {new} {self.scope_of_atomics} monotonic monotonic"
         return self.f.value(new.element, f"extractvalue {self.f.value(f'{{{new.element}, i1}}', text)}, 0")
+
+    def add_atomically(self, address: Reg, amount: Reg) -> Reg:
+        """Gives the float that was there."""
+        return self.f.value(
+            amount.element, f"atomicrmw fadd {address}, {amount} {self.scope_of_atomics} monotonic"
+        )
 
     def atomic(self, node: ir.Atomic) -> Reg:
         f, type_, memory = self.f, node.type, self.arrays[node.array]
@@ -204,9 +211,9 @@ class TeamEmitter(Emitter, ABC):
         if node.operator == "load":
             old = f.value(word, f"load atomic {word}, {address} {order}, align {type_.nbytes}")
         elif node.operator == "cas":
-            old = self._exchange_if(address, *(f.convert("bitcast", arg, word) for arg in args))
+            old = self.exchange_if(address, *(f.convert("bitcast", arg, word) for arg in args))
         elif node.operator == "add" and type_.is_float:
-            old = f.value(args[0].element, f"atomicrmw fadd {address}, {args[0]} {order}")
+            old = self.add_atomically(address, args[0])
         else:
             unsigned = "u" if node.operator in ("min", "max") and type_.kind == "u" else ""
             old = f.value(

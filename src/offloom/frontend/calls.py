@@ -30,7 +30,7 @@ from offloom.frontend.regions.region import Region
 from offloom.frontend.regions.survey import Survey
 from offloom.frontend.sequential import library
 from offloom.frontend.sequential.expressions import SCALAR_METHODS, Frame, is_tuple
-from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT
+from offloom.ir.types import python_scalar
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_VARKEYWORDS
 _FLOAT_WORDS = ("inf", "+inf", "-inf", "infinity", "-infinity", "nan", "Inf", "-Inf", "NaN")
@@ -198,7 +198,7 @@ class Calls(Lookups):
 
     def _item(self, value: Bound, /) -> Bound:
         number = self.number(value)
-        return self.cast(number, {"b": PY_BOOL, "f": PY_FLOAT}.get(number.type.kind, PY_INT))
+        return self.cast(number, python_scalar(number.type))
 
     def _survey(self, function: FunctionType) -> Survey:
         code = function.__code__

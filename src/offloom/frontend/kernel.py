@@ -9,19 +9,19 @@ from offloom import ir
 from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError, DirectiveError
 from offloom.frontend.building.builder import Unreachable, const
-from offloom.frontend.building.joins import leaves
+from offloom.frontend.building.forms import leaves
 from offloom.frontend.building.values import Environment, Number, View
 from offloom.frontend.compound.messages import Messages, Wording
 from offloom.frontend.inputs.captures import Fetch
 from offloom.frontend.limits import deep_stack
-from offloom.frontend.parallelism import reductions
+from offloom.frontend.parallelism import picks, reductions
 from offloom.frontend.parallelism.constructs import holds_parallel_loop
 from offloom.frontend.parallelism.places import Hindsight, NeedsTeams, Place, Revised
 from offloom.frontend.reading import liveness
 from offloom.frontend.regions import sharing
 from offloom.frontend.regions.region import Region
 from offloom.frontend.sequential.expressions import Frame
-from offloom.ir import teams
+from offloom.ir import overflow, teams
 from offloom.ir.prune import prune
 
 MAX_PRIVATE_NBYTES = 128 * 1024  # what AMD's GPUs allow a thread
@@ -78,6 +78,7 @@ class _Outermost:
         assert isinstance(region.node, ast.With)
         frame = Frame(region.source, None, liveness.assigned(region.node.body), region.liveness([]), {})
         self.b = Messages(region, frame, options.boundscheck, hindsight)
+        self.b.fastmath = options.fastmath
 
     def translate(self, inputs: Sequence[object], is_flat: bool) -> Translation:
         b, region, construct = self.b, self.region, self.region.construct
@@ -104,12 +105,23 @@ class _Outermost:
         kernel.forks = [(asked, _meets(fork)) for fork, asked in b.forks.items() if fork in present]
         prune(kernel)
         _check_ranges(kernel)
+        for array in kernel.written_arrays().intersection(b.kept_slices):
+            message = (
+                f"a slice of '{array.name}' is a copy in Python, and the region writes to it or to the whole."
+            )
+            raise CompileError(b.kept_slices[array].describe(f"{message} Pass memoryview({array.name})."))
         for node, reduction, owner in b.claims:
             is_plain = not any(reduction.name in inner.cells for inner in owner.descendants())
             if is_plain and reduction.name not in owner.restarted and (node is parallel or node in present):
                 reductions.verify(node, reduction, owner.construct.reductions[reduction.name], owner.location)
         for array, operator in b.reduced.items():
             reductions.verify_array(kernel, array, operator, b.own_accesses)
+        own = {*b.cell_keys, *b.wording.buffers}
+        kernel.generated = b.own_accesses | {
+            s for s in present if isinstance(s, ir.Access) and s.array in own
+        }
+        picks.settle(kernel, b.reduced, region.location)
+        overflow.insert_checks(kernel)
         teams.lower(kernel)
         if (nbytes := sum(array.nbytes for array in kernel.scratch(ir.Space.PRIVATE))) > MAX_PRIVATE_NBYTES:
             message = f"each thread has {nbytes} bytes of scratch, and the limit is {MAX_PRIVATE_NBYTES}."
@@ -160,6 +172,9 @@ class _Outermost:
                 source = b.captures.arguments[region.inputs.index(name)] if initial else "0"
                 b.frame.cells[name] = b.captures.hidden(name, b.cell_type(key, initial), source)
                 b.cell_keys[b.frame.cells[name]] = key
+                if isinstance(initial, ir.Value) and b.frame.cells[name].element.kind == "u":
+                    message = f"'{name}' is negative, and the region makes it unsigned. Start it at 0"
+                    b.check(b.test("ge", initial, 0), OverflowError, message)
 
     def _flat(self) -> ir.Parallel:
         b, region = self.b, self.region

@@ -10,6 +10,7 @@ from offloom.ir.nodes import (
     Parallel,
     Param,
     Space,
+    Statement,
     Store,
     Value,
 )
@@ -31,6 +32,9 @@ class Kernel:
     unproven: bool = False  # its loop must run in order unless its iterations prove independent
     asks_threads: bool = False  # the user's own code does, and so may rely on the size of a team
     sums: set[Array] = field(default_factory=set)  # the copies that reductions with `+` accumulate in
+    # Accesses that the user did not write as such: to shared scalars, to buffers, and to combine copies.
+    generated: set[Statement] = field(default_factory=set)
+    is_ordered: bool = False  # one thread runs it, and no directive's promise of independence holds
 
     @property
     def body(self) -> Block:
@@ -48,4 +52,9 @@ class Kernel:
 
     def tells_threads_apart(self) -> bool:
         """Whether it can matter which thread runs an iteration."""
-        return asks_identity(self.body) or bool(self.parallel.private) or not self.parallel.ranges
+        return (
+            self.is_ordered
+            or asks_identity(self.body)
+            or bool(self.parallel.private)
+            or not self.parallel.ranges
+        )

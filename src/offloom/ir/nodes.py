@@ -118,13 +118,28 @@ class Op(Value):
     - `add sub mul neg abs and or xor not`, wrapping; `div` on floats; `cast`; `select`.
     - `floordiv mod` on integers, flooring; a zero divisor gives an arbitrary value.
     - `shl shr`; a count that is negative or past the width shifts every bit out.
-    - `max(a, b)` is `b if b > a else a`, and `min` likewise.
+    - `max(a, b)` is `b if b > a else a`, and `min` likewise. `maximum minimum fmax fmin` are NumPy's, on floats.
     - `trips(start, stop, step)` is `len(range(start, stop, step))`.
     - `bits` is the same bit pattern in another type of the same size.
+    - `fits_add(x, y, result)` tells whether `add` gave its result without wrapping, and likewise for the other
+      operations that can be `Exact`. Each operand has the sign that its own type gives it.
+    - `provable(condition)` is the condition. It nearly always holds, and each launch tries to prove that.
     """
 
     name: str
     args: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Exact(Op):
+    """One of `add sub mul floordiv shl abs cast` on integers, which raises where it would wrap.
+
+    It is an ordinary operation until `ir/overflow.py` adds the check.
+    """
+
+    site: Site
+    # If it is computed ahead of need: the conditions, each with its truth, under which the source computes it.
+    guards: list[tuple[Value, bool]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -248,6 +263,7 @@ class Carried:
     next: Value
     result: Phi
     operator: str | None = None  # set if it only accumulates a reduction, which may be reordered
+    overflow: Site | None = None  # the error, if combining the parts of that reduction may overflow
 
 
 @dataclass(eq=False)
@@ -261,7 +277,7 @@ class Loop:
 class Reduction(NamedTuple):
     """Carried values that are combined over all threads, to rebind a variable.
 
-    The operator is `add mul min max and or xor all any` on one value; `product` on a complex
+    The operator is `add mul min max fmin fmax and or xor all any` on one value; `product` on a complex
     number's two parts; or `latest` on (iteration, *values), where iteration -1 means that none
     assigned the variable. A complex sum is two reductions of one name.
     """
@@ -312,6 +328,8 @@ def identity(operator: str, type_: Scalar) -> float:
         "all": 1,
         "max": least,
         "min": greatest,
+        "fmax": math.nan,
+        "fmin": math.nan,
         "and": 1 if type_.is_bool else -1,
     }
     return values.get(operator, 0)

@@ -10,6 +10,8 @@ def prune(kernel: ir.Kernel) -> None:
     for statement in ir.walk(kernel.body):
         if isinstance(statement, ir.Parallel):  # the parts of one reduction go together
             pending += [part.phi for r in statement.reductions for part in r.parts]
+        if isinstance(statement, ir.Exact) and not statement.type.weak:  # NumPy may raise as it converts
+            pending.append(statement)
         if not isinstance(statement, ir.Op | ir.Load):
             pending += ir.operands(statement)
     used: set[ir.Value] = set()

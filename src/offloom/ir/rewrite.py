@@ -97,7 +97,13 @@ class Rewriter:
     def begin_carrying(self, carried: Sequence[ir.Carried]) -> list[ir.Carried]:
         """Their `next` is set by `end_carrying`, after the body."""
         return [
-            ir.Carried(phi := self.fresh(c.phi), self[c.initial], phi, self.fresh(c.result), c.operator)
+            replace(
+                c,
+                phi=(phi := self.fresh(c.phi)),
+                initial=self[c.initial],
+                next=phi,
+                result=self.fresh(c.result),
+            )
             for c in carried
         ]
 

@@ -64,6 +64,11 @@ PY_FLOAT = Scalar("f", 64, weak=True)
 _CATEGORY = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
+def python_scalar(type_: Scalar) -> Scalar:
+    """The type of Python's own number with the same value."""
+    return {"b": PY_BOOL, "f": PY_FLOAT}.get(type_.kind, PY_UINT if type_.strong == UINT64 else PY_INT)
+
+
 def promote(a: Scalar, b: Scalar) -> Scalar:
     """The type in which NumPy 2 computes a binary operation."""
     if a.weak and b.weak:

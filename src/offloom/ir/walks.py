@@ -161,6 +161,13 @@ def exits(statement: Statement) -> set[Scope]:
     return {s.scope for s in inside if isinstance(s, Leave)}.difference(inside)
 
 
+def is_rare(block: Block, statement: Statement) -> bool:
+    """Whether it is the side of a branch that serves only where a `provable` condition fails."""
+    if not (isinstance(statement, If) and isinstance(statement.condition, Op)):
+        return False
+    return statement.condition.name == "provable" and block is statement.orelse
+
+
 def is_cheap(block: Block) -> bool:
     """Whether it is quicker to compute the block than to branch around it."""
     slow = {"div", "floordiv", "mod", "sqrt", *LIBRARY_MATH}

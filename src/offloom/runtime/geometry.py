@@ -38,6 +38,13 @@ class Request(NamedTuple):
         one_team = not self.has_teams or self.num_teams == 1
         return one_team and (not self.has_threads or 1 in (self.num_threads, self.thread_limit))
 
+    @property
+    def splits(self) -> tuple[bool, bool]:
+        """Whether the program must expect several teams, and several threads in one."""
+        is_one_lane = self.vector_length == 1 and self.num_workers in (None, 1)
+        is_one_thread = is_one_lane or self._replace(has_teams=False).is_serial
+        return not self._replace(has_threads=False).is_serial, not is_one_thread
+
 
 class Geometry(NamedTuple):
     teams: int

@@ -70,12 +70,12 @@ class _Kernel:
     """What is worked out once for a program's facts. It must not keep the program alive."""
 
     def __init__(self, program: Program, facts: Facts) -> None:
-        kernel = program.kernel
+        self.ir = kernel = program.kernel_for(facts)
         self.layout = layout = Layout(kernel, facts)
         self.variants: dict[Probes, _Variant] = {}
         self.lacks_checks = probing.lacks_checks(kernel, facts)
         self.synchronises_itself = races.synchronises_itself(program)
-        self.suspects = races.suspects(program, facts, layout)
+        self.suspects = races.suspects(program, kernel, facts, layout)
         inner = {s for loop in ir.walk(kernel.body) if isinstance(loop, ir.Loop) for s in ir.walk(loop.body)}
         self.uses = []
         for k, array in enumerate(layout.arrays):
@@ -112,7 +112,7 @@ class Launches:
         if (prepared := memo.get((kernel, launch))) is None:
             if len(memo) >= _REMEMBERED_LAUNCHES:
                 memo.clear()
-            prepared = memo[kernel, launch] = self._parts(program, kernel, launch), races.splits(plan.request)
+            prepared = memo[kernel, launch] = self._parts(program, kernel, launch), plan.request.splits
         parts, splits = prepared
         control = np.zeros(layout.words, np.int64)
         wanted, shifts = [0] * len(layout.arrays), [0] * len(layout.arrays)
@@ -143,7 +143,7 @@ class Launches:
                 return program.execute(launch, own, scalars)
             finally:
                 if control[Control.FOUND]:
-                    self._report(program, layout, control.tolist())
+                    self._report(program, kernel, control.tolist())
                 if maps:
                     self._tell_touches(maps, control)
 
@@ -266,12 +266,13 @@ class Launches:
     def _compile(
         self, program: Program, kernel: _Kernel, launch: Launch, plan: Plan, chosen: Probes
     ) -> _Variant:
-        how = probing.instrumentation(program.kernel, plan.facts, chosen, kernel.layout)
-        image = native.compile_kernel(program.kernel, plan.facts, functools.partial(clocked.lower, how=how))
+        how = probing.instrumentation(kernel.ir, plan.facts, chosen, kernel.layout)
+        image = native.compile_kernel(kernel.ir, plan.facts, functools.partial(clocked.lower, how=how))
         variant = _Variant(launch.backend.load(image.code, image.entry), image.sites, bool(how.scout))
         return kernel.variants.setdefault(chosen, variant)
 
-    def _report(self, program: Program, layout: Layout, control: list[int]) -> None:
+    def _report(self, program: Program, kernel: _Kernel, control: list[int]) -> None:
+        layout = kernel.layout
         for number, (access, _, _) in enumerate(layout.sites):
             array, at = access.array, str(access.location)
             taken = [sort for sort in Sort if control[layout.hit(number, sort)]]
@@ -281,7 +282,9 @@ class Launches:
                 if sort is Sort.RACE:
                     key = "race", name, program.region.location
                     if key not in self._findings:
-                        self._findings.add(races.story(program, layout, control, start, indices), key)
+                        self._findings.add(
+                            races.story(program, kernel.ir, layout, control, start, indices), key
+                        )
                 elif sort is Sort.OUTSIDE:
                     self._findings.add(
                         _outside(access, indices), ("out-of-bounds", name, program.region.location)

@@ -1,6 +1,5 @@
 """Which of a kernel's arrays can have a race, and the story of one that has."""
 
-import re
 from collections.abc import Sequence
 
 from offloom import ir
@@ -11,16 +10,9 @@ from offloom.api.program import Program
 from offloom.codegen.abi import Facts
 from offloom.codegen.checking import probes
 from offloom.codegen.checking.probes import CLOCK_SHIFT, ENTRY_WORDS, Control, Hit, Layout, Mode, Site
+from offloom.codegen.conflicts.messages import iteration
 from offloom.codegen.loops.dependence import Dependence
 from offloom.ir.divergence import Divergence
-from offloom.runtime.geometry import Request
-
-
-def splits(request: Request) -> tuple[bool, bool]:
-    """Whether the program must expect several teams, and several threads in one."""
-    is_one_lane = request.vector_length == 1 and request.num_workers in (None, 1)
-    is_one_thread = is_one_lane or request._replace(has_teams=False).is_serial
-    return not request._replace(has_threads=False).is_serial, not is_one_thread
 
 
 def synchronises_itself(program: Program) -> bool:
@@ -37,9 +29,9 @@ def synchronises_itself(program: Program) -> bool:
     return False
 
 
-def suspects(program: Program, facts: Facts, layout: Layout) -> set[ir.Array]:
+def suspects(program: Program, kernel: ir.Kernel, facts: Facts, layout: Layout) -> set[ir.Array]:
     """The arrays that are not proven to be free of races."""
-    kernel, region = program.kernel, program.region
+    region = program.region
     if kernel.unproven:  # it runs in parallel only if it is proven
         return set()
     reduced = {name for each in (region, *region.descendants()) for name in each.construct.reductions}
@@ -68,13 +60,18 @@ def _unseparated(kernel: ir.Kernel, facts: Facts, layout: Layout) -> set[ir.Arra
 
 
 def story(
-    program: Program, layout: Layout, control: Sequence[int], start: int, indices: list[int]
+    program: Program,
+    kernel: ir.Kernel,
+    layout: Layout,
+    control: Sequence[int],
+    start: int,
+    indices: list[int],
 ) -> Finding:
     stamps = control[start + Hit.FIRST], control[start + Hit.SECOND]
     numbers = (stamp >> probes.MODE_BITS & (1 << probes.SITE_BITS) - 1 for stamp in stamps)
     first, second = sites = [layout.sites[number] for number in numbers]
-    if nest := program.kernel.parallel.ranges:
-        agents = [_iteration(nest, _flat_indices(layout, control, len(nest), stamp)) for stamp in stamps]
+    if nest := kernel.parallel.ranges:
+        agents = [iteration(nest, _flat_indices(layout, control, len(nest), stamp)) for stamp in stamps]
     else:
         entries = (control[start + Hit.ENTRIES + k * ENTRY_WORDS :][:ENTRY_WORDS] for k in (0, 1))
         agents = [_nested_agent(*each) for each in zip(sites, stamps, entries, strict=True)]
@@ -131,12 +128,6 @@ def _nested_agent(site: Site, stamp: int, entry: Sequence[int]) -> str:
     if time >> CLOCK_SHIFT != stamp >> CLOCK_SHIFT:  # the log has come round since
         return "a much earlier iteration"
     if site.loops and site.loops[-1].threads:
-        return _iteration([range_ for loop in site.loops for range_ in loop.ranges], indices)
-    during = _iteration([r for loop in site.loops for r in loop.ranges], indices) if site.loops else ""
+        return iteration([range_ for loop in site.loops for range_ in loop.ranges], indices)
+    during = iteration([r for loop in site.loops for r in loop.ranges], indices) if site.loops else ""
     return f"thread {thread} of team {team}" + (f", in {during}," if during else "")
-
-
-def _iteration(nest: Sequence[ir.Range], indices: Sequence[int]) -> str:
-    heads = (re.search(r"\bfor\s+(\w+)\s+in\b", r.location.text) if r.location else None for r in nest)
-    values = (f"{head[1]} = {n}" if head else str(n) for head, n in zip(heads, indices, strict=False))
-    return f"iteration {', '.join(values)}"

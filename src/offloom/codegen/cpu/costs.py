@@ -140,6 +140,8 @@ class _Tally:
             case ir.Loop() | ir.Parallel():
                 return self.loop(s)
             case ir.If():
+                if ir.is_rare(s.orelse, s):
+                    return _BRANCH + self.block(s.then)
                 sides = self.block(s.then) + self.block(s.orelse)
                 test = _BRANCH + _MISPREDICTION / 8 * self.costs.is_data(s.condition)
                 return test + (sides + self.registers(64) if s in self.divergent else sides / 2)

@@ -94,7 +94,8 @@ class LanesEmitter(AccessEmitter, ABC):
                     self._tail(split, slots, counter, i64(width) if is_whole else f.least(left, width))
             partial = [f.get(slot) for slot in vectors]
         for part, value in zip(parts, self._fold(split.reductions, partial, 1), strict=True):
-            f.set(slots[part], f.extract(value, 0))
+            f.set(slots[part], total := f.extract(value, 0))
+            self.check_totals([part], [total])
 
     def _fold(self, reductions: Sequence[ir.Reduction], values: list[Reg], width: int) -> list[Reg]:
         while values and (half := values[0].width // 2) >= width:

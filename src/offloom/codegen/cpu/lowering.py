@@ -55,13 +55,13 @@ def assemble(
         task.call(body.name, "void", *words, *task.parameters)
     task.end("ret void")
 
-    _entry(Function(module, ENTRY, [PTR, I64, I64]), kernel, yields)
+    _entry(Function(module, ENTRY, [PTR, I64, I64]), emitter, yields)
     return module, list(emitter.sites), plan
 
 
-def _entry(f: Function, kernel: ir.Kernel, yields: bool) -> None:
+def _entry(f: Function, emitter: CpuEmitter, yields: bool) -> None:
     """Combines the chunks' results in a fixed order, so it does not matter which thread ran which."""
-    arguments, teams, team_size = f.parameters
+    kernel, (arguments, teams, team_size) = emitter.kernel, f.parameters
     report = f.load(PTR, f.offset(arguments, Header.REPORT, I64))
     workers, chunks = (f.load(I64, f.offset(arguments, k, I64)) for k in (Header.WORKERS, Header.CHUNKS))
     reductions, count, done = kernel.parallel.reductions, abi.result_words(kernel), f.label()
@@ -97,5 +97,6 @@ def _entry(f: Function, kernel: ir.Kernel, yields: bool) -> None:
             f.set(slot, value)
     for k, slot in enumerate(totals):
         f.store(operations.to_word(f, f.get(slot)), f.offset(report, Report.RESULTS + k, I64))
+    emitter.report_overflow(f, report, [f.get(slot) for slot in totals])
     f.start(done)
     f.end("ret void")

@@ -31,6 +31,10 @@ def compute(
         x, y = (f.spread(arg, max(arg.width for arg in args)) for arg in args)
         is_large = f.binary("or", _is_large(f, x, source), _is_large(f, y, source))
         return unless(is_large, lambda: _divide(f, op, x, y))
+    if op.name == "fits_mul" and all(arg.type.kind == "i" for arg in op.args):
+        x, y = (f.spread(arg, max(arg.width for arg in args)) for arg in args[:2])
+        is_large = f.binary("or", _is_large(f, x, source), _is_large(f, y, source))
+        return unless(is_large, lambda: constant("i1", 1))
     if op.name != "cast" or processor.converts_64_bits:
         return None
     if source.is_float and target.is_integer and target.bits == 64:

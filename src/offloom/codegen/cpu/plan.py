@@ -207,7 +207,8 @@ class Planner:
         """The stores that fill an array which the cache could not keep, and so need not read it first."""
         # The lanes then start where a cache line does, so a sum would depend on the array's address.
         rounds = any(
-            r.parts[-1].phi.type.is_float and r.operator not in ("min", "max") for r in split.reductions
+            r.parts[-1].phi.type.is_float and r.operator not in ("min", "max", "fmin", "fmax")
+            for r in split.reductions
         )
         if rounds or not self._may_stream:
             return []

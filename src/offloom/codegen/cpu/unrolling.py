@@ -116,8 +116,8 @@ def uncollapsed(kernel: ir.Kernel) -> ir.Kernel:
     parallel, inner, outer = kernel.parallel, [], []
     for c in parallel.carried:
         phi, result = ir.Phi(c.phi.type), ir.Phi(c.phi.type)
-        inner.append(ir.Carried(c.phi, phi, c.next, result, c.operator))
-        outer.append(ir.Carried(phi, c.initial, result, c.result, c.operator))
+        inner.append(replace(c, initial=phi, result=result))
+        outer.append(replace(c, phi=phi, next=result))
     parts = iter(outer)
     reductions = [r._replace(parts=tuple(next(parts) for _ in r.parts)) for r in parallel.reductions]
     body: ir.Block = [ir.Loop(parallel.ranges[-1], inner, parallel.body)]

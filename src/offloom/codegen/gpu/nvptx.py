@@ -40,6 +40,7 @@ class Nvidia(simt.Vendor):
     convention = "ptx_kernel"
     warp_size = 32
     unrolls = True
+    flushes_in_atomics = True
 
     def query(self, f: Function, name: str) -> Reg:
         return f.call(f"llvm.nvvm.read.ptx.sreg.{_REGISTERS[name]}.x", I32)

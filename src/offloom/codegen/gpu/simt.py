@@ -28,6 +28,7 @@ from offloom.codegen.llvm import (
 from offloom.codegen.loops.nests import fastest_last
 
 ENTRY = "offloom_kernel"  # in LLVM's text. An image has `entry_name` in its place
+_HIDES_SUBNORMALS = 2.0**-100  # no sum with so large a term is subnormal, or changed by one
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
 
@@ -39,6 +40,7 @@ class Vendor(ABC):
     stack_space = 0
     unrolls = False  # whether its compiler unrolls loops of unknown length
     scope_of_atomics = ""
+    flushes_in_atomics = False  # whether an atomic sum of `float32` takes subnormals for zero
     attributes = ""  # of the kernel's function
 
     @abstractmethod
@@ -126,6 +128,25 @@ class _ThreadEmitter(FailureEmitter):
 
     def fence(self) -> None:
         self.vendor.fence(self.f)
+
+    def add_atomically(self, address: Reg, amount: Reg) -> Reg:
+        if amount.element != "float" or not self.vendor.flushes_in_atomics:
+            return super().add_atomically(address, amount)
+        f, old, done = self.f, self.f.slot("float"), self.f.label()
+        with f.when(
+            f.compare("uge", f.intrinsic("fabs", amount), constant("float", _HIDES_SUBNORMALS)), likely=True
+        ):
+            f.set(old, super().add_atomically(address, amount))
+            f.jump(done)
+        seen = f.variable(f.load(I32, address, 4, how="volatile"))
+        f.start(again := f.label())
+        f.set(old, f.convert("bitcast", expected := f.get(seen), "float"))
+        new = f.convert("bitcast", f.binary("fadd", f.get(old), amount), I32)
+        f.jump_unless(f.compare("ne", new, expected), done)
+        f.set(seen, self.exchange_if(address, expected, new))
+        f.jump_unless(f.compare("eq", f.get(seen), expected), again)
+        f.start(done)
+        return f.get(old)
 
     def wait_for_team(self) -> None:
         self.vendor.barrier(self.f)
@@ -273,6 +294,7 @@ class _ThreadEmitter(FailureEmitter):
             values = self.team_total(reductions, [f.get(slot) for slot in totals])
             with f.when(is_leader):
                 self.write_row(values, self.report_word(Report.RESULTS))
+                self.report_overflow(f, self.header[abi.Header.REPORT], values)
                 f.store(i64(0), self.report_word(Report.TICKET))
 
     def team_total(self, reductions: Sequence[ir.Reduction], values: list[Reg]) -> list[Reg]:

@@ -1,6 +1,6 @@
 """Tells when two values are certainly equal."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from typing import NamedTuple
 
 from offloom import ir
@@ -29,15 +29,34 @@ class Linear(NamedTuple):
 
 
 class Numbering:
-    """Equal values get one number. Each key of `same` is known to equal its value."""
+    """Equal values get one number. Each key of `same` is known to equal its value.
 
-    def __init__(self, body: ir.Block, same: Mapping[ir.Value, ir.Value] | None = None) -> None:
+    With `steady`, the arrays that nothing writes to, equal indices and loads do too.
+    """
+
+    def __init__(
+        self,
+        body: ir.Block,
+        same: Mapping[ir.Value, ir.Value] | None = None,
+        steady: Container[ir.Array] | None = None,
+    ) -> None:
         self._by_key: dict[Hashable, int] = {}
         self._by_value: dict[ir.Value, int] = {}
         self._linear: dict[int, Linear] = {}
+        era = 0  # ends whenever memory may change
         for statement in ir.walk(body):
+            era += not isinstance(
+                statement, ir.Op | ir.Index | ir.Load | ir.Check | ir.If | ir.Scope | ir.Leave
+            )
             if same and isinstance(statement, ir.Value) and statement in same:
                 self._by_value[statement] = self(same[statement])
+            elif steady is not None and isinstance(statement, ir.Index | ir.Load):
+                source = (
+                    (statement.array, statement.array in steady or (era,))
+                    if isinstance(statement, ir.Load)
+                    else "index"
+                )
+                self._by_value[statement] = self._number((source, *map(self, ir.operands(statement))))
             elif isinstance(statement, ir.Op) and statement.name == "cast" and is_lossless(statement):
                 self._by_value[statement] = self(statement.args[0])
             elif isinstance(statement, ir.Op):

@@ -1,4 +1,4 @@
-"""Proves indices in range once per launch, so that their checks can leave the loop.
+"""Proves once per launch that indices are in range and integers do not overflow, so that checks can leave the loop.
 
 Every integer gets an interval in terms of the launch's shapes and scalars. The intervals become a
 Python function, whose integers cannot overflow.
@@ -6,17 +6,20 @@ Python function, whose integers cannot overflow.
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from offloom import ir
+from offloom.codegen.loops import accumulators
 from offloom.codegen.loops.numbering import Numbering
 
 # From the arrays' shapes and the scalars to: `Facts.proven`; the trip count of the loop that teams
 # share, if the host can know it; a bound on those that only threads share; bounds on each fork's size;
-# and bounds on the length of each of `ir.all_ranges`.
+# bounds on the length of each of `ir.all_ranges`; and `Facts.conditions`.
 Bounds: TypeAlias = tuple[int, int]
-Prover: TypeAlias = Callable[..., tuple[tuple[bool, ...], int | None, int, list[Bounds | None], list[Bounds]]]
+Prover: TypeAlias = Callable[
+    ..., tuple[tuple[bool, ...], int | None, int, list[Bounds | None], list[Bounds], tuple[bool, ...]]
+]
 Interval: TypeAlias = tuple[str, str]  # Python expressions for the least and the greatest value
 Known: TypeAlias = dict[int, Interval]
 
@@ -32,16 +35,28 @@ def _mul(a: int, b: int, c: int, d: int) -> tuple[int, int]:
 
 
 def _floordiv(a: int, b: int, c: int, d: int) -> tuple[int, int]:
-    return (min(a // c, a // d), max(b // c, b // d)) if 0 < c <= d else _ALL
+    largest = max(abs(a), abs(b))
+    return (min(a // c, a // d), max(b // c, b // d)) if 0 < c <= d else (-largest, largest)
 
 
 def _mod(a: int, b: int, c: int, d: int) -> tuple[int, int]:
-    return _ALL if c <= 0 else (a, b) if a >= 0 and b < c else (0, d - 1)
+    return (min(c + 1, 0), max(d - 1, 0)) if c <= 0 else (a, b) if a >= 0 and b < c else (0, d - 1)
 
 
 def _and(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    if a == b and c == d:
+        return a & c, a & c
     bounds = [high for low, high in ((a, b), (c, d)) if low >= 0]
     return (0, min(bounds)) if bounds else _ALL
+
+
+def _or(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    top = 1 << max(bound.bit_length() for bound in (a, b, c, d))
+    return (0 if min(a, c) >= 0 else -top), top - 1
+
+
+def _xor(a: int, b: int, c: int, d: int) -> tuple[int, int]:
+    return _or(a, b, c, d)
 
 
 def _shl(a: int, b: int, c: int, d: int) -> tuple[int, int]:
@@ -73,18 +88,22 @@ def _apart(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int) -> tu
     return _trips(0, 0, g, h, e, f) if is_exact else _trips(a, b, c, d, e, f)
 
 
-_RULES = {rule.__name__: rule for rule in (_mul, _floordiv, _mod, _and, _shl, _shr, _trips, _index, _apart)}
+_RULES = {
+    rule.__name__: rule
+    for rule in (_mul, _floordiv, _mod, _and, _or, _xor, _shl, _shr, _trips, _index, _apart)
+}
 
 
 def prover(kernel: ir.Kernel) -> tuple[Prover, list[int]]:
     """It takes the least and the greatest value of each scalar. Also gives the positions of those that matter."""
     analysis = _Intervals(kernel)
-    analysis.block(kernel.body, analysis.parameters)
+    analysis.run()
     result = f"return ({''.join(f'{proof}, ' for proof in analysis.proofs)}), {analysis.trips}, "
     sizes = (analysis.sizes.get(size, ("1", "1")) if size else None for size, _ in kernel.forks)
     bounds = ", ".join(f"({size[0]}, {size[1]})" if size else "None" for size in sizes)
     result += f"max([0, {', '.join(analysis.thread_trips)}]), [{bounds}], "
-    result += f"[{', '.join(f'({low}, {high})' for low, high in analysis.lengths)}]"
+    result += f"[{', '.join(f'({low}, {high})' for low, high in analysis.lengths)}], "
+    result += f"({''.join(f'{proof}, ' for proof in analysis.conditions)})"
     needed, lines = set(_TEMPORARY.findall(result)), [result]
     for names, text in reversed(analysis.lines):
         if needed.intersection(names):
@@ -114,14 +133,47 @@ class _Intervals:
         self.parameters: Known = {self.number(p): (name, name) for p, name in self.names.items()}
         self.parameters |= {self.number(p): (self.names[p], self.names[p].upper()) for p in kernel.scalars}
         self.lines: list[tuple[Interval, str]] = []
+        self._kernel = kernel
+        self._defined: dict[str, Interval] = {}
+        self._carried: dict[ir.Value, Interval] = {}
+
+    def run(self) -> None:
+        """A first pass knows nothing of what loops carry. What it finds then bounds their counters and sums."""
+        self._pass()
+        if found := accumulators.find(self._kernel):
+            for accumulator in found:
+                self._carried |= dict.fromkeys(accumulator.carried, self._accumulated(accumulator))
+            self._pass()
+
+    def _pass(self) -> None:
         self.proofs: list[str] = []
+        self.conditions: list[str] = []
         self.trips = "None"
         self.thread_trips: list[str] = []
         self.lengths: list[Interval] = []
         self.sizes: dict[ir.Value, Interval] = {}
-        self._kernel = kernel
-        self._defined: dict[str, Interval] = {}
         self._arriving: dict[ir.Value, list[Interval]] = {}
+        self._at_definition: dict[ir.Value, Interval] = {}
+        self._most_trips: dict[ir.Range, str] = {}
+        self.block(self._kernel.body, self.parameters)
+
+    def _accumulated(self, accumulator: accumulators.Accumulator) -> Interval:
+        def of(value: ir.Value) -> Interval:
+            return self._at_definition.get(value) or self.of(value, self.parameters)
+
+        low, high = self.hull(list(map(of, accumulator.starts)))
+        for amount, sign, loops in accumulator.steps:
+            counts = (
+                [self._most_trips[range_] for range_ in ir.ranges(loop)]
+                or [str(accumulators.most_passes(loop))]
+                for loop in loops
+            )
+            count = f"min({accumulators.MOST_STEPS}, {' * '.join(['1', *itertools.chain(*counts)])})"
+            least, greatest = (f"{sign} * {bound}" for bound in of(amount)[::sign])
+            low, high = self.define(
+                f"{low} + {count} * min(0, {least}), {high} + {count} * max(0, {greatest})"
+            )
+        return self.define(f"{low}, {high}", accumulator.carried[0])
 
     def of(self, value: ir.Value, known: Known) -> Interval:
         if isinstance(value, ir.Const):
@@ -151,6 +203,8 @@ class _Intervals:
                 case ir.Op() if statement.type.is_integer and self.number(statement) not in known:
                     if interval := self.operation(statement, known):
                         known[self.number(statement)] = interval
+                case ir.Op(name="provable"):
+                    self.conditions.append(self.holds(statement.args[0], known))
                 case ir.Index():
                     self.index(statement, known)
                 case ir.If():
@@ -173,8 +227,13 @@ class _Intervals:
                         known[self.number(result)] = self.hull(self._arriving[result])
                 case ir.Loop() | ir.Parallel():
                     self.loop(statement, known)
+            integers = (value for value in ir.defined(statement) if value.type.is_integer)
+            self._at_definition.update((value, self.of(value, known)) for value in integers)
 
     def loop(self, loop: ir.Loop | ir.Parallel, known: Known) -> None:
+        for carried in loop.carried:
+            if interval := self._carried.get(carried.phi):
+                known[self.number(carried.phi)] = known[self.number(carried.result)] = interval
         inner = dict(known)
         for range_ in ir.ranges(loop):
             start, stop, step = (self.of(value, known) for value in (range_.start, range_.stop, range_.step))
@@ -183,8 +242,9 @@ class _Intervals:
                 if step == ("(1)", "(1)")
                 else f"_index({', '.join(start + stop + step)})"
             )
-            inner[self.number(range_.index)] = self.define(pair)
+            inner[self.number(range_.index)] = self._at_definition[range_.index] = self.define(pair)
             self.lengths.append(self.length(range_, start + stop + step, known))
+            self._most_trips[range_] = self.lengths[-1][1]
         for size, _ in self._kernel.forks if isinstance(loop, ir.Parallel) else ():
             if size and (isinstance(size, ir.Const) or self.number(size) in known):
                 self.sizes[size] = self.of(size, known)
@@ -216,28 +276,54 @@ class _Intervals:
         known[self.number(index)] = self.define(f"({low}, {high}) if {proof} else (0, {longest} - 1)")
 
     def operation(self, op: ir.Op, known: Known) -> Interval | None:
-        if op.name == "cast" and not op.args[0].type.is_float:
-            return self.define(", ".join(self.of(op.args[0], known)), op)
         if op.name == "select":
             sides = zip(op.args[1:], (True, False), strict=True)
             return self.hull(
                 [self.of(value, self.assume(op.args[0], truth, known)) for value, truth in sides]
             )
-        if not op.args or not op.args[0].type.is_integer:
+        if op.name in ir.THREAD_QUERIES:
+            return "0", str(accumulators.MOST_THREADS)
+        pair = self.exactly(op.name, op.args, known)
+        return self.define(pair, op) if pair else None
+
+    def exactly(self, name: str, args: Sequence[ir.Value], known: Known) -> str | None:
+        """The bounds on an operation's result, if it could not wrap."""
+        if not args or args[0].type.is_float or (args[0].type.is_bool and name != "cast"):
             return None
-        bounds = [bound for arg in op.args for bound in self.of(arg, known)]
+        bounds = [bound for arg in args for bound in self.of(arg, known)]
         a, b, c, d = (*bounds, "", "")[:4]
-        if f"_{op.name}" in _RULES:
-            return self.define(f"_{op.name}({', '.join(bounds)})", op)
-        if op.name in ("min", "max"):
-            return self.define(f"{op.name}({a}, {c}), {op.name}({b}, {d})")
+        if f"_{name}" in _RULES:
+            return f"_{name}({', '.join(bounds)})"
         pairs = {
+            "cast": f"{a}, {b}",
             "add": f"{a} + {c}, {b} + {d}",
             "sub": f"{a} - {d}, {b} - {c}",
             "neg": f"-{b}, -{a}",
+            "not": f"~{b}, ~{a}",
             "abs": f"max({a}, -{b}, 0), max(-{a}, {b})",
+            "min": f"min({a}, {c}), min({b}, {d})",
+            "max": f"max({a}, {c}), max({b}, {d})",
         }
-        return self.define(pairs[op.name], op) if op.name in pairs else None
+        return pairs.get(name)
+
+    def holds(self, condition: ir.Value, known: Known) -> str:
+        """A Python expression that is true only if the condition always is."""
+        if not isinstance(condition, ir.Op):
+            return str(isinstance(condition, ir.Const) and bool(condition.value))
+        name, args = condition.name, condition.args
+        if name in ("and", "or"):
+            return f"({self.holds(args[0], known)} {name} {self.holds(args[1], known)})"
+        if name == "select":
+            sides = zip(args[1:], (True, False), strict=True)
+            parts = (self.holds(side, self.assume(args[0], truth, known)) for side, truth in sides)
+            return f"({' and '.join(parts)})"
+        if name.startswith("fits_") and (pair := self.exactly(name.removeprefix("fits_"), args[:-1], known)):
+            (low, high), (least, greatest) = self.define(pair), _limits(args[-1])
+            return f"({least} <= {low} and {high} <= {greatest})"
+        if name in ("le", "ge", "eq") and args[0].type.is_integer:
+            (a, b), (c, d) = (self.of(arg, known) for arg in args)
+            return {"le": f"{b} <= {c}", "ge": f"{a} >= {d}", "eq": f"{a} == {b} == {c} == {d}"}[name]
+        return "False"
 
     def assume(self, condition: ir.Value, truth: bool, known: Known) -> Known:
         """What is known where the condition has that truth."""

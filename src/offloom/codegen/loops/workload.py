@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from offloom import ir
 from offloom.codegen.abi import Facts
@@ -14,6 +14,14 @@ _SMALL_STRIDE = 128  # bytes
 _WORTH_SPECIALISING = 200_000  # simple instructions; a smaller launch is not worth a compilation of its own
 _SHARES = (64, 16, 4, 1)
 _SURELY_CACHED = 1 << 20  # bytes
+_DATA_TRIPS, _USUAL_TRIPS = (
+    1 << 30,
+    16,
+)  # a loop with so high a bound is sized by the data, and taken to be short
+_ATOMIC = 100  # simple instructions that an atomic update costs
+_CONTENDED_NBYTES = (
+    16 << 10
+)  # of an array, for each thread. In a smaller one, threads take cache lines in turn
 
 Trips = Sequence[tuple[int, int]]  # the least and the most, for each of `ir.all_ranges`
 _Nest = tuple[int | None, ...]  # the ranges around a statement; None for a `while`
@@ -26,6 +34,7 @@ class Workload:
         self._arrays = {array: k for k, array in enumerate(kernel.arrays)}
         self._instructions = Counter[_Nest]()
         self._accesses = Counter[tuple[int, _Nest]]()
+        self._stores: dict[ir.Store, _Nest] = {}
         self._count(kernel.parallel.body, ())
 
     def _count(self, block: ir.Block, nest: _Nest) -> None:
@@ -38,12 +47,33 @@ class Workload:
             inner = nest
             if isinstance(statement, ir.Loop | ir.Parallel):
                 inner += tuple(self._position[range_] for range_ in ir.ranges(statement)) or (None,)
+            if isinstance(statement, ir.Store):
+                self._stores[statement] = nest
             for body in ir.blocks(statement):
-                self._count(body, inner)
+                if not ir.is_rare(body, statement):
+                    self._count(body, inner)
 
     def cost(self, trips: Trips) -> float:
         """Roughly how many simple instructions one iteration of the kernel's loop takes, at most."""
         return sum(count * _times(nest, trips) for nest, count in self._instructions.items())
+
+    def is_quicker_in_order(
+        self, atomic: Collection[ir.Store], trips: Trips, views: Sequence[View], workers: int
+    ) -> bool:
+        """On the CPU: whether one thread beats several that make these stores atomically."""
+        usual = [(least, most if most < _DATA_TRIPS else _USUAL_TRIPS) for least, most in trips]
+        work = sum(count * _times(nest, usual, _USUAL_TRIPS) for nest, count in self._instructions.items())
+        extra = 0.0
+        for store in atomic:
+            view = views[self._arrays[store.array]] if store.array in self._arrays else None
+            is_contended = not view or view.itemsize * math.prod(view.shape) < _CONTENDED_NBYTES * workers
+            extra += (
+                _times(self._stores[store], usual, _USUAL_TRIPS) * _ATOMIC / (1 if is_contended else workers)
+            )
+        return (
+            _times(self._outermost, trips) * self.cost(trips) < _WORTH_SPECIALISING
+            or work < work / workers + extra
+        )
 
     def specialised(self, facts: Facts, trips: Trips, views: Sequence[View], workers: int) -> Facts:
         """With what only a large launch gets code of its own for. `workers` is 0 on a GPU."""

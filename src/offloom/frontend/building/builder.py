@@ -1,7 +1,6 @@
 """Appends IR to a block, folding what is constant."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
@@ -12,7 +11,7 @@ from offloom import ir
 from offloom.errors import CompileError
 from offloom.frontend.limits import MAX_OPERATIONS, MAX_STEPS
 from offloom.ir.folding import folded
-from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
+from offloom.ir.types import FLOAT32, PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
 from offloom.location import Location
 
 S = TypeVar("S", bound=ir.Statement)
@@ -55,12 +54,27 @@ def counted(length: ir.Value) -> ir.Range:
     return ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), length, const(1), length)
 
 
+def _float32_arguments(op: ir.Op) -> list[ir.Value] | None:
+    """Those of a function of `math`, if all are `float32`. A result that is rounded to that needs no double."""
+    if op.type != PY_FLOAT or op.name not in ir.LIBRARY_MATH | {"sqrt"} or op.name == "nextafter":
+        return None
+    found: list[ir.Value] = []
+    for arg in op.args:
+        if isinstance(arg, ir.Op) and arg.name == "cast" and arg.args[0].type == FLOAT32:
+            found.append(arg.args[0])
+        elif isinstance(arg, ir.Const) and (narrow := const(arg.value, FLOAT32)).value == arg.value:
+            found.append(narrow)
+    has_variable = not all(isinstance(arg, ir.Const) for arg in found)
+    return found if has_variable and len(found) == len(op.args) else None
+
+
 class Builder:
     def __init__(self, location: Location, boundscheck: bool) -> None:
         self.block: ir.Block = []
         self.location = location
         self.boundscheck = boundscheck
         self.operations = self.calls = self.steps = 0
+        self._uncounted: set[ir.Statement] = set()
 
     def refuse(self, message: str) -> NoReturn:
         raise CompileError(self.location.describe(message))
@@ -75,6 +89,23 @@ class Builder:
             pass
         finally:
             self.block = outer
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For operations that are nearly always removed later, and so should not decide how a branch is built."""
+        block, start = self.block, len(self.block)
+        yield
+        self._uncounted.update(block[start:])
+
+    def is_cheap(self, block: ir.Block) -> bool:
+        return ir.is_cheap([s for s in block if s not in self._uncounted or not isinstance(s, ir.Op)])
+
+    def speculate(self, block: ir.Block, condition: ir.Value, truth: bool) -> None:
+        """Appends operations whose results are used only if the condition has that truth."""
+        for op in block:
+            if isinstance(op, ir.Exact):
+                op.guards.append((condition, truth))
+        self.block += block
 
     def spend(self, steps: int = 1) -> None:
         """Counts work, even if it gives no operation, or is discarded."""
@@ -96,8 +127,6 @@ class Builder:
         type_ = python_type(value)
         if type_ is not None:
             return const(value, type_)
-        if abs(value) > sys.float_info.max:
-            self.refuse("this integer is too large even for a float.")
         return Wide(PY_INT, PY_INT.wrap(int(value)), int(value))
 
     def op(self, name: str, type_: Scalar, *args: ir.Value) -> ir.Value:
@@ -105,6 +134,10 @@ class Builder:
         if len(known) == len(args) and (result := folded(name, type_, known)):
             return result
         return self.add(ir.Op(type_, name, args))
+
+    def exact(self, name: str, type_: Scalar, message: str, *args: ir.Value) -> ir.Value:
+        """An operation on integers that raises `OverflowError` rather than wrap."""
+        return self.add(ir.Exact(type_, name, args, self.site(OverflowError, ir.template(message))))
 
     def test(self, name: str, x: ir.Value, y: ir.Value | int) -> ir.Value:
         """Compares two values of one type."""
@@ -124,12 +157,16 @@ class Builder:
     def cast(self, value: ir.Value, type_: Scalar) -> ir.Value:
         if value.type == type_:
             return value
+        if isinstance(value, Wide) and type_.is_bool:
+            return const(True, type_)
         if type_.is_bool and not value.type.is_bool:
             return self.op("ne", type_, value, const(0, value.type))
         if isinstance(value, Wide) and type_.is_float:
             return const(value.exact, type_)
         if isinstance(value, ir.Const) and not (type_.is_integer and not np.isfinite(float(value.value))):
             return const(value.value, type_)
+        if type_ == FLOAT32 and isinstance(value, ir.Op) and (args := _float32_arguments(value)):
+            return self.op(value.name, type_, *args)
         return self.op("cast", type_, value)
 
     def site(self, error: type[BaseException], message: str) -> ir.Site:

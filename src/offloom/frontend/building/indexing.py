@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from offloom import ir
 from offloom.frontend.building.builder import Builder, Wide, const
+from offloom.frontend.building.conversions import exactly
 from offloom.frontend.building.values import Bound, Composite, Host, Span, View, describe
 from offloom.ir.types import PY_INT
 
@@ -18,6 +19,10 @@ _WHOLE = Slice(None, None, None)
 
 
 def integer(b: Builder, value: Bound, role: str) -> ir.Value:
+    return exactly(b, _any_integer(b, value, role), PY_INT)
+
+
+def _any_integer(b: Builder, value: Bound, role: str) -> ir.Value:
     if isinstance(value, Wide):
         b.refuse(f"{role} must fit in 64 bits.")
     if isinstance(value, View) and not value.spans:
@@ -25,12 +30,12 @@ def integer(b: Builder, value: Bound, role: str) -> ir.Value:
     if not isinstance(value, ir.Value) or not value.type.is_integer:
         hint = " Convert it with int()." if isinstance(value, ir.Value) else ""
         b.refuse(f"{role} must be an integer, and this is {describe(value)}.{hint}")
-    return b.cast(value, PY_INT)
+    return value
 
 
 def position(b: Builder, index: Bound, length: ir.Value, what: str) -> ir.Value:
-    raw = integer(b, index, "an index")
-    wraps = (index.array.element if isinstance(index, View) else getattr(index, "type", PY_INT)).kind == "i"
+    number = _any_integer(b, index, "an index")
+    raw, wraps = b.cast(number, PY_INT), number.type.kind == "i"
     site = b.site(IndexError, f"index {{0}} is out of bounds for {ir.template(what)} with size {{1}}")
     return b.add(ir.Index(PY_INT, raw, length, wraps, site if b.boundscheck else None))
 

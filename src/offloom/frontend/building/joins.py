@@ -1,182 +1,58 @@
-"""Gives a variable one type, and one IR value, where paths of control meet."""
+"""Gives a variable one set of IR values where paths of control meet."""
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, TypeAlias, cast
+from typing import NamedTuple, NoReturn
 
 from offloom import ir
-from offloom.frontend.building.builder import Builder, Unreachable, const
+from offloom.frontend.building import forms as forms_
+from offloom.frontend.building.builder import Builder, Unreachable, Wide, const
+from offloom.frontend.building.conversions import converted, exactly
+from offloom.frontend.building.forms import (
+    Alternative,
+    ComplexForm,
+    Form,
+    MaybeForm,
+    MixedForm,
+    NumberForm,
+    Policy,
+    TupleForm,
+    VectorForm,
+    form_of,
+    leaves,
+    number_form,
+)
 from offloom.frontend.building.values import (
     Bound,
     Complex,
-    Elements,
     Environment,
-    Host,
     Maybe,
-    Method,
     Number,
-    Span,
     Vector,
-    View,
-    complex_part,
     describe,
     parts,
 )
 from offloom.frontend.limits import MAX_NESTING
-from offloom.ir.types import PY_BOOL, PY_INT, Scalar, join
+from offloom.ir.types import PY_BOOL, Scalar
 from offloom.location import Location
 
 _STEPS_OF_BLOCK = 8
 RESULT = "the result"  # the key of an expression's or a call's value in an environment
 
 
-@dataclass(frozen=True)
-class _Tuple:
-    items: tuple["Form", ...]
-
-
-@dataclass(frozen=True)
-class _View:
-    array: ir.Array
-    fixed: tuple[int, ...]
-    spans: tuple[tuple[int, bool], ...]  # (axis, whether it is sliced)
-
-
-@dataclass(frozen=True)
-class _Complex:
-    part: Scalar
-
-
-@dataclass(frozen=True)
-class _Vector:
-    shape: tuple[int, ...]
-    item: "Form"
-    origins: frozenset[Location]
-
-
-@dataclass(frozen=True)
-class _Maybe:
-    form: "Form"
-
-
-# A value without its IR values. None: the variable has no value.
-Form: TypeAlias = Scalar | _Complex | _Tuple | _View | _Vector | Elements | _Maybe | Host | Method | None
-
-
-class _Mismatch(Exception):
-    pass
-
-
-def _form(value: Bound | None) -> Form:
-    match value:
-        case ir.Value():
-            return value.type
-        case Complex():
-            return _Complex(value.real.type)
-        case Vector():
-            return _Vector(value.shape, _form(value.items[0]), value.origins)
-        case tuple():
-            return _Tuple(tuple(map(_form, value)))
-        case View():
-            spans = tuple((span.axis, span.start is not None) for span in value.spans)
-            return _View(value.array, tuple(axis for axis, _ in value.fixed), spans)
-        case Maybe():
-            return _Maybe(_form(value.value))
-    return value
-
-
-def _unify(a: Form, b: Form) -> Form:
-    if a == b:
-        return a
-    if a is None or b is None or isinstance(a, _Maybe) or isinstance(b, _Maybe):
-        known = [f.form if isinstance(f, _Maybe) else f for f in (a, b) if f is not None]
-        return _Maybe(functools.reduce(_unify, known))
-    if isinstance(a, Scalar) and isinstance(b, Scalar):
-        return join(a, b)
-    if isinstance(a, _Complex) and isinstance(b, Scalar | _Complex):
-        return _Complex(complex_part(a.part, b.part if isinstance(b, _Complex) else b))
-    if isinstance(a, Scalar) and isinstance(b, _Complex):
-        return _unify(b, a)
-    if isinstance(a, _Vector) and isinstance(b, _Vector) and a.shape == b.shape:
-        return _Vector(a.shape, _unify(a.item, b.item), a.origins | b.origins)
-    if isinstance(a, _Tuple) and isinstance(b, _Tuple) and len(a.items) == len(b.items):
-        return _Tuple(tuple(map(_unify, a.items, b.items)))
-    if isinstance(a, Host) and isinstance(b, Host) and a.path == b.path and a.value is b.value:
-        return a
-    raise _Mismatch
-
-
-def leaves(value: Bound) -> Iterator[ir.Value]:
-    match value:
-        case ir.Value():
-            yield value
-        case Complex():
-            yield from parts(value)
-        case Vector():
-            yield from leaves(value.items)
-        case tuple():
-            for item in value:
-                yield from leaves(item)
-        case View():
-            yield from (index for _, index in value.fixed)
-            for span in value.spans:
-                if span.start and span.step:
-                    yield from (span.length, span.start, span.step)
-        case Maybe():
-            yield from (*leaves(value.value), value.defined)
-
-
-def _widened(value: Bound, form: Form) -> Bound:
-    """With an imaginary part wherever the form has one."""
-    match value, form:
-        case ir.Value() as real, _Complex():
-            return Complex(real, const(0))
-        case Maybe(inner, defined), _Maybe(inner_form):
-            return Maybe(_widened(inner, inner_form), defined)
-        case Vector(items=numbers), _Vector(item=item):
-            return tuple(_widened(number, item) for number in numbers)
-        case tuple() as items, _Tuple(forms):
-            return tuple(map(_widened, items, forms))
-    return value
+@dataclass(eq=False)
+class _Unused(ir.Const):
+    """Fills the place of an alternative on a path that does not have it. Any other value would do."""
 
 
 def _constants(value: Bound) -> Iterator[str | None]:
     return (repr(leaf.value) if isinstance(leaf, ir.Const) else None for leaf in leaves(value))
 
 
-def _build(form: Form, leaf: Callable[[Scalar], ir.Value]) -> Bound:
-    """A value of the form, whose IR values come from `leaf` in the order of `leaves`."""
-    assert form is not None
-    match form:
-        case Scalar():
-            return leaf(form)
-        case _Complex():
-            return Complex(leaf(form.part), leaf(form.part))
-        case _Vector():
-            items = (cast(Number, _build(form.item, leaf)) for _ in range(math.prod(form.shape)))
-            return Vector(form.shape, tuple(items), form.origins)
-        case _Tuple():
-            return tuple(_build(item, leaf) for item in form.items)
-        case _View():
-            fixed = tuple((axis, leaf(PY_INT)) for axis in form.fixed)
-            spans = (
-                Span(axis, leaf(PY_INT), leaf(PY_INT), leaf(PY_INT))
-                if cut
-                else Span(axis, form.array.shape[axis])
-                for axis, cut in form.spans
-            )
-            return View(form.array, fixed, tuple(spans))
-        case _Maybe():
-            return Maybe(_build(form.form, leaf), leaf(PY_BOOL))
-    return form
-
-
-def _rebuild(forms: dict[str, Form], values: list[ir.Value]) -> Environment:
-    stream = iter(values)
-    return {name: _build(form, lambda _: next(stream)) for name, form in forms.items()}
+def _part_types(form: NumberForm) -> tuple[Scalar, ...]:
+    return (form.part, form.part) if isinstance(form, ComplexForm) else (form,)
 
 
 class _Arrival(NamedTuple):
@@ -193,6 +69,40 @@ class Flow(Builder):
         self._arrivals: list[_Arrival] = []
         self._loop_forms: dict[Hashable, dict[str, Form]] = {}
         self._depth = 0
+        self.alternatives: dict[Number, tuple[Alternative, ...]] = {}
+        self.keeps_alternatives = True
+
+    @contextlib.contextmanager
+    def with_one_type(self) -> Iterator[None]:
+        """Inside, a number has only the type that its paths are joined in."""
+        before, self.keeps_alternatives = self.keeps_alternatives, False
+        try:
+            yield
+        finally:
+            self.keeps_alternatives = before
+
+    def mixed(self, number: Number, alternatives: list[Alternative], since: int | None = None) -> Number:
+        """The number with these alternatives. Only one that was made after `since` is surely not also another's."""
+        possible = [each for each in alternatives if not isinstance(each.when, ir.Const) or each.when.value]
+        if not possible:
+            return number
+        if isinstance(possible[0].when, ir.Const):
+            return possible[0].number
+        first = parts(number)[0]
+        if since is None or first.serial < since or isinstance(first, ir.Const):
+            number = self._copy(number)
+        self.alternatives[number] = tuple(possible)
+        return number
+
+    def unmixed(self, number: Number) -> Number:
+        """The number in its joined type alone."""
+        return self._copy(number) if number in self.alternatives else number
+
+    def _copy(self, number: Number) -> Number:
+        first, *rest = parts(number)
+        with self.uncounted():
+            copy = self.add(ir.Op(first.type, "cast", (first,)))
+        return Complex(copy, *rest) if rest else copy
 
     @contextlib.contextmanager
     def _nested(self, block: ir.Block) -> Iterator[None]:
@@ -210,21 +120,27 @@ class Flow(Builder):
         finally:
             self._depth -= 1
 
-    def _forms(self, environments: list[Environment]) -> dict[str, Form]:
-        forms = {}
-        for name in sorted({name for environment in environments for name in environment}):
-            values = [environment.get(name) for environment in environments]
-            try:
-                forms[name] = functools.reduce(_unify, map(_form, values))
-            except _Mismatch:
-                kinds = list(dict.fromkeys(describe(value) for value in values if value is not None))
-                what = name if name == RESULT else f"'{name}'"
-                self.refuse(
-                    f"{what} is {kinds[0]} on one path and {kinds[-1]} on another. Only numbers, "
-                    "tuples of one length, like views of one array, and small new arrays of one shape (such as "
-                    "a row's .copy()) can differ from path to path."
-                )
-        return forms
+    def _unified(
+        self, environments: list[Environment], policy: Policy = forms_.every_type
+    ) -> dict[str, Form]:
+        names = sorted({name for environment in environments for name in environment})
+        return {name: self._form(name, [each.get(name) for each in environments], policy) for name in names}
+
+    def _form(self, name: str, values: list[Bound | None], policy: Policy, known: Form = None) -> Form:
+        """`known` is a form that the first of the values was built from."""
+        found = [form_of(value, self.alternatives) for value in values]
+        found[0] = known or found[0]
+        unify = functools.partial(forms_.unify, policy if self.keeps_alternatives else forms_.one_type)
+        try:
+            return functools.reduce(unify, found, found[0])
+        except forms_.Mismatch:
+            kinds = list(dict.fromkeys(describe(value) for value in values if value is not None))
+            what = name if name == RESULT else f"'{name}'"
+            self.refuse(
+                f"{what} is {kinds[0]} on one path and {kinds[-1]} on another. Only numbers, "
+                "tuples of one length, like views of one array, and small new arrays of one shape (such as "
+                "a row's .copy()) can differ from path to path."
+            )
 
     def _compared(self, environments: list[Environment], serial: int) -> tuple[Environment, dict[str, Form]]:
         """The numbers that pass all paths untouched, which in a long kernel is most, and the forms of the rest."""
@@ -235,19 +151,78 @@ class Flow(Builder):
         }
         for other in environments[1:]:
             same = {name: value for name, value in same.items() if other.get(name) is value}
-        return same, self._forms([{name: each[name] for name in each.keys() - same} for each in environments])
+        return same, self._unified(
+            [{name: each[name] for name in each.keys() - same} for each in environments]
+        )
 
     def _conform(self, forms: dict[str, Form], environment: Environment) -> list[ir.Value]:
         """The environment's IR values, converted to the forms."""
-        flat: list[ir.Value] = []
-        for name, form in forms.items():
-            blank = list(leaves(_build(form, lambda type_: const(0, type_))))
-            value = environment.get(name)
-            if value is not None and isinstance(form, _Maybe) and not isinstance(value, Maybe):
-                value = Maybe(value, const(True, PY_BOOL))
-            found = blank if value is None else leaves(_widened(value, form))
-            flat += [self.cast(leaf, model.type) for leaf, model in zip(found, blank, strict=True)]
+        return [leaf for name, form in forms.items() for leaf in self._flattened(environment.get(name), form)]
+
+    def _flattened(self, value: Bound | None, form: Form) -> list[ir.Value]:
+        match value, form:
+            case None, _:
+                return [const(0, type_) for type_ in forms_.leaf_types(form)]
+            case Maybe(inner, defined), MaybeForm(inner_form):
+                return [*self._flattened(inner, inner_form), defined]
+            case _, MaybeForm(inner_form):
+                return [*self._flattened(value, inner_form), const(True, PY_BOOL)]
+            case ir.Value() | Complex() as number, Scalar() | ComplexForm() as joined:
+                return self._as_type(number, joined, ())
+            case ir.Value() | Complex() as number, MixedForm(joined, others):
+                flat = self._as_type(number, joined, others)
+                return flat + [leaf for other in others for leaf in self._alternative(number, other)]
+            case Vector(items=numbers), VectorForm(item=item):
+                return [leaf for number in numbers for leaf in self._flattened(number, item)]
+            case tuple() as items, TupleForm(item_forms):
+                return [
+                    leaf for pair in zip(items, item_forms, strict=True) for leaf in self._flattened(*pair)
+                ]
+        assert value is not None
+        return list(leaves(value))
+
+    def as_type(self, number: ir.Value, type_: Scalar) -> ir.Value:
+        return self._as_type(number, type_, ())[0]
+
+    def _as_type(self, number: Number, form: NumberForm, kept: tuple[NumberForm, ...]) -> list[ir.Value]:
+        """The parts of the number that Python has, converted. It must fit, unless its own type is kept beside it."""
+
+        def convert(own: Number) -> list[ir.Value]:
+            may_wrap = number_form(own) in kept or not self.keeps_alternatives
+            return [
+                self.cast(part, type_)
+                if type_.is_integer and may_wrap and not isinstance(part, Wide)
+                else (exactly if type_.is_integer else converted)(self, part, type_)
+                for part, type_ in zip((*parts(own), const(0)), _part_types(form), strict=False)
+            ]
+
+        flat = convert(number)
+        for when, other in self.alternatives.get(number, ()):
+            is_checked = isinstance(form, Scalar) and form.kind == "u" and number_form(other) not in kept
+            if number_form(number) != form or is_checked:
+                with self.into(block := ir.Block()):
+                    own = convert(other)
+                self.speculate(block, when, True)
+                flat = [self.select(when, *pair) for pair in zip(own, flat, strict=True)]
         return flat
+
+    def _alternative(self, number: Number, form: NumberForm) -> list[ir.Value]:
+        """Whether Python's number has that type, and its parts if so."""
+        alternatives = self.alternatives.get(number, ())
+        if number_form(number) == form:
+            when: ir.Value = const(True, PY_BOOL)
+            with self.uncounted():
+                for other in alternatives:
+                    when = self.select(self.op("not", PY_BOOL, other.when), when, const(False, PY_BOOL))
+            return [when, *parts(number)]
+        for when, own in alternatives:
+            if number_form(own) == form:
+                return [when, *parts(own)]
+        return [const(False, PY_BOOL), *(_Unused(type_, 0) for type_ in _part_types(form))]
+
+    def _rebuild(self, forms: dict[str, Form], values: list[ir.Value], since: int) -> Environment:
+        stream, mix = iter(values), functools.partial(self.mixed, since=since)
+        return {name: forms_.build(form, lambda _: next(stream), mix) for name, form in forms.items()}
 
     def leave(self, scope: ir.Scope, values: Environment) -> NoReturn:
         self._arrivals.append(_Arrival(scope, self.block, values))
@@ -273,16 +248,17 @@ class Flow(Builder):
             with self.into(arrival.block):
                 rows.append(self._conform(forms, arrival.values))
                 jumps.append(self.add(ir.Leave(scope, [])))
-        joined = []
+        joined, since = [], ir.next_serial()
         for column in zip(*rows, strict=True):
-            if all(_same(value, column[0], serial) for value in column):
-                joined.append(column[0])
+            used = [value for value in column if not isinstance(value, _Unused)] or column
+            if all(_same(value, used[0], serial) for value in used):
+                joined.append(used[0])
                 continue
             scope.results.append(ir.Phi(column[0].type))
             joined.append(scope.results[-1])
             for leave, value in zip(jumps, column, strict=True):
                 leave.values.append(value)
-        return same | _rebuild(forms, joined)
+        return same | self._rebuild(forms, joined, since)
 
     def branch(
         self, condition: ir.Value, then: Callable[[], Environment], orelse: Callable[[], Environment]
@@ -297,13 +273,8 @@ class Flow(Builder):
                 with self._nested(block):
                     ends.append((block, build()))
             self.location = location
-            if len(ends) == 2 and all(map(ir.is_cheap, (node.then, node.orelse))):
-                self.block += node.then + node.orelse
-                same, forms = self._compared([values for _, values in ends], ir.next_serial())
-                first, second = (self._conform(forms, values) for _, values in ends)
-                return same | _rebuild(
-                    forms, [self.select(condition, *pair) for pair in zip(first, second, strict=True)]
-                )
+            if len(ends) == 2 and all(map(self.is_cheap, (node.then, node.orelse))):
+                return self._selected(condition, ends)
             self.add(node)
             if len(ends) == 1:  # the other side left, so this one simply follows the If
                 self.block += ends[0][0]
@@ -314,12 +285,34 @@ class Flow(Builder):
 
         return self.scope(body)
 
+    def _selected(self, condition: ir.Value, ends: list[tuple[ir.Block, Environment]]) -> Environment:
+        """Computes both sides of a branch, and picks the variables of one."""
+        same, forms = self._compared([values for _, values in ends], ir.next_serial())
+        rows = []
+        for (block, values), truth in zip(ends, (True, False), strict=True):
+            with self.into(block):
+                rows.append(self._conform(forms, values))
+            self.speculate(block, condition, truth)
+        since, picked = ir.next_serial(), []
+        is_own = (each for form in forms.values() for each in _is_own(form))
+        for x, y, counts in zip(*rows, is_own, strict=True):
+            with contextlib.nullcontext() if counts else self.uncounted():
+                picked.append(
+                    y
+                    if isinstance(x, _Unused)
+                    else x
+                    if isinstance(y, _Unused)
+                    else self.select(condition, x, y)
+                )
+        return same | self._rebuild(forms, picked, since)
+
     def iterate(
         self,
         key: Hashable,
         outer: Environment,
         entry: Environment,
         body: Callable[[Environment], Environment],
+        policy: Policy = forms_.one_type,
     ) -> tuple[list[ir.Carried], ir.Block, Environment]:
         """Translates a loop's body until the types of the variables that it carries are settled.
 
@@ -328,18 +321,24 @@ class Flow(Builder):
         """
         # Without the memo, each level of a nest would multiply the passes over the levels inside it.
         # Constants are in its key because they can decide branches, and so types.
-        key = (key, *((name, _form(value), *_constants(value)) for name, value in outer.items()))
-        forms = self._loop_forms.get(key) or self._forms([entry])
+        seen = (
+            (name, form_of(value, self.alternatives), *_constants(value)) for name, value in outer.items()
+        )
+        key = key, self.keeps_alternatives, *seen
+        forms = self._loop_forms.get(key) or self._unified([entry], policy)
         location, pending, size = self.location, len(self._arrivals), (self.operations, self.calls)
         while True:
-            initial = self._conform(forms, entry)
+            initial, since = self._conform(forms, entry), ir.next_serial()
             phis = [ir.Phi(value.type) for value in initial]
-            top = end = _rebuild(forms, list(phis))
+            top = end = self._rebuild(forms, list(phis), since)
             block: ir.Block = []
             with self._nested(block):
                 end = body(top)
             self.location = location
-            settled = self._forms([top, end])
+            settled = {
+                name: self._form(name, [top.get(name), end.get(name)], policy, forms.get(name))
+                for name in sorted({*top, *end})
+            }
             if settled == forms:
                 break
             forms = settled
@@ -348,10 +347,20 @@ class Flow(Builder):
         self._loop_forms[key] = forms
         with self.into(block):
             following = self._conform(forms, end)
-        carried = [
-            ir.Carried(p, i, n, ir.Phi(p.type)) for p, i, n in zip(phis, initial, following, strict=True)
-        ]
-        return carried, block, _rebuild(forms, [c.result for c in carried])
+        carried, results, since = [], list[ir.Value](), ir.next_serial()
+        for phi, first, next_ in zip(phis, initial, following, strict=True):
+            carried.append(
+                ir.Carried(phi, first, phi if isinstance(next_, _Unused) else next_, ir.Phi(phi.type))
+            )
+            results.append(first if isinstance(next_, _Unused) else carried[-1].result)
+        return carried, block, self._rebuild(forms, results, since)
+
+
+def _is_own(form: Form) -> list[bool]:
+    """For each of a value's leaves, whether it is not part of an alternative."""
+    count = len(forms_.leaf_types(form))
+    own = len(_part_types(form.joined)) if isinstance(form, MixedForm) else count
+    return [k < own for k in range(count)]
 
 
 def _same(a: ir.Value, b: ir.Value, scope_serial: int) -> bool:

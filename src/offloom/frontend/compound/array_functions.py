@@ -9,7 +9,7 @@ import numpy as np
 
 from offloom import ir
 from offloom.frontend.building import indexing
-from offloom.frontend.building.builder import const, counted
+from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import dtype_of
 from offloom.frontend.building.values import (
     Bound,
@@ -23,6 +23,7 @@ from offloom.frontend.building.values import (
     View,
     parts,
 )
+from offloom.frontend.compound import sums
 from offloom.frontend.compound.assignment import Assignment
 from offloom.frontend.compound.elementwise import Indices, equal, is_array, positions
 from offloom.frontend.sequential.expressions import is_tuple
@@ -152,21 +153,24 @@ class ArrayFunctions(Assignment):
         """Combines the terms in C order. The steps must keep the type of `start`."""
         if (fixed := self.fixed_shape(shape)) is not None:
             return functools.reduce(step, map(term, positions(fixed)), start)
-        range_ = counted(shape[0])
-        carried = [ir.Carried(ir.Phi(v.type), v, v, ir.Phi(v.type)) for v in parts(start)]
-        body: ir.Block = []
-        with self.into(body):
-            so_far = _joined([c.phi for c in carried])
-            following = self._fold_over(shape[1:], so_far, lambda rest: term([range_.index, *rest]), step)
-            for c, value in zip(carried, parts(following), strict=True):
-                c.next = value
-        self.add(ir.Loop(range_, carried, body))
-        return _joined([c.result for c in carried])
+
+        def along(k: ir.Value, so_far: sums.Values) -> sums.Values:
+            return parts(self._fold_over(shape[1:], _joined(so_far), lambda rest: term([k, *rest]), step))
+
+        return _joined(sums.fold(self, shape[0], parts(start), along))
 
     def _accumulate(self, name: str, source: Elements, dtype: np.dtype[Any]) -> Number:
         start = self.convert(const(name in ("mul", "and")), dtype)
-        step = functools.partial(self.calculate, name)
-        return self._fold_over(source.shape, start, lambda at: self.convert(source.at(at), dtype), step)
+
+        def term(at: Indices) -> Number:
+            return self.convert(source.at(at), dtype)
+
+        if name != "add" or dtype.kind not in "fc" or self.fixed_shape(source.shape) is not None:
+            return self._fold_over(source.shape, start, term, functools.partial(self.calculate, name))
+        type_, count = parts(start)[0].type, len(parts(start))
+        return _joined(
+            sums.accurate(self, source.shape, lambda at: parts(term(at)), type_, count, self.fastmath)
+        )
 
     def _total(self, name: str, a: Bound, /) -> Number:
         source = self.elements(a)
@@ -265,7 +269,7 @@ def _anywhere_in(*sources: Elements) -> list[View]:
     return [View(view.array, (), ()) for source in sources for view in source.reads]
 
 
-def _joined(values: list[ir.Phi]) -> Number:
+def _joined(values: sums.Values) -> Number:
     return Complex(*values) if len(values) == 2 else values[0]
 
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import const
+from offloom.frontend.building.conversions import assigned, converted, to_integer
 from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, is_complex, is_record
 from offloom.frontend.building.values import (
     Bound,
@@ -22,6 +24,7 @@ from offloom.frontend.building.values import (
     View,
     describe,
 )
+from offloom.frontend.compound import buffers
 from offloom.frontend.compound.elementwise import Elementwise, Indices, equal, is_array, positions
 from offloom.frontend.parallelism.places import NeedsTeams
 from offloom.frontend.reading import liveness
@@ -174,7 +177,7 @@ class Assignment(Elementwise):
     def _replaced(self, vector: Vector, places: object, value: Bound) -> Vector:
         items, dtype = list(vector.items), dtype_of(vector.items[0])
         if isinstance(places, ir.Value):
-            number = self.convert(self.numeric(value), dtype)
+            number = self.convert(self.numeric(value), dtype, assigned)
             items = [self.pick(self.test("eq", places, k), number, item) for k, item in enumerate(items)]
         else:
             grid = np.asarray(places)
@@ -198,7 +201,9 @@ class Assignment(Elementwise):
         if is_record(view):
             return self._fill_record(view, value)
         if not view.spans:
-            return self.write(view, self.numeric(value))
+            kind = self.captures.buffers.get(view.array)
+            rule = functools.partial(buffers.stored, kind=kind) if kind else assigned
+            return self.write(view, self.convert(self.numeric(value), element_dtype(view.array), rule))
         source = self.elements(value, element_dtype(view.array))
         shape = tuple(span.length for span in view.spans)
         get = self._fitted(source, shape)
@@ -268,4 +273,9 @@ class Assignment(Elementwise):
                 f"a record of '{record.array.name}' has {len(names)} fields, and is given {len(items)}."
             )
         for name, item in zip(names, items, strict=True):
-            self._fill_view(self.field(record, name), item)
+            field = self.field(record, name)
+            if isinstance(item, ir.Value) and field.array.element.is_integer and not is_record(field):
+                # NumPy checks a tuple's items whatever their types, and casts another record's fields.
+                rule = converted if is_record(value) else to_integer if is_tuple(value) else assigned
+                item = rule(self, item, field.array.element)
+            self._fill_view(field, item)

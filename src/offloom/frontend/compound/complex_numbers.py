@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from offloom import ir
+from offloom.frontend.building import conversions
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import dtype_of, part_type, scalar_type
 from offloom.frontend.building.values import (
@@ -26,8 +27,8 @@ from offloom.frontend.building.values import (
 )
 from offloom.frontend.calls import Calls
 from offloom.frontend.compound import complex_prelude as prelude
-from offloom.frontend.sequential import library
-from offloom.frontend.sequential.expressions import OPERATORS
+from offloom.frontend.sequential import library, mixed
+from offloom.frontend.sequential.expressions import OPERATORS, SCALAR_METHODS
 from offloom.frontend.sequential.library import lookup
 from offloom.ir.types import BOOL, FLOAT64, PY_BOOL, PY_FLOAT, Scalar
 
@@ -43,6 +44,7 @@ _UFUNCS = {
     getattr(np, name): getattr(prelude, name)
     for name in (*_SHARED, *_INVERSES, "exp2", "expm1", "log2", "log1p", "sign")
 }
+_METHODS = [getattr(np.generic, name) for name in SCALAR_METHODS]
 _CLASSES = {getattr(module, name): name for module in (cmath, np) for name in ("isnan", "isinf", "isfinite")}
 
 
@@ -58,21 +60,26 @@ class ComplexNumbers(Calls):
 
     def as_complex(self, number: Number, part: Scalar) -> Complex:
         real, imag, *_ = (*parts(number), const(0))
-        return Complex(self.cast(real, part), self.cast(imag, part))
+        return Complex(conversions.converted(self, real, part), self.cast(imag, part))
 
     def strong(self, number: Number) -> Number:
-        if isinstance(number, Complex):
-            return self.as_complex(number, number.real.type.strong)
-        return self.cast(number, number.type.strong)
+        return self.convert(number, dtype_of(number))
 
-    def convert(self, number: Number, dtype: np.dtype[Any]) -> Number:
-        if part := part_type(dtype):
-            return self.as_complex(number, part)
-        if (type_ := scalar_type(dtype)) is None:
-            self.refuse(
-                f"a region cannot compute in {dtype}. Use bool, an integer, a float or a complex type."
-            )
-        return self.cast(self.truth_of(number) if type_.is_bool else self.number(number), type_)
+    def convert(
+        self, number: Number, dtype: np.dtype[Any], rule: conversions.Rule = conversions.converted
+    ) -> Number:
+        part, type_ = part_type(dtype), scalar_type(dtype)
+
+        def one(number: Number) -> Number:
+            if part:
+                return self.as_complex(number, part)
+            if type_ is None:
+                self.refuse(
+                    f"a region cannot compute in {dtype}. Use bool, an integer, a float or a complex type."
+                )
+            return rule(self, self.truth_of(number) if type_.is_bool else self.number(number), type_)
+
+        return self.numeric(mixed.conversion(self, one, number, part or type_))
 
     def pick(self, condition: ir.Value, x: Number, y: Number) -> Number:
         """One of two numbers of the same type."""
@@ -98,6 +105,9 @@ class ComplexNumbers(Calls):
 
     def calculate(self, name: str, x: Number, y: Number) -> Number:
         """A binary operator or a comparison."""
+        return self.numeric(mixed.operator(self, functools.partial(self._calculate, name), name, x, y))
+
+    def _calculate(self, name: str, x: Number, y: Number) -> Number:
         if isinstance(x, ir.Value) and isinstance(y, ir.Value):
             return self.compare(name, x, y) if name in ir.COMPARISONS else self.binary(name, x, y)
         first, second = (x, y) if isinstance(x, Complex) else (y, x)
@@ -158,7 +168,9 @@ class ComplexNumbers(Calls):
         return self.calculate("div", one, result) if n < 0 else result
 
     def operate_on(self, name: str, value: Bound) -> Bound:
-        x = self.numeric(value)
+        return mixed.operator(self, functools.partial(self._unary, name), name, self.numeric(value))
+
+    def _unary(self, name: str, x: Number) -> Number:
         if isinstance(x, ir.Value):
             return self.unary("pos" if name == "conj" else name, x)
         if name == "not":
@@ -190,12 +202,20 @@ class ComplexNumbers(Calls):
     # Functions
 
     def apply(self, callee: Bound, args: list[Bound], keywords: Environment) -> Bound:
-        if isinstance(callee, Host):
+        if not isinstance(callee, Host):
+            return super().apply(callee, args, keywords)
+        function, otherwise = callee.value, super().apply
+
+        def call(*args: Bound) -> Bound:
             has_complex = any(isinstance(arg, Complex) for arg in args)
-            rule = self.rule_for_any(callee.value) or (has_complex and self._rule_for_complex(callee.value))
-            if rule:
+            if rule := self.rule_for_any(function) or (has_complex and self._rule_for_complex(function)):
                 return self.checked(callee, rule, *args, **keywords)
-        return super().apply(callee, args, keywords)
+            return otherwise(callee, list(args), keywords)
+
+        takes_numbers = library.rule_for(function) or self.rule_for_any(function) or function in _METHODS
+        if not takes_numbers or function in (min, max, np.real, np.imag):
+            return call(*args)
+        return mixed.call(self, call, args, is_operator=function in (abs, pow, divmod, round))
 
     def rule_for_any(self, function: object) -> Callable[..., Bound] | None:
         """Functions that take real arguments as well, and are not in the real library."""

@@ -2,6 +2,7 @@
 
 All but the divisions and powers work in double precision. The inverse functions follow Kahan's
 "Branch Cuts for Complex Elementary Functions", so the sign of a zero picks the side of a cut.
+Arguments with an infinite or NaN part follow Annex G of the C standard.
 """
 
 import math
@@ -71,6 +72,8 @@ def polar(z: complex) -> tuple[float, float]:
 
 
 def rect(r: float, phi: float) -> complex:
+    if not math.isfinite(phi) and (r == 0 or math.isinf(r)):
+        return 0j if r == 0 else complex(math.inf, math.nan)
     return complex(r * math.cos(phi), phi * math.copysign(1.0, r) if phi == 0 else r * math.sin(phi))
 
 
@@ -83,6 +86,12 @@ def isclose(a: complex, b: complex, *, rel_tol: float = 1e-9, abs_tol: float = 0
 
 
 def sign(z: complex) -> complex:
+    if math.isinf(z.real) != math.isinf(z.imag):
+        return (
+            complex(math.copysign(1.0, z.real))
+            if math.isinf(z.real)
+            else complex(0.0, math.copysign(1.0, z.imag))
+        )
     size = abs(z)
     return 0j if size == 0 else complex(z.real / size, z.imag / size)
 
@@ -104,8 +113,8 @@ def sqrt(z: complex) -> complex:
 def exp(z: complex) -> complex:
     if z.imag == 0:
         return complex(math.exp(z.real), z.imag)
-    if z.real == -math.inf and not math.isfinite(z.imag):
-        return 0j
+    if math.isinf(z.real) and not math.isfinite(z.imag):
+        return 0j if z.real < 0 else complex(math.inf, math.nan)
     shift, factor = (1.0, math.e) if z.real > 708 else (0.0, 1.0)
     size = math.exp(z.real - shift)
     return complex(size * math.cos(z.imag) * factor, size * math.sin(z.imag) * factor)
@@ -165,18 +174,25 @@ def hyperbolic(x: float) -> tuple[float, float, float]:
 
 
 def sinh(z: complex) -> complex:
+    if not math.isfinite(z.imag) and (z.real == 0 or math.isinf(z.real)):
+        return complex(abs(z.real), math.nan)
     odd, even, factor = hyperbolic(z.real)
     return complex(math.cos(z.imag) * odd * factor, times(math.sin(z.imag), even) * factor)
 
 
 def cosh(z: complex) -> complex:
+    if not math.isfinite(z.imag) and (z.real == 0 or math.isinf(z.real)):
+        return complex(math.nan, 0.0) if z.real == 0 else complex(math.inf, math.nan)
     odd, even, factor = hyperbolic(z.real)
     return complex(math.cos(z.imag) * even * factor, times(math.sin(z.imag), odd) * factor)
 
 
 def tanh(z: complex) -> complex:
+    if z.imag == 0:
+        return complex(math.tanh(z.real), z.imag)
     if abs(z.real) > 708:
-        return complex(math.copysign(1.0, z.real), 0.0 * math.sin(2 * z.imag))
+        has_no_angle = math.isinf(z.real) and not math.isfinite(z.imag)
+        return complex(math.copysign(1.0, z.real), 0.0 if has_no_angle else 0.0 * math.sin(2 * z.imag))
     tx, ty, cx = math.tanh(z.real), math.tan(z.imag), 1.0 / math.cosh(z.real)
     scale = 1.0 + (tx * ty) * (tx * ty)
     return complex(tx * (1.0 + ty * ty) / scale, ty / scale * cx * cx)
@@ -207,6 +223,8 @@ def is_huge(z: complex) -> bool:
 
 
 def asinh(z: complex) -> complex:
+    if math.isnan(z.real) and z.imag == 0:
+        return z
     if is_huge(z):
         return complex(math.copysign(log_abs(z) + _LN2, z.real), math.atan2(z.imag, abs(z.real)))
     s, t = sqrt(complex(1.0 + z.imag, -z.real)), sqrt(complex(1.0 - z.imag, z.real))
@@ -225,6 +243,8 @@ def acosh(z: complex) -> complex:
 def atanh(z: complex) -> complex:
     side = math.copysign(1.0, z.real)
     x, y = abs(z.real), z.imag
+    if math.isnan(y) and (x == 0 or x == math.inf):
+        return complex(side * 0.0, y)
     if is_huge(z):
         half = math.hypot(x / 2, y / 2)
         return complex(
@@ -242,6 +262,8 @@ def asin(z: complex) -> complex:
 
 
 def acos(z: complex) -> complex:
+    if z.real == 0 and math.isnan(z.imag):
+        return complex(math.pi / 2, z.imag)
     w = acosh(z)
     return complex(abs(w.imag), -math.copysign(w.real, z.imag))
 

@@ -31,6 +31,7 @@ from offloom.frontend.building.values import (
 )
 from offloom.frontend.compound.complex_numbers import ComplexNumbers
 from offloom.frontend.regions.region import Region
+from offloom.ir.types import python_scalar
 
 _PARTS = ("real", "imag")
 
@@ -84,7 +85,11 @@ class Composites(ComplexNumbers):
 
     def picked(self, view: View) -> Bound:
         """What indexing gives: a number's value, but a reference to a record or an array."""
-        return view if view.spans or is_record(view) else self.read(view)
+        if view.spans or is_record(view):
+            return view
+        number = self.read(view)
+        is_pythons = view.array in self.captures.buffers and isinstance(number, ir.Value)
+        return self.cast(self.number(number), python_scalar(view.array.element)) if is_pythons else number
 
     def numeric(self, value: Bound) -> Number:
         return self.read(value) if isinstance(value, View) and not value.spans else super().numeric(value)

@@ -17,13 +17,16 @@ import numpy as np
 from offloom import ir
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const
+from offloom.frontend.building.conversions import assigned
 from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, part_type, scalar_type
 from offloom.frontend.building.values import Bound, Elements, Host, Number, Vector, View, describe
+from offloom.frontend.compound import buffers
 from offloom.frontend.compound.composites import Composites
 from offloom.frontend.parallelism.memory import whole
 from offloom.frontend.parallelism.places import Revised
 from offloom.frontend.sequential.expressions import OPERATORS, is_tuple
 from offloom.ir.types import BOOL, PY_INT
+from offloom.location import Location
 
 MAX_VECTOR = 16
 _CANNOT_BROADCAST = (
@@ -54,6 +57,11 @@ def equal(x: ir.Value | None, y: ir.Value | None, depth: int = 12) -> bool:
 
 class Elementwise(Composites):
     stores = 0
+
+    @functools.cached_property
+    def kept_slices(self) -> dict[ir.Array, Location]:
+        """The buffers of which a variable holds a slice. In Python that is a copy, and here a view."""
+        return {}
 
     def add(self, statement: S) -> S:
         self.stores += isinstance(statement, ir.Store | ir.Atomic)
@@ -105,7 +113,7 @@ class Elementwise(Composites):
     # From values to elements, and back
 
     def elements(self, value: Bound, dtype: np.dtype[Any] | None = None) -> Elements:
-        """Anything that NumPy would take as an array. A tuple's items are converted to `dtype`, if it is given."""
+        """Anything that NumPy would take as an array. Numbers outside arrays are converted to `dtype`, if given."""
         if isinstance(value, Elements):
             if value.stores != self.stores:
                 self.refuse("this statement stores to an array before it uses an array expression. Split it.")
@@ -121,7 +129,7 @@ class Elementwise(Composites):
             return self.lazily(
                 tuple(map(const, value.shape)), lambda at: self._item_at(value.shape, value.items, at)
             )
-        number = self.numeric(value)
+        number = self.numeric(value) if dtype is None else self.convert(self.numeric(value), dtype, assigned)
         return self.lazily((), lambda _: number)
 
     def lazily(self, shape: Indices, at: Callable[[Indices], Number], reads: Sequence[View] = ()) -> Elements:
@@ -203,6 +211,9 @@ class Elementwise(Composites):
     def settled(self, value: Bound) -> Bound:
         if isinstance(value, tuple):
             return tuple(map(self.settled, value))
+        kind = self.captures.buffers.get(value.array) if isinstance(value, View) else None
+        if isinstance(value, View) and kind and buffers.slices_are_copies(kind) and value.spans[0].start:
+            self.kept_slices.setdefault(value.array, self.location)
         return self.in_scratch(self.elements(value)) if isinstance(value, Elements) else value
 
     def set_variable(self, name: str, value: Bound) -> None:
@@ -227,7 +238,19 @@ class Elementwise(Composites):
             return super().operate(op, x, y)
         if isinstance(op, ast.MatMult):
             return self.apply(Host(np.matmul, "@"), [x, y], {})
+        if isinstance(op, ast.Add | ast.Mult):
+            self._refuse_sequences(x, y)
         return self.mapped(functools.partial(self.calculate, OPERATORS[type(op)]), x, y)
+
+    def _refuse_sequences(self, *operands: Bound) -> None:
+        """Python joins, repeats and compares its own arrays as sequences, unless the other operand is NumPy's."""
+        names = [v.array.name for v in operands if isinstance(v, View) and v.array in self.captures.buffers]
+        numbers = [v for v in operands if isinstance(v, ir.Value) and v.type.weak and not v.type.is_float]
+        if len(names) + len(numbers) == len(operands):
+            self.refuse(
+                f"Python takes '{names[0]}' as a sequence here, and not element by element. "
+                f"Pass np.asarray(memoryview({names[0]})), or write a loop."
+            )
 
     def operate_on(self, name: str, value: Bound) -> Bound:
         each = functools.partial(super().operate_on, name)
@@ -235,7 +258,10 @@ class Elementwise(Composites):
 
     def relate(self, name: str, x: Bound, y: Bound) -> Bound:
         each = functools.partial(super().relate, name)
-        return self.mapped(each, x, y) if is_array(x) or is_array(y) else each(x, y)
+        if not (is_array(x) or is_array(y)):
+            return each(x, y)
+        self._refuse_sequences(x, y)
+        return self.mapped(each, x, y)
 
     # Parts of arrays
 

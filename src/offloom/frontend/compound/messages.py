@@ -104,6 +104,13 @@ class Messages(ArrayFunctions):
                 f"a region cannot show {describe(value)}. It can show numbers, strings, tuples and arrays."
             )
         number = self.numeric(value)
+        if alternatives := self.alternatives.get(number):
+            shown = self._encoded(self.unmixed(number))
+            for when, other in alternatives:
+                shown = _combined(
+                    lambda holds, x, y: x if holds else y, self._word(when), self._encoded(other), shown
+                )
+            return shown
         if isinstance(number, Complex):
             convert = complex if number.real.type.weak else dtype_of(number).type
             return _combined(
@@ -136,7 +143,7 @@ class Messages(ArrayFunctions):
 
     def _record(self, buffer: ir.Array, start: ir.Value, words: list[ir.Value]) -> Environment:
         for k, word in enumerate(words):
-            self.add(ir.Store(buffer, (self.binary("add", start, const(k)),), word, self.location))
+            self.add(ir.Store(buffer, (self.op("add", PY_INT, start, const(k)),), word, self.location))
         return {}
 
     # print
@@ -167,7 +174,7 @@ class Messages(ArrayFunctions):
         lines, output = self.wording.lines, self.wording.output
         words = [const(len(lines), INT64), *line.values]
         lines.append(line.render)
-        start = self.binary("add", self._claim(output, 0, len(words)), const(FIRST_RECORD))
+        start = self.op("add", PY_INT, self._claim(output, 0, len(words)), const(FIRST_RECORD))
 
         def overflow() -> Environment:
             mark = functools.partial(self._record, output, start, [const(NO_ROOM, INT64)])

@@ -5,7 +5,6 @@ import copy
 import enum
 import functools
 import math
-import operator
 from collections.abc import Callable, Collection
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -23,6 +22,7 @@ from offloom.frontend.inputs.fetching import Fetch as Fetch
 from offloom.frontend.inputs.fetching import Line
 from offloom.frontend.markers import DeviceMemory, Unusable
 from offloom.frontend.reading import listings
+from offloom.ir.folding import ON_INTEGERS, computed
 from offloom.ir.types import PY_FLOAT, PY_INT, Scalar
 
 _FIXED_MODULES = (math, cmath, np, np.linalg)
@@ -38,24 +38,13 @@ _OPERATORS = [
     for side in ("", "r")
 ]
 
-_FORESEEN: dict[str, Callable[..., int]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    "cast": int,
-    "min": min,
-    "max": max,
-    **{name: getattr(operator, name) for name in ir.COMPARISONS},
-    "floordiv": lambda x, y: x // (y or 1),
-    "mod": lambda x, y: x % (y or 1),
-    "select": lambda condition, x, y: x if condition else y,
-    "trips": lambda start, stop, step: max(0, -((start - stop) // (step or 1))),
-}
 _LONGEST_EXPRESSION = 2000
 _MOST_CALLS = 150  # in one; Python parses at most 200 nested brackets
 
 
 @functools.cache
 def _wrapping(name: str, type_: Scalar) -> Callable[..., int]:
-    return lambda *args: type_.wrap(_FORESEEN[name](*args))
+    return functools.partial(computed, name, type_)
 
 
 def _snapshot(value: Any) -> Any:
@@ -113,10 +102,9 @@ class Captures:
         self.fields: list[ir.Array] = []  # of the arrays above; the planner works out where they are
         self.is_deferred = False  # whether Python may go on while the kernel runs
         self._sources: dict[ir.Array, Host] = {}  # the objects of other libraries that arrays stand for
+        self.buffers: dict[ir.Array, type] = {}  # those that are Python's own, such as `bytes`
         self._samples: dict[ir.Array, AnyArray] = {}
-        self._constant_paths: dict[
-            Host, str
-        ] = {}  # of constants that have attributes, such as an Enum's members
+        self._constant_paths: dict[Host, str] = {}  # of constants with attributes, such as an Enum's
         self._early: dict[tuple[EarlyRead, str | None], tuple[Result, str]] = {}  # and each one's variable
         self._members: set[tuple[type, str]] = set()  # those that are guarded
         self._foreseen: dict[ir.Value, tuple[str, int] | None] = {}
@@ -176,6 +164,8 @@ class Captures:
             view = self.capture(adopted, text, f"{adopt}({path})")
             assert isinstance(view, View)
             self._sources[view.array] = Host(value, text, path)
+            if isinstance(value, foreign.PYTHON_ARRAYS) and not isinstance(view.array, Composite):
+                self.buffers[view.array] = type(value)
             return view
         if isinstance(value, DeviceMemory):
             self._lines.append(Line(f"{path} = {path}._alias()"))
@@ -283,7 +273,7 @@ class Captures:
     def _foresee(self, value: ir.Value) -> tuple[str, int] | None:
         if isinstance(value, ir.Const):
             return None if value.type.is_float else (str(int(value.value)), int(value.value))
-        if not isinstance(value, ir.Op) or value.name not in _FORESEEN or value.type.is_float:
+        if not isinstance(value, ir.Op) or value.name not in ON_INTEGERS or value.type.is_float:
             return self._now.get(value)
         args = [found for arg in value.args if (found := self.foresee(arg))]
         whole = "".join(text for text, _ in args)

@@ -25,6 +25,7 @@ _VENDORS = {DeviceType.CUDA: "nvidia", DeviceType.CUDA_MANAGED: "nvidia", Device
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # whatever their capsules say
 _CONTAINERS = ("pandas", "scipy", "xarray", "dask", "polars")
 _PLAIN_BUFFERS = (PythonArray, bytearray, bytes, mmap.mmap)  # of native numbers, whatever they hold
+PYTHON_ARRAYS = (*_PLAIN_BUFFERS, memoryview, ctypes.Array)
 # Some of these have a buffer, but none is another library's array.
 _OTHERS = (
     *(np.ndarray, np.generic, int, float, complex, str, tuple, list, dict, type, type(None)),

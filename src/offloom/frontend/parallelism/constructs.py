@@ -9,7 +9,7 @@ from offloom.directives.model import Level, Sharing
 from offloom.errors import CompileError
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const
-from offloom.frontend.building.joins import leaves
+from offloom.frontend.building.forms import leaves
 from offloom.frontend.building.values import Environment, Maybe, View
 from offloom.frontend.parallelism import reductions
 from offloom.frontend.parallelism.memory import whole

@@ -7,6 +7,7 @@ from offloom import ir
 from offloom.directives.model import Level, Sharing
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const, counted
+from offloom.frontend.building.conversions import converted
 from offloom.frontend.building.values import Bound, Span, View
 from offloom.frontend.parallelism import reductions
 from offloom.frontend.parallelism.parallel import Parallels
@@ -115,7 +116,8 @@ class Memory(Parallels):
         if name not in self.frame.cells:
             return super().set_variable(name, value)
         self.fit_cell(self.frame.cells[name], number := self.number(value))
-        indexing.store(self, whole(self.frame.cells[name]), number)
+        cell = self.frame.cells[name]
+        indexing.store(self, whole(cell), converted(self, number, cell.element))
 
     # Copies of arrays
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from offloom import ir
 from offloom.directives.model import Sharing
 from offloom.frontend.building.builder import const
-from offloom.frontend.building.joins import leaves
+from offloom.frontend.building.conversions import converted
+from offloom.frontend.building.forms import leaves
 from offloom.frontend.building.values import (
     Bound,
     Complex,
@@ -44,6 +45,7 @@ class Parallels(Statements):
             variables=variables,
             regions=region.nested,
             loops=[],
+            reductions=outer.reductions.union(region.construct.reductions),
             cells={name: cell for name, cell in outer.cells.items() if name not in region.own_names},
         )
         try:
@@ -61,7 +63,7 @@ class Parallels(Statements):
             self.refuse(f"'{name}' is an array that threads share. Update it as {name}[...].")
         if not isinstance(value, Number):
             self.refuse(f"'{name}' passes between threads, so it must be a number. It is {describe(value)}.")
-        return value
+        return self.as_type(value, value.type) if isinstance(value, ir.Value) else value
 
     def scalar_reductions(self, region: Region) -> dict[str, str]:
         pairs = region.construct.reductions.items()
@@ -77,7 +79,14 @@ class Parallels(Statements):
 
     def combined(self, operator: str, x: ir.Value, y: ir.Value) -> ir.Value:
         if operator in ("all", "any"):
-            return self.select(self.test("eq" if operator == "all" else "ne", y, 0), y, x)
+            settles, is_open = ("eq", "ne") if operator == "all" else ("ne", "eq")
+            return self.select(
+                self.op("and", PY_BOOL, self.test(settles, y, 0), self.test(is_open, x, 0)), y, x
+            )
+        if operator in ("max", "min") and x.type.is_float:
+            return self.op(f"{operator}imum", x.type, y, x)
+        if x.type.weak and operator in ("add", "mul"):
+            return self.binary(operator, x, y)
         return self.op(operator, x.type, x, y)
 
     def identities(self, region: Region, before: Environment) -> Environment:
@@ -103,7 +112,7 @@ class Parallels(Statements):
             operator = reductions.operator_for(region.construct.reductions[name], type_)
             if type_.is_float and operator in ("and", "or", "xor"):
                 self.refuse(f"'{name}' is a float, and this reduction needs integers.")
-            end[name] = self.combined(operator, self.cast(old, type_), self.cast(part, type_))
+            end[name] = self.combined(operator, converted(self, old, type_), converted(self, part, type_))
         return end
 
     def side_by_side(self, region: Region, ranges: list[ir.Range]) -> tuple[ir.Parallel, Environment]:

@@ -20,6 +20,7 @@ _UPDATES = {
 }
 _ON_BOOLEANS = {"add": "or", "max": "or", "any": "or", "mul": "and", "min": "and", "all": "and"}
 _INVERSES = {"add": "sub", "mul": "div"}
+_EXTREMA = {name: end for end in ("max", "min") for name in (end, f"{end}imum", f"f{end}")}
 _ORDERS = ("lt", "le", "gt", "ge")
 _ON_TRUTH = {"all": "and", "any": "or"}
 
@@ -157,7 +158,7 @@ class _Chain:
             return self.accumulates(value.args[0])
         own = [arg for arg in value.args if arg in self.dependent]
         is_inverse = value.name == _INVERSES.get(self.operator) and own[0] is value.args[0]
-        name = operator_for(value.name, value.type) if value.name in ("max", "min") else value.name
+        name = operator_for(_EXTREMA[value.name], value.type) if value.name in _EXTREMA else value.name
         matches = name in (self.operator, _ON_TRUTH.get(self.operator) if value.type.is_bool else None)
         if self.operator in ("all", "any") and not value.type.is_bool:
             matches = name == ("or" if self.operator == "any" else "mul")

@@ -7,13 +7,16 @@ from offloom import ir
 from offloom.directives.model import Kind, Level
 from offloom.errors import DirectiveError
 from offloom.frontend.building.builder import Unreachable, const
+from offloom.frontend.building.conversions import assigned, exactly
 from offloom.frontend.building.values import Environment, View, describe
 from offloom.frontend.parallelism.memory import Memory, whole
 from offloom.frontend.reading.liveness import Names
 from offloom.frontend.reading.source import placed
 from offloom.frontend.regions.atomic_forms import LOCATION
 from offloom.frontend.regions.region import Region
+from offloom.ir.atomics import as_instruction
 from offloom.ir.divergence import Divergence
+from offloom.ir.overflow import exactness
 from offloom.ir.types import INT32, PY_INT, Scalar
 
 
@@ -38,7 +41,7 @@ class Synchronisation(Memory):
         value = self.number(self.expression(tree))
         if not value.type.is_integer:
             raise self.misplaced(region, f"needs an integer in '{key.removeprefix('team_')}'.")
-        value = self.cast(value, PY_INT)
+        value = exactly(self, value, PY_INT)
         self.check(
             self.test("ge", value, least),
             DirectiveError,
@@ -164,7 +167,7 @@ class Synchronisation(Memory):
         self.frame.variables = self.in_place(region, region.atomic.statements, {LOCATION: seen})
         new = self.number(self.frame.variables[LOCATION])
         self.fit_cell(old.array, new)
-        return self.cast(new, old.type)
+        return assigned(self, new, old.type)
 
     def _in_one_instruction(self, region: Region, old: ir.Atomic) -> bool:
         block, new = ir.Block(), None
@@ -173,7 +176,7 @@ class Synchronisation(Memory):
         if new is None:
             return False
         dependent = Divergence(block, [old]).varying
-        operator, operand = _as_instruction(new, old, dependent)
+        operator, operand = as_instruction(new, old, dependent)
         cut = next(
             (k for k, s in enumerate(block) if any(isinstance(i, ir.Store) for i in ir.walk([s]))), len(block)
         )
@@ -186,6 +189,10 @@ class Synchronisation(Memory):
             operator, operand = "add", self.op("neg", operand.type, operand)
         old.operator, old.args = operator, (self.cast(operand, old.type),) if operand else ()
         self.block += [old, *late]
+        if (
+            isinstance(new, ir.Exact) and operator != "xchg"
+        ):  # a Python integer, which the instruction may wrap
+            self.add(ir.Check(self.add(exactness(new)), new.site))
         return True
 
     def _by_retrying(self, region: Region, first: ir.Atomic) -> None:
@@ -221,31 +228,3 @@ class Synchronisation(Memory):
             raise Unreachable
 
         self.frame.variables = self.scope(attempts)
-
-
-def _as_instruction(new: ir.Value, old: ir.Value, dependent: set[ir.Value]) -> tuple[str, ir.Value | None]:
-    """The operator and operand of the one instruction that turns the old value into the new; else no operator."""
-
-    def plain(value: ir.Value) -> ir.Value:
-        while (
-            isinstance(value, ir.Op)
-            and value.name == "cast"
-            and value.args[0].type.strong == value.type.strong
-        ):
-            value = value.args[0]
-        return value
-
-    new = plain(new)
-    if new is old or new not in dependent:
-        return ("load", None) if new is old else ("xchg", new)
-    takes = ("add", "sub") if old.type.is_float else ("add", "sub", "and", "or", "xor", "min", "max")
-    if (
-        isinstance(new, ir.Op)
-        and new.name in takes
-        and new.type.strong == old.type.strong
-        and not old.type.is_bool
-    ):
-        for own, other in (new.args, new.args[::-1])[: 1 if new.name == "sub" else 2]:
-            if plain(own) is old and other not in dependent:
-                return new.name, other
-    return "", None

@@ -1,30 +1,23 @@
 """Python's operators on numbers, with NumPy 2's types."""
 
+import contextlib
+import functools
+import math
 import operator
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import cast
 
 from offloom import ir
-from offloom.frontend.building.builder import Wide, const, exact, python_type
-from offloom.frontend.building.joins import Flow
+from offloom.frontend.building.builder import Wide, const, exact
+from offloom.frontend.building.conversions import TOO_LARGE, converted
+from offloom.frontend.building.joins import RESULT, Flow
 from offloom.frontend.building.values import Bound
-from offloom.frontend.sequential import prelude
-from offloom.ir.types import (
-    BOOL,
-    FLOAT64,
-    INT64,
-    PY_BOOL,
-    PY_FLOAT,
-    PY_INT,
-    PY_UINT,
-    UINT64,
-    Scalar,
-    join,
-    promote,
-)
+from offloom.frontend.sequential import mixed, prelude, python_integers
+from offloom.ir.types import BOOL, FLOAT64, INT64, PY_BOOL, PY_INT, UINT64, Scalar, join, promote
 
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_NEGATIVE_POWER = "an integer cannot be raised to a negative power. Make the base a float"
 _IN_PYTHON = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "xor")},
     "div": operator.truediv,
@@ -36,19 +29,11 @@ _IN_PYTHON = {
 
 
 def _fits(value: ir.Value, type_: Scalar) -> bool:
-    least, greatest = (value.value, value.value) if isinstance(value, ir.Const) else value.type.limits
+    least, greatest = (exact(value), exact(value)) if isinstance(value, ir.Const) else value.type.limits
     return type_.limits[0] <= least and greatest <= type_.limits[1]
 
 
-def _loses_top_bit(name: str, x: ir.Value, y: ir.Value) -> bool:
-    """Whether the result is an ordinary Python integer again, as after `(h & MASK) >> 11`."""
-    least = {"shr": 1, "floordiv": 2, "and": 0}.get(name)
-    sides = (x, y) if name == "and" else (y,)
-    known = (side.value for side in sides if isinstance(side, ir.Const) and side.type == PY_INT)
-    return y.type == PY_INT if name == "mod" else least is not None and any(value >= least for value in known)
-
-
-def _fold(name: str, x: ir.Value, y: ir.Value) -> ir.Const | None:
+def _fold(name: str, x: ir.Value, y: ir.Value) -> bool | int | float | None:
     """An operation on two literals, done by Python itself."""
     if not (isinstance(x, ir.Const) and isinstance(y, ir.Const) and x.type.weak and y.type.weak):
         return None
@@ -58,26 +43,28 @@ def _fold(name: str, x: ir.Value, y: ir.Value) -> ir.Const | None:
         value = _IN_PYTHON[name](exact(x), exact(y))
     except (ArithmeticError, TypeError, ValueError):
         return None
-    if isinstance(value, complex):
-        return None
-    if python_type(value) is None and abs(value) <= sys.float_info.max:
-        return Wide(PY_INT, PY_INT.wrap(value), value)
-    return const(value, python_type(value) or PY_INT)
+    return None if isinstance(value, complex) else value
 
 
 class Arithmetic(Flow, ABC):
+    fastmath = False
+
+    @property
+    @abstractmethod
+    def is_in_prelude(self) -> bool: ...
+
     @abstractmethod
     def inline(self, function: Callable[..., object], *args: Bound, **keywords: Bound) -> Bound:
         """Calls a function of the prelude."""
 
     def inline_as(self, type_: Scalar, function: Callable[..., object], *args: ir.Value) -> ir.Value:
         """The same, with the arguments and the result converted to one type."""
-        result = self.inline(function, *(self.cast(arg, type_) for arg in args))
+        result = self.inline(function, *(converted(self, arg, type_) for arg in args))
         assert isinstance(result, ir.Value)
         return self.cast(result, type_)
 
     def compute(self, name: str, type_: Scalar, *args: ir.Value) -> ir.Value:
-        return self.op(name, type_, *(self.cast(arg, type_) for arg in args))
+        return self.op(name, type_, *(converted(self, arg, type_) for arg in args))
 
     def truth(self, value: ir.Value) -> ir.Value:
         return value if value.type.is_bool else self.cast(value, PY_BOOL)
@@ -92,15 +79,15 @@ class Arithmetic(Flow, ABC):
             self.refuse(f"this operator is not defined for {type_} in NumPy. Convert with int().")
         if name == "pos" or (name == "abs" and type_.kind in "bu"):
             return self.cast(x, type_)
-        if name == "neg" and isinstance(x, Wide):
-            return self.binary("sub", const(0), x)
+        if type_.weak and type_.is_integer:
+            return python_integers.unary(self, name, x)
         if name == "neg" and isinstance(x, ir.Const):
-            return self.literal(-x.value) if type_.weak else const(-x.value, type_)
+            return const(-x.value, type_)
         return self.compute(name, type_, x)
 
     def binary(self, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
-        if folded := _fold(name, x, y):
-            return folded
+        if (folded := _fold(name, x, y)) is not None:
+            return self.literal(folded)
         type_ = promote(x.type, y.type)
         if name in _SYMBOLS and type_.is_float:
             self.refuse(
@@ -114,68 +101,80 @@ class Arithmetic(Flow, ABC):
             type_ = PY_INT if type_.weak else Scalar("i", 8)
         if name == "pow":
             return self._power(type_, x, y)
+        if type_.weak and type_.is_integer:
+            if name == "div":
+                return python_integers.divide(self, x, y, self._long_division)
+            return python_integers.binary(self, name, x, y)
         if name == "div" and not type_.is_float:
-            if type_.weak and not isinstance(y, Wide):
-                self.check(self.test("ne", y, 0), ZeroDivisionError, "division by zero")
-            return self.compute("div", PY_FLOAT if type_.weak else FLOAT64, x, y)
+            return self.compute("div", FLOAT64, x, y)
         if name in ("floordiv", "mod") and type_.is_float:
             return self.inline_as(type_, prelude.float_mod if name == "mod" else prelude.float_floordiv, x, y)
-        if name in ("floordiv", "mod", "shr") and (isinstance(x, Wide) or isinstance(y, Wide)):
-            if name != "mod" or not isinstance(y, Wide) or y.exact != 1 << 64:
-                self.refuse("this operation needs integers that fit in 64 bits.")
-            return self.cast(x, PY_UINT if type_.weak else UINT64)
-        if type_ == PY_UINT and _loses_top_bit(name, x, y):
-            if name in ("floordiv", "mod"):
-                self.check(self.test("ne", y, 0), ZeroDivisionError, "integer division or modulo by zero")
-                self.check(
-                    self.test("gt", y, 0),
-                    OverflowError,
-                    "an unsigned 64-bit integer needs a positive divisor",
-                )
-            return self.cast(self.compute(name, type_, x, y), PY_INT)
+        x, y = converted(self, x, type_), converted(self, y, type_)
         if name in ("floordiv", "mod"):
             self.check(self.test("ne", y, 0), ZeroDivisionError, "integer division or modulo by zero")
-        if name in ("shl", "shr") and type_.weak:
-            self.check(self.test("ge", y, 0), ValueError, "negative shift count")
-        if (
-            name in ("floordiv", "mod", "shl", "shr")
-            and type_.bits < 64
-            and not (_fits(x, type_) and _fits(y, type_))
-        ):
-            # Narrowing a Python integer first would change more than the high bits of the result.
-            return self.cast(self.compute(name, INT64, x, y), type_)
-        return self.compute(name, type_, x, y)
+        return self.op(name, type_, x, y)
+
+    def _long_division(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        result = self.inline(prelude.long_division, x, y)
+        assert isinstance(result, ir.Value)
+        return result
 
     def _power(self, type_: Scalar, x: ir.Value, y: ir.Value) -> ir.Value:
-        x, one = self.cast(x, type_), const(1, type_)
-        exponent = y.value if isinstance(y, ir.Const) else None
-        if exponent is not None and exponent in (0, 1, 2, 3, 4):
-            square = self.op("mul", type_, x, x)
-            factors = ((one,), (x,), (square,), (square, x), (square, square))[int(exponent)]
-            return factors[0] if len(factors) == 1 else self.op("mul", type_, *factors)
-        if not type_.is_float:
-            result = self.inline(
-                prelude.integer_power, x, self.cast(y, UINT64 if y.type.kind == "u" else PY_INT), one
+        is_python_integer = type_.weak and type_.is_integer
+        x = python_integers.operand(self, x) if is_python_integer else converted(self, x, type_)
+        type_, one = x.type, const(1, x.type)
+
+        def product(p: ir.Value, q: ir.Value) -> ir.Value:
+            return (
+                self.exact("mul", type_, TOO_LARGE, p, q)
+                if is_python_integer
+                else self.op("mul", type_, p, q)
             )
+
+        exponent = exact(y) if isinstance(y, ir.Const) else None
+        if exponent is not None and exponent in (0, 1, 2, 3, 4):
+            square = product(x, x)
+            factors = ((one,), (x,), (square,), (square, x), (square, square))[int(exponent)]
+            return factors[0] if len(factors) == 1 else product(*factors)
+        if not type_.is_float:
+            y = python_integers.operand(self, y) if is_python_integer else converted(self, y, type_)
+            self.check(self.test("ge", y, 0), ValueError, _NEGATIVE_POWER)
+            if is_python_integer and isinstance(x, ir.Const) and x.value == 2:
+                return self.exact("shl", type_, TOO_LARGE, one, y)
+            result = self.inline(prelude.integer_power, x, y, one)
             assert isinstance(result, ir.Value)
             return result
         if exponent == -1:
             return self.op("div", type_, one, x)
+        if type_.weak and y.type.is_float and not self.fastmath and (exponent is None or exponent % 1):
+            self._require_real_power(x, y)
         if exponent == 0.5:
             return self.inline_as(type_, prelude.square_root_by_power, x)
         return self.compute("pow", type_, x, y)
 
+    def _require_real_power(self, x: ir.Value, y: ir.Value) -> None:
+        """On its own floats, Python would go on with a complex number."""
+        is_negative = self.op(
+            "and", PY_BOOL, self.test("lt", x, 0), self.test("gt", x, const(-math.inf, x.type))
+        )
+        is_fraction = self.test("lt", self.op("floor", y.type, y), y)
+        message = "a negative float to a fractional power is complex. Convert it with complex() first"
+        self.check(self.negate(self.op("and", PY_BOOL, is_negative, is_fraction)), ValueError, message)
+
     def compare(self, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
         result = PY_BOOL if x.type.weak and y.type.weak else BOOL
+        if result.weak and x.type.is_integer and y.type.is_float:
+            return python_integers.compare_with_float(self, name, x, y)
+        if result.weak and x.type.is_float and y.type.is_integer:
+            return python_integers.compare_with_float(self, ir.MIRRORED[name], y, x)
         if x.type.is_float or y.type.is_float:
-            type_: Scalar | None = promote(x.type, y.type)
-        elif isinstance(x, Wide) or isinstance(y, Wide):  # beyond every integer that the other can be
+            common = promote(x.type, y.type)
+            return self.op(name, result, converted(self, x, common), converted(self, y, common))
+        if isinstance(x, Wide) or isinstance(y, Wide):  # beyond every integer that the other can be
             sides = (side.exact if isinstance(side, Wide) else 0 for side in (x, y))
             return const(getattr(operator, name)(*sides), result)
-        else:  # integers compare exactly, whatever their types
-            choices = (promote(x.type, y.type), INT64, UINT64)
-            type_ = next((t for t in choices if not t.is_float and _fits(x, t) and _fits(y, t)), None)
-        if type_ is not None:
+        choices = (promote(x.type, y.type), INT64, UINT64)  # integers compare exactly, whatever their types
+        if type_ := next((t for t in choices if not t.is_float and _fits(x, t) and _fits(y, t)), None):
             return self.op(name, result, self.cast(x, type_), self.cast(y, type_))
         if x.type.kind == "u":
             name, x, y = ir.MIRRORED[name], y, x
@@ -183,9 +182,20 @@ class Arithmetic(Flow, ABC):
         return self.select(self.test("lt", x, 0), const(name in ("lt", "le", "ne"), result), unsigned)
 
     def extremum(self, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
-        """Python's `min` or `max`."""
+        """Python's `min` or `max`, which gives one of its operands as it is."""
         type_ = join(x.type, y.type)
-        if type_.is_float or (_fits(x, type_) and _fits(y, type_)):
-            return self.compute(name, type_, x, y)
-        replaces = self.compare("gt" if name == "max" else "lt", y, x)
-        return self.select(replaces, self.cast(y, type_), self.cast(x, type_))
+        cases = (case for side in (x, y) for case in mixed.cases(self, side))
+        is_direct = type_.is_float or all(_fits(case, type_) for case in cases if isinstance(case, ir.Value))
+        if is_direct and x.type == y.type and x not in self.alternatives and y not in self.alternatives:
+            return self.op(name, type_, x, y)
+        comparison = "gt" if name == "max" else "lt"
+        with self.uncounted() if is_direct else contextlib.nullcontext():
+            replaces = mixed.operator(self, functools.partial(self.compare, comparison), comparison, y, x)
+            assert isinstance(replaces, ir.Value)
+            picked = self.branch(replaces, lambda: {RESULT: y}, lambda: {RESULT: x})[RESULT]
+        assert isinstance(picked, ir.Value)
+        if not is_direct or picked.type != type_:
+            return picked
+        # Unless a later operation tells the alternatives apart, this one instruction is all that remains.
+        direct = self.op(name, type_, *(self.as_type(side, type_) for side in (x, y)))
+        return cast(ir.Value, self.mixed(direct, list(self.alternatives.get(picked, ()))))

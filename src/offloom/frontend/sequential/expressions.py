@@ -19,6 +19,7 @@ from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import (
     NONE,
     Bound,
+    Complex,
     Elements,
     Environment,
     Host,
@@ -88,6 +89,7 @@ class Frame:
     returns: ir.Scope | None = None
     regions: dict[ast.stmt, Region] = field(default_factory=dict)  # the constructs among its statements
     cells: dict[str, ir.Array] = field(default_factory=dict)  # variables that threads share through memory
+    reductions: Names = frozenset()  # of the constructs around
     passes: Counter[ast.stmt] = field(default_factory=Counter)  # over each of its loops
 
     def key(self, node: ast.stmt) -> Hashable:
@@ -122,6 +124,10 @@ class Expressions(Arithmetic):
 
     @abstractmethod
     def element(self, base: View, node: ast.Subscript) -> View: ...
+
+    @property
+    def is_in_prelude(self) -> bool:
+        return self.frame.hidden
 
     def locate(self, node: ast.stmt | ast.expr) -> None:
         if not self.frame.hidden:
@@ -213,6 +219,8 @@ class Expressions(Arithmetic):
         if isinstance(value, Maybe):
             self.check(value.defined, UnboundLocalError, message)
             value = self.frame.variables[name] = value.value
+        if name in self.frame.reductions and isinstance(value, ir.Value | Complex):
+            return self.unmixed(value)  # all threads must update it in one type
         return value
 
     def choose(self, condition: ir.Value, then: Callable[[], Bound], orelse: Callable[[], Bound]) -> Bound:

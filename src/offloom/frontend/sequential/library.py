@@ -9,10 +9,11 @@ import numpy as np
 
 from offloom import ir
 from offloom.frontend.building.builder import const
+from offloom.frontend.building.conversions import converted, exactly, to_python_integer
 from offloom.frontend.building.dtypes import scalar_type
 from offloom.frontend.sequential import prelude
 from offloom.frontend.sequential.arithmetic import Arithmetic
-from offloom.ir.types import BOOL, FLOAT32, FLOAT64, INT32, PY_BOOL, PY_FLOAT, PY_INT, Scalar, promote
+from offloom.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, PY_BOOL, PY_FLOAT, PY_INT, Scalar, promote
 
 T = TypeVar("T")
 Result = ir.Value | tuple[ir.Value, ...]
@@ -61,7 +62,7 @@ def _rule(*functions: object) -> Callable[[Rule], Rule]:
 def rule_for(function: object) -> Rule | None:
     if isinstance(function, type) and issubclass(function, np.number | np.bool_):
         type_ = scalar_type(np.dtype(function)) if not function.__subclasses__() else None
-        return (lambda b, x: b.cast(x, type_)) if type_ else None
+        return (lambda b, x: converted(b, x, type_)) if type_ else None
     return lookup(RULES, function)
 
 
@@ -78,7 +79,8 @@ def _common(b: Arithmetic, *args: ir.Value) -> Scalar:
 
 
 def _math_float(b: Arithmetic, *args: ir.Value) -> Scalar:
-    return FLOAT32 if _common(b, *args) == FLOAT32 else PY_FLOAT
+    """The prelude spells NumPy's functions with `math` too, and so keeps a `float32`."""
+    return FLOAT32 if (b.fastmath or b.is_in_prelude) and _common(b, *args) == FLOAT32 else PY_FLOAT
 
 
 def _numpy_float(b: Arithmetic, *args: ir.Value) -> Scalar:
@@ -95,7 +97,7 @@ def _integers(b: Arithmetic, *args: ir.Value) -> Scalar:
 
 
 def _strong(b: Arithmetic, value: ir.Value) -> ir.Value:
-    return b.cast(value, value.type.strong)
+    return converted(b, value, value.type.strong)
 
 
 def _primitive(name: str, typing: Typing) -> Rule:
@@ -108,7 +110,8 @@ def _from_prelude(function: Callable[..., object], typing: Typing) -> Rule:
     def rule(b: Arithmetic, *args: ir.Value) -> Result:
         if len(args) != function.__code__.co_argcount:
             b.refuse(f"this function takes {function.__code__.co_argcount} arguments in a region.")
-        return b.inline_as(typing(b, *args), function, *args)
+        type_ = typing(b, *args)
+        return b.inline_as(type_, function, *(exactly(b, x, type_) if type_ == PY_INT else x for x in args))
 
     return rule
 
@@ -116,7 +119,7 @@ def _from_prelude(function: Callable[..., object], typing: Typing) -> Rule:
 def _operator(name: str) -> Callable[..., ir.Value]:
     def rule(b: Arithmetic, x: ir.Value, y: ir.Value) -> ir.Value:
         if x.type.weak and y.type.weak:
-            x, y = _strong(b, x), _strong(b, y)
+            x, y = (converted(b, v, INT64 if v.type.is_integer else v.type.strong) for v in (x, y))
         return b.compare(name, x, y) if name in ir.COMPARISONS else b.binary(name, x, y)
 
     return rule
@@ -139,10 +142,11 @@ def _add_tables() -> None:
         RULES[getattr(np, name)] = functools.partial(_to_whole, name)
     for name in "isqrt", "factorial", "comb", "perm", "gcd", "lcm":
         RULES[getattr(math, name)] = _from_prelude(getattr(prelude, name), _integers)
-    for name in "maximum", "minimum", "fmax", "fmin", "sign":
-        RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _common)
+    for name in "maximum", "minimum", "fmax", "fmin":
+        RULES[getattr(np, name)] = functools.partial(_extremum, name)
+    RULES[np.sign] = _from_prelude(prelude.sign, _common)
     for name in "gcd", "lcm":
-        RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _numpy_integers)
+        RULES[getattr(np, name)] = functools.partial(_on_magnitudes, getattr(prelude, name))
     for name in "heaviside", "logaddexp", "sinc":
         RULES[getattr(np, name)] = _from_prelude(getattr(prelude, name), _numpy_float)
     RULES.update({ufunc: _operator(name) for ufunc, name in BINARY_UFUNCS.items()})
@@ -156,9 +160,17 @@ def _add_tables() -> None:
         RULES[getattr(np, name)] = functools.partial(_classify, name, BOOL)
 
 
-def _numpy_integers(b: Arithmetic, *args: ir.Value) -> Scalar:
-    _integers(b, *args)
-    return _common(b, *args)
+def _on_magnitudes(function: Callable[..., object], b: Arithmetic, x: ir.Value, y: ir.Value) -> ir.Value:
+    """NumPy's `gcd` and `lcm`, which work on unsigned absolute values, and wrap."""
+    _integers(b, x, y)
+    type_ = _common(b, x, y)
+    sizes = (b.unary("abs", converted(b, v, type_)) for v in (x, y))
+    return b.cast(b.inline_as(Scalar("u", type_.bits), function, *sizes), type_)
+
+
+def _extremum(name: str, b: Arithmetic, x: ir.Value, y: ir.Value) -> ir.Value:
+    type_ = _common(b, x, y)
+    return b.compute(name if type_.is_float else "max" if "max" in name else "min", type_, x, y)
 
 
 def _scale(typing: Typing, factor: float, b: Arithmetic, x: ir.Value) -> ir.Value:
@@ -170,7 +182,9 @@ def _to_whole(name: str, b: Arithmetic, x: ir.Value) -> ir.Value:
 
 
 def _to_integer(name: str, b: Arithmetic, x: ir.Value) -> ir.Value:
-    return b.cast(_to_whole(name, b, x), PY_INT)
+    if not (x.type.weak or x.type.is_float or name == "rint"):  # `math` takes NumPy's integers as floats
+        x = b.cast(x, PY_FLOAT)
+    return to_python_integer(b, _to_whole(name, b, x) if x.type.is_float else x)
 
 
 def _classify(name: str, result: Scalar, b: Arithmetic, x: ir.Value) -> ir.Value:
@@ -183,8 +197,8 @@ def _classify(name: str, result: Scalar, b: Arithmetic, x: ir.Value) -> ir.Value
 
 _add_tables()
 RULES[bool] = lambda b, x: b.cast(x, PY_BOOL)
-RULES[int] = lambda b, x: b.cast(x, PY_INT)
-RULES[float] = lambda b, x: b.cast(x, PY_FLOAT)
+RULES[int] = to_python_integer
+RULES[float] = lambda b, x: converted(b, x, PY_FLOAT)
 RULES[abs] = lambda b, x: b.unary("abs", x)
 RULES[pow] = lambda b, x, y: b.binary("pow", x, y)
 RULES[divmod] = lambda b, x, y: (b.binary("floordiv", x, y), b.binary("mod", x, y))
@@ -229,7 +243,7 @@ def _fmod(b: Arithmetic, x: ir.Value, y: ir.Value) -> ir.Value:
     type_ = _common(b, x, y)
     if type_.is_float:
         return b.compute("fmod", type_, x, y)
-    floored = b.binary("mod", b.cast(x, type_), b.cast(y, type_))
+    floored = b.binary("mod", converted(b, x, type_), converted(b, y, type_))
     differs = b.op("ne", BOOL, b.test("lt", floored, 0), b.test("lt", x, 0))
     overshot = b.op("and", BOOL, differs, b.test("ne", floored, 0))
     return b.select(overshot, b.compute("sub", floored.type, floored, y), floored)
@@ -241,7 +255,13 @@ def _clip(b: Arithmetic, x: ir.Value, a_min: ir.Value, a_max: ir.Value) -> ir.Va
     type_ = _common(b, x, a_min, a_max)
     if type_.is_float:
         return b.inline_as(type_, prelude.clip, x, a_min, a_max)
-    return b.cast(b.extremum("min", b.extremum("max", x, a_min), a_max), type_)
+    # A Python bound beyond the type's range clips nothing, or else is an error.
+    least, greatest = type_.limits
+    if a_min.type.weak and type_.is_integer:
+        a_min = b.select(b.compare("lt", a_min, b.literal(least)), const(least, a_min.type), a_min)
+    if a_max.type.weak and type_.is_integer:
+        a_max = b.select(b.compare("gt", a_max, b.literal(greatest)), const(greatest, a_max.type), a_max)
+    return b.compute("min", type_, b.compute("max", type_, x, a_min), a_max)
 
 
 @_rule(np.round, np.around)
@@ -294,7 +314,7 @@ def _inline(b: Arithmetic, function: Callable[..., object], *args: ir.Value, **k
 def _add_float_parts(module: Any, typing: Typing, exponent_type: Scalar) -> None:
     @_rule(module.ldexp)
     def ldexp(b: Arithmetic, x: ir.Value, n: ir.Value) -> ir.Value:
-        scaled = _inline(b, prelude.ldexp, b.cast(x, PY_FLOAT), b.cast(n, _integers(b, n)))
+        scaled = _inline(b, prelude.ldexp, b.cast(x, PY_FLOAT), exactly(b, n, _integers(b, n)))
         return b.cast(scaled, typing(b, x))
 
     @_rule(module.frexp)

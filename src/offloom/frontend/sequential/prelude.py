@@ -9,15 +9,23 @@ import numpy as np
 
 
 def integer_power(base: int, exponent: int, one: int) -> int:
-    if exponent < 0:
-        raise ValueError("an integer cannot be raised to a negative power. Make the base a float")
     result = one
     while exponent != 0:
         if exponent & 1:
             result *= base
-        base *= base
         exponent >>= 1
+        if exponent != 0:  # a square that is not needed may overflow
+            base *= base
     return result
+
+
+def long_division(n: np.uint64, d: np.uint64) -> float:
+    """Finds 56 bits of the quotient, and sets the last if more follow, so that one conversion rounds it."""
+    whole, rest, scale = n // d, n % d, 1.0
+    while whole < 1 << 55 and rest != 0:
+        bit = np.uint64(rest >= d - rest)
+        whole, rest, scale = whole + whole + bit, rest + rest - bit * d, scale / 2
+    return float(whole | np.uint64(rest != 0)) * scale
 
 
 def float_mod(x: float, y: float) -> float:
@@ -130,24 +138,8 @@ def numpy_isclose(a: float, b: float, rtol: float = 1e-5, atol: float = 1e-8) ->
     return (abs(a - b) <= atol + rtol * abs(b) and math.isfinite(b)) or a == b
 
 
-def maximum(x: float, y: float) -> float:
-    return x if x > y or x != x else y
-
-
-def minimum(x: float, y: float) -> float:
-    return x if x < y or x != x else y
-
-
-def fmax(x: float, y: float) -> float:
-    return x if x > y or y != y else y
-
-
-def fmin(x: float, y: float) -> float:
-    return x if x < y or y != y else y
-
-
 def clip(x: float, low: float, high: float) -> float:
-    return minimum(maximum(x, low), high)
+    return np.minimum(np.maximum(x, low), high)  # type: ignore[no-any-return]
 
 
 def sign(x: float) -> float:
@@ -161,7 +153,7 @@ def heaviside(x: float, at_zero: float) -> float:
 def logaddexp(x: float, y: float) -> float:
     if x == y:
         return x + 0.6931471805599453
-    return maximum(x, y) + math.log1p(math.exp(-abs(x - y)))
+    return np.maximum(x, y) + math.log1p(math.exp(-abs(x - y)))  # type: ignore[no-any-return]
 
 
 def sinc(x: float) -> float:

@@ -10,6 +10,7 @@ from offloom import ir
 from offloom.errors import DirectiveError
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const
+from offloom.frontend.building.forms import every_type_in_loop
 from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import NONE, Bound, Environment, Host, View
 from offloom.frontend.limits import MAX_PASSES
@@ -237,7 +238,9 @@ class Statements(Expressions):
             # Values older than a scope are taken to exist outside it, so these must be younger.
             range_ = bounds and replace(bounds, counter=ir.Phi(PY_INT), index=ir.Phi(PY_INT))
             entry = self.live(changing)
-            carried, body, results = self.iterate(frame.key(node), seen, entry, one_pass(scope, range_))
+            carried, body, results = self.iterate(
+                frame.key(node), seen, entry, one_pass(scope, range_), every_type_in_loop
+            )
             self.loop_built(node, self.add(ir.Loop(range_, carried, body)), results)
             if range_ is None:
                 raise Unreachable

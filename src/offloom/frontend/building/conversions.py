@@ -1,0 +1,101 @@
+"""Conversions between real numbers, which raise or wrap where Python's and NumPy's do."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import TypeAlias
+
+from offloom import ir
+from offloom.frontend.building.builder import Builder, Wide, const
+from offloom.ir.bounds import bounds, fits
+from offloom.ir.types import FLOAT64, INT32, INT64, PY_BOOL, PY_INT, PY_UINT, UINT64, Scalar
+
+Rule: TypeAlias = Callable[[Builder, ir.Value, Scalar], ir.Value]
+TOO_LARGE = "this integer does not fit in 64 bits. Use a float, or mask it with & 0xFFFFFFFFFFFFFFFF"
+
+
+def exactly(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
+    """An integer or a boolean in an integer type, or `OverflowError`."""
+    if isinstance(value, Wide):
+        # 1 << 64 has no low bits, and fails its check wherever the whole value matters.
+        beyond = b.exact("shl", PY_INT, TOO_LARGE, const(1), const(64))
+        value = b.op("add", PY_INT, beyond, const(value.value))
+    if value.type == PY_INT and type_.strong == UINT64:
+        value = _unsigned(b, value)
+    if fits(value, *type_.limits):
+        return b.cast(value, type_)
+    message = TOO_LARGE if type_ == PY_INT else f"this integer is out of bounds for {type_.strong}"
+    return b.exact("cast", type_, message, value)
+
+
+def _unsigned(b: Builder, value: ir.Value, depth: int = 8) -> ir.Value:
+    """Computes `1 << k` or `high << 32 | low` again so that it may reach the top bit. Other values stay."""
+    if not (isinstance(value, ir.Op) and value.type == PY_INT and depth):
+        return value
+    if value.name in ("or", "xor"):
+        args = [_unsigned(b, arg, depth - 1) for arg in value.args]
+        if value.name == "or" or any(arg.type == PY_UINT for arg in args):
+            return b.op(value.name, PY_UINT, *(exactly(b, arg, PY_UINT) for arg in args))
+    elif isinstance(value, ir.Exact) and value.name in ("add", "sub", "mul", "shl"):
+        args = [_unsigned(b, arg, depth - 1) if _is_high_field(arg) else arg for arg in value.args]
+        return b.exact(value.name, PY_UINT, "this integer is out of bounds for uint64", *args)
+    return value
+
+
+def _is_high_field(value: ir.Value) -> bool:
+    """Other terms of a sum may well be negative."""
+    return isinstance(value, ir.Exact) and value.name == "shl" and bounds(value.args[1])[1] >= 32
+
+
+def to_integer(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
+    """As `int()` converts, and then only if the result is one of the type's."""
+    if not value.type.is_float:
+        return exactly(b, value, type_)
+    least, greatest = type_.limits
+    b.check(b.test("eq", value, value), ValueError, "cannot convert float NaN to integer")
+    below = const(least - 1, value.type)  # or the least itself, if that rounds to it
+    holds = b.op(
+        "and",
+        PY_BOOL,
+        b.test("ge" if below.value == least else "gt", value, below),
+        b.test("lt", value, const(greatest + 1, value.type)),
+    )
+    b.check(holds, OverflowError, f"this float is infinite, or out of bounds for {type_.strong}")
+    return b.cast(value, type_)
+
+
+def to_python_integer(b: Builder, value: ir.Value) -> ir.Value:
+    """`int(value)`."""
+    return to_integer(b, value, PY_UINT if value.type.strong == UINT64 else PY_INT)
+
+
+def converted(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
+    """As `np.uint8(value)` converts: Python's numbers must fit, and NumPy's are cast as in C."""
+    if type_.is_float and isinstance(value, Wide) and abs(value.exact) > sys.float_info.max:
+        b.fail(OverflowError, "int too large to convert to float")
+    if not type_.is_integer:
+        is_long = value.type.weak and value.type.is_integer and type_.is_float
+        return b.cast(b.cast(value, FLOAT64) if is_long else value, type_)  # NumPy rounds twice too
+    if value.type.weak:
+        return to_integer(b, value, type_)
+    return _truncated(b, value, type_) if value.type.is_float else b.cast(value, type_)
+
+
+def assigned(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
+    """As `a[i] = value` converts. NumPy checks its own scalars only on their way into a signed type."""
+    return to_integer(b, value, type_) if type_.kind == "i" else converted(b, value, type_)
+
+
+def _truncated(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
+    """C leaves a float that is out of range undefined. Every device gives what NumPy gives on x86-64."""
+
+    def signed(x: ir.Value, through: Scalar) -> ir.Value:
+        least = through.limits[0]
+        is_in_range = b.test("lt", b.op("abs", x.type, x), const(-least, x.type))
+        return b.cast(b.select(is_in_range, b.cast(x, through), const(least, through)), type_)
+
+    if type_.strong != UINT64:
+        return signed(value, INT32 if type_.limits[1] < 1 << 31 else INT64)
+    top = const(math.ldexp(1, 63), value.type)
+    high = b.op("xor", type_, signed(b.op("sub", value.type, value, top), INT64), const(1 << 63, type_))
+    return b.select(b.test("ge", value, top), high, signed(value, INT64))

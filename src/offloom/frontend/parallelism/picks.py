@@ -1,0 +1,242 @@
+"""Reductions that pick one of their operands, where the pick can depend on the order.
+
+Partial maxima and minima are combined so that NaN survives. That is right for a body that skips NaN, as
+`max(best, x)` does, and for one that keeps it, as `np.maximum` does. `np.fmax` has an operator of its own.
+What no order of combining could get right is checked instead: `max(x, best)` on NaN, and `or` on a number
+that is not 0 or 1.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from offloom import ir
+from offloom.errors import CompileError
+from offloom.ir.bounds import fits
+from offloom.ir.divergence import Divergence
+from offloom.ir.types import PY_BOOL
+from offloom.location import Location
+
+Conditions = tuple[tuple[ir.Value, bool], ...]
+_PICKING = {"max", "min", "maximum", "minimum", "fmax", "fmin", "or", "mul"}
+
+
+class _OnNan(Enum):
+    """What a pick does once the running value is NaN."""
+
+    KEEPS = auto()
+    IGNORES = auto()  # it replaces it, and never takes a NaN in the place of a number
+    FORGETS = auto()
+
+
+class _Pick(NamedTuple):
+    """A place where the running value may be replaced."""
+
+    statement: ir.Statement
+    value: ir.Value  # the new one
+    conditions: Conditions
+
+
+class _Chain:
+    def __init__(self, body: ir.Block, seeds: Sequence[ir.Value], skipped: set[ir.Statement]) -> None:
+        self._body, self._skipped = body, skipped
+        self._arrivals: dict[ir.Value, list[tuple[ir.Value, Conditions]]] = {}  # at each scope's results
+        self._arrays = {seed.array for seed in seeds if isinstance(seed, ir.Load)}
+        self.members = Divergence(body, seeds).varying
+        self.picks = list(self._picks(body, ()))
+
+    def _is_running(self, value: ir.Value) -> bool:
+        return value in self.members and not value.type.is_bool
+
+    def _picks(self, block: ir.Block, conditions: Conditions) -> Iterator[_Pick]:
+        for s in (statement for statement in block if statement not in self._skipped):
+            offers: list[tuple[ir.Value, Conditions]] = []
+            match s:
+                case ir.If():
+                    yield from self._picks(s.then, (*conditions, (s.condition, True)))
+                    yield from self._picks(s.orelse, (*conditions, (s.condition, False)))
+                case ir.Scope() | ir.Loop() | ir.Parallel() | ir.Fork() | ir.Guarded():
+                    yield from self._picks(s.body, conditions)
+                case ir.Leave():
+                    for result, value in zip(s.scope.results, s.values, strict=True):
+                        self._arrivals.setdefault(result, []).append((value, conditions))
+                        offers += [(value, ())] * self._is_running(result)
+                case ir.Store() if s.array in self._arrays:
+                    offers = [(s.value, ())]
+                case ir.Op(name="select", args=(test, x, y)) if self._is_running(s):
+                    offers = [(x, ((test, True),)), (y, ((test, False),))]
+                case ir.Op() if s.name in _PICKING and self._is_running(s):
+                    offers = [(arg, ()) for arg in s.args]
+            yield from (
+                _Pick(s, value, conditions + own) for value, own in offers if value not in self.members
+            )
+
+    def on_nan(self) -> set[_OnNan]:
+        return set(map(self._on_nan, self.picks))
+
+    def _on_nan(self, pick: _Pick) -> _OnNan:
+        if self._is_reached(pick.conditions, is_running_nan=True) is False:
+            return _OnNan.KEEPS
+        match pick.statement:
+            case ir.Op(name="maximum" | "minimum"):
+                return _OnNan.KEEPS
+            case ir.Op(name="fmax" | "fmin"):
+                return _OnNan.IGNORES
+            case ir.Op(name="max" | "min", args=(first, _)):
+                return _OnNan.FORGETS if first is pick.value else _OnNan.KEEPS
+        own = tuple(each for each in pick.conditions if each[0] in self.members)
+        is_replaced, takes_nan = self._is_reached(own, True), self._is_reached(own, False)
+        return _OnNan.IGNORES if is_replaced and takes_nan is False else _OnNan.FORGETS
+
+    def _is_reached(self, conditions: Conditions, is_running_nan: bool, depth: int = 6) -> bool | None:
+        """Where either the running value or the new one is NaN, and not both. None: it depends on more."""
+        truths = [
+            None if (t := self._truth(test, is_running_nan, depth)) is None else t == truth
+            for test, truth in conditions
+        ]
+        return False if False in truths else None if None in truths else True
+
+    def _truth(self, test: ir.Value, is_running_nan: bool, depth: int) -> bool | None:
+        if isinstance(test, ir.Const) or not depth:
+            return bool(test.value) if isinstance(test, ir.Const) else None
+        if isinstance(test, ir.Op):
+            name, args = test.name, list(test.args)
+        else:  # the result of `and` or `or` that branches is any of those that can arrive
+            arrivals = self._arrivals.get(test, ())
+            name = "cast"
+            args = [
+                v for v, under in arrivals if self._is_reached(under, is_running_nan, depth - 1) is not False
+            ]
+        if name in ir.COMPARISONS and args[0].type.is_float:
+            if args[0] is args[1]:
+                return (name == "ne") == ((args[0] in self.members) == is_running_nan)
+            return name == "ne" if test in self.members else None
+        truths = {self._truth(arg, is_running_nan, depth - 1) for arg in args}
+        if name in ("and", "or") and (name == "or") in truths:
+            return name == "or"
+        if name not in ("and", "or", "not", "cast") or len(truths) != 1 or (truth := truths.pop()) is None:
+            return None
+        return truth != (name == "not")
+
+    def require(self, test: Callable[[ir.Value, ir.Block], ir.Value], site: ir.Site) -> None:
+        """Checks each value that the running one takes."""
+        statements = list(ir.walk(self._body))
+        picks = {pick.statement: pick for pick in self.picks}
+        # An operation that only a `select` uses may be of a side that is not taken.
+        selects = [
+            s for s in statements if isinstance(s, ir.Op) and s.name == "select" and self._is_running(s)
+        ]
+        chosen = Counter(arg for select in selects for arg in select.args)
+        uses = Counter(ir.used(self._body))
+        ahead = {value for value in chosen if chosen[value] == uses[value]}
+        checked = {*picks, *(select for select in selects if not ahead.isdisjoint(select.args))} - ahead
+        for block in [self._body, *(inner for s in statements for inner in ir.blocks(s))]:
+            old, block[:] = list(block), []
+            for s in old:
+                if isinstance(s, ir.Op):
+                    block.append(s)
+                if s in checked:
+                    block.append(ir.Check(test(s if isinstance(s, ir.Op) else picks[s].value, block), site))
+                if not isinstance(s, ir.Op):
+                    block.append(s)
+
+
+def _operation(block: ir.Block, name: str, *args: ir.Value) -> ir.Op:
+    block.append(op := ir.Op(PY_BOOL, name, args))
+    return op
+
+
+def _is_number(value: ir.Value, block: ir.Block) -> ir.Value:
+    return _operation(block, "eq", value, value)
+
+
+def _is_flag(value: ir.Value) -> bool:
+    if isinstance(value, ir.Const):
+        return value.value in (0, 1)
+    return (
+        _is_flag(value.args[0])
+        if isinstance(value, ir.Op) and value.name == "cast"
+        else not value.type.is_float and fits(value, 0, 1)
+    )
+
+
+def _require_flags(chain: _Chain, name: str, location: Location, before: ir.Value | None = None) -> None:
+    def is_flag(value: ir.Value, block: ir.Block) -> ir.Value:
+        holds = _operation(
+            block, "or", *(_operation(block, "eq", value, ir.Const(value.type, k)) for k in (0, 1))
+        )
+        is_alike = before and before.type.strong == value.type.strong
+        return (
+            _operation(block, "or", holds, _operation(block, "eq", value, before))
+            if before and is_alike
+            else holds
+        )
+
+    if not all(_is_flag(pick.value) for pick in chain.picks):
+        message = (
+            f"'{name}' gets a number that is not 0 or 1, so the result would depend on the order. Use bool(x)"
+        )
+        chain.require(is_flag, ir.Site(CompileError, message, location))
+
+
+def _nan_site(name: str, operator: str, location: Location) -> ir.Site:
+    message = (
+        f"'{name}' meets NaN, and the loop would forget its earlier values there, so the result would depend on "
+        f"the order. Write {operator}({name}, x) to skip NaN, or np.{operator}imum({name}, x) to keep it"
+    )
+    return ir.Site(ValueError, message, location)
+
+
+def settle(kernel: ir.Kernel, copies: dict[ir.Array, str], location: Location) -> None:
+    """`copies` has the operator of each array that holds a part of a reduction."""
+    for loop in [s for s in ir.walk(kernel.body) if isinstance(s, ir.Loop | ir.Parallel)][::-1]:
+        for part in loop.carried:
+            if part.operator in ("max", "min") and part.phi.type.is_float:
+                _settle_extremum(loop, part, location)
+            elif part.operator in ("all", "any") and isinstance(loop, ir.Loop):
+                if not all(_is_flag(pick.value) for pick in _Chain(loop.body, [part.phi], set()).picks):
+                    part.operator = None
+            elif part.operator in ("all", "any") and isinstance(loop, ir.Parallel):
+                name = next(r.name for r in loop.reductions if part in r.parts)
+                _require_flags(
+                    _Chain(loop.body, [part.phi], set()), name, loop.location or location, part.phi
+                )
+    for copy, operator in copies.items():
+        _settle_array(kernel, copy, operator, location)
+
+
+def _settle_extremum(loop: ir.Loop | ir.Parallel, part: ir.Carried, location: Location) -> None:
+    chain, operator = _Chain(loop.body, [part.phi], set()), str(part.operator)
+    if (kinds := chain.on_nan()) <= {_OnNan.KEEPS}:
+        return
+    is_ignored = kinds == {_OnNan.IGNORES}
+    if isinstance(loop, ir.Loop):  # it can keep its order instead
+        part.operator = f"f{operator}" if is_ignored else None
+        return
+    k, reduction = next((k, r) for k, r in enumerate(loop.reductions) if part in r.parts)
+    if is_ignored:
+        part.operator = f"f{operator}"
+        loop.reductions[k] = reduction._replace(operator=part.operator)
+        return
+    site, start = _nan_site(reduction.name, operator, loop.location or location), ir.Block()
+    chain.require(_is_number, site)
+    start.append(ir.Check(_is_number(part.phi, start), site))
+    loop.body[:0] = start
+
+
+def _settle_array(kernel: ir.Kernel, copy: ir.Array, operator: str, location: Location) -> None:
+    loads = [s for s in ir.walk(kernel.body) if isinstance(s, ir.Load) and s.array is copy]
+    if not (seeds := [load for load in loads if load not in kernel.generated]):
+        return
+    chain = _Chain(kernel.parallel.body, seeds, kernel.generated)
+    if operator in ("all", "any"):
+        _require_flags(chain, copy.name, location)
+    elif operator in ("max", "min") and copy.element.is_float and (kinds := chain.on_nan()) - {_OnNan.KEEPS}:
+        if kinds != {_OnNan.IGNORES}:
+            chain.require(_is_number, _nan_site(copy.name, operator, location))
+        # No copy holds NaN, and one that the array starts with is replaced.
+        stores = (s for s in kernel.generated if isinstance(s, ir.Store) and s.array.name == copy.name)
+        for value in (store.value for store in stores):
+            if isinstance(value, ir.Op) and value.name == f"{operator}imum":
+                value.name = f"f{operator}"

@@ -1,0 +1,126 @@
+"""Operators on Python's integers, which are exact or raise `OverflowError`.
+
+Each is held in 64 bits, signed unless it comes from a value that may need the top bit: a large constant, a 64-bit
+mask, or a `uint64`. `ir/overflow.py` decides which operations are checked.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+
+from offloom import ir
+from offloom.frontend.building.builder import Builder, const, exact
+from offloom.frontend.building.conversions import TOO_LARGE, converted, exactly
+from offloom.frontend.building.joins import RESULT, Flow
+from offloom.frontend.building.values import Environment
+from offloom.ir.bounds import bounds, fits
+from offloom.ir.folding import ON_INTEGERS
+from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, UINT64
+
+_EXACT_IN_FLOAT = 1 << 53
+
+
+def operand(b: Builder, x: ir.Value) -> ir.Value:
+    """A Python integer or boolean, in one of the two integer types."""
+    return exactly(b, x, PY_UINT if x.type == PY_UINT else PY_INT)
+
+
+def unary(b: Builder, name: str, x: ir.Value) -> ir.Value:
+    """`name` is neg, not or abs."""
+    if isinstance(x, ir.Const):
+        return b.literal(ON_INTEGERS[name](int(exact(x))))
+    if name == "neg":
+        return b.exact("sub", PY_INT, TOO_LARGE, const(0), operand(b, x))
+    if name == "not":
+        return b.op("not", PY_INT, exactly(b, x, PY_INT))
+    return operand(b, x) if bounds(x)[0] >= 0 else b.exact("abs", PY_INT, TOO_LARGE, x)
+
+
+def binary(b: Builder, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
+    """Any operator but `/` and `**`."""
+    if name == "mod" and isinstance(y, ir.Const) and exact(y) in (1 << 63, 1 << 64):
+        name, y = "and", b.literal(exact(y) - 1)
+    x, y = operand(b, x), operand(b, y)
+    is_unsigned = PY_UINT in (x.type, y.type)
+    if name in ("floordiv", "mod"):
+        b.check(b.test("ne", y, 0), ZeroDivisionError, "integer division or modulo by zero")
+    if name in ("shl", "shr"):
+        b.check(b.test("ge", y, 0), ValueError, "negative shift count")
+    if name == "shl":
+        return b.exact("shl", x.type, TOO_LARGE, x, y)
+    if name in ("add", "sub", "mul"):
+        if name == "sub":  # a difference is more often negative than near 2**64
+            is_unsigned = isinstance(x, ir.Const) and x.type == PY_UINT
+        elif bounds(x)[1] < 0 or bounds(y)[1] < 0:
+            is_unsigned = False
+        return b.exact(name, PY_UINT if is_unsigned else PY_INT, TOO_LARGE, x, y)
+    if name == "floordiv" and not is_unsigned and bounds(y)[0] < 0 and bounds(y)[1] >= -1:
+        return b.exact(name, PY_INT, TOO_LARGE, x, y)
+    if name == "shr":
+        result = b.op(name, x.type, x, y)
+    elif is_unsigned and name == "and":  # the result is not negative, whatever the other operand is
+        result = b.op(name, PY_UINT, x, y)
+    else:
+        type_ = PY_UINT if is_unsigned else PY_INT
+        result = b.op(name, type_, exactly(b, x, type_), exactly(b, y, type_))
+    # As after `(h & MASK) >> 11`, it may be an ordinary integer again.
+    is_small = (name == "mod" and y.type == PY_INT) or (name == "floordiv" and bounds(y)[0] > 1)
+    return b.cast(result, PY_INT) if is_small or fits(result, *PY_INT.limits) else result
+
+
+def _is_exact_as_float(b: Builder, x: ir.Value) -> ir.Value:
+    """A condition under which converting it loses nothing."""
+    if isinstance(x, ir.Const):
+        return const(exact(x).bit_length() <= 1024 and float(exact(x)) == exact(x), PY_BOOL)  # type: ignore[union-attr]
+    if fits(x, -_EXACT_IN_FLOAT, _EXACT_IN_FLOAT):
+        return const(True, PY_BOOL)
+    holds = b.test("le", x, _EXACT_IN_FLOAT)
+    return holds if x.type == PY_UINT else b.op("and", PY_BOOL, holds, b.test("ge", x, -_EXACT_IN_FLOAT))
+
+
+def _provable(b: Builder, condition: ir.Value) -> ir.Value:
+    return condition if isinstance(condition, ir.Const) else b.op("provable", PY_BOOL, condition)
+
+
+def divide(b: Flow, x: ir.Value, y: ir.Value, long_division: Callable[..., ir.Value]) -> ir.Value:
+    """`x / y`, which Python rounds once. `long_division` does that for two of NumPy's `uint64`."""
+    b.check(const(exact(y) != 0, PY_BOOL) if isinstance(y, ir.Const) else b.test("ne", y, 0), *_BY_ZERO)
+
+    def in_floats() -> Environment:
+        return {RESULT: b.op("div", PY_FLOAT, converted(b, x, PY_FLOAT), converted(b, y, PY_FLOAT))}
+
+    def in_integers() -> Environment:
+        sides = operand(b, x), operand(b, y)
+        signs = [b.test("lt", side, 0) for side in sides]
+        sizes = (b.select(sign, b.op("neg", v.type, v), v) for v, sign in zip(sides, signs, strict=True))
+        size = long_division(*(b.cast(size, UINT64) for size in sizes))
+        return {RESULT: b.select(b.op("xor", PY_BOOL, *signs), b.op("neg", PY_FLOAT, size), size)}
+
+    if isinstance(y, ir.Const) and abs(int(exact(y))).bit_count() == 1:  # only the conversion rounds
+        are_exact: ir.Value = const(True, PY_BOOL)
+    else:
+        are_exact = b.select(_is_exact_as_float(b, x), _is_exact_as_float(b, y), const(False, PY_BOOL))
+    result = b.branch(_provable(b, are_exact), in_floats, in_integers)[RESULT]
+    assert isinstance(result, ir.Value)
+    return result
+
+
+_BY_ZERO = ZeroDivisionError, "division by zero"
+
+
+def compare_with_float(b: Builder, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
+    """Python compares an integer `x` with its own float `y` exactly. Rounding `x` can only make them equal."""
+    rounded = converted(b, x, PY_FLOAT)
+    plain, relation = b.op(name, PY_BOOL, rounded, y), getattr(operator, name)
+    if isinstance(y, ir.Const) and not _EXACT_IN_FLOAT <= abs(y.value) < math.inf:
+        return plain
+    with b.uncounted():
+        is_exact = _provable(b, _is_exact_as_float(b, x))
+        if isinstance(is_exact, ir.Const) and is_exact.value:
+            return plain
+        if isinstance(x, ir.Const):
+            if_equal: ir.Value = const(relation(exact(x), float(exact(x))), PY_BOOL)
+        else:
+            is_beyond = b.test("ge", y, const(x.type.limits[1] + 1, PY_FLOAT))
+            if_equal = b.select(is_beyond, const(relation(0, 1), PY_BOOL), b.test(name, x, b.cast(y, x.type)))
+        return b.select(is_exact, plain, b.select(b.test("eq", rounded, y), if_equal, plain))
