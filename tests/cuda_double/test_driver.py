@@ -15,6 +15,7 @@ import pytest
 from tests.cuda_double.support import (
     CALLS_AND_TABLES,
     DEVICE,
+    GLOBAL,
     HOST,
     INVALID_CONTEXT,
     INVALID_DEVICE,
@@ -28,7 +29,9 @@ from tests.cuda_double.support import (
     NOT_READY,
     OUT_OF_MEMORY,
     POISON,
+    RELAXED,
     SCRATCH,
+    THREAD_LOCAL,
     kernel,
 )
 from tests.doubles.build import cuda_double
@@ -195,6 +198,70 @@ def test_only_blocking_streams_wait_for_a_plain_upload(cuda, flags, seen):
     stream, result = cuda.get("cuStreamCreate", flags), np.zeros(1, np.uint32)
     cuda.ok("cuMemcpyDtoHAsync_v2", result, cuda.upload(np.uint32([7])), 4, stream)
     assert (cuda.cuStreamSynchronize(stream), result[0]) == (0, seen)
+
+
+@pytest.mark.parametrize(("flags", "seen"), [(0, 0x07070707), (NON_BLOCKING, POISON)])
+def test_the_default_stream_waits_only_for_blocking_streams(cuda, flags, seen):
+    stream, address = cuda.get("cuStreamCreate", flags), cuda.get("cuMemAlloc_v2", 4)
+    cuda.ok("cuMemsetD8Async", address, 7, 4, stream)
+    assert cuda.cuStreamQuery(0) == (0 if flags else NOT_READY)
+    assert cuda.download(address, 1, np.uint32) == seen
+
+
+@pytest.mark.parametrize(
+    ("capture_mode", "thread_mode", "is_own", "is_refused"),
+    [
+        (GLOBAL, GLOBAL, False, True),
+        (GLOBAL, THREAD_LOCAL, False, False),
+        (GLOBAL, RELAXED, False, False),
+        (THREAD_LOCAL, GLOBAL, False, False),
+        (THREAD_LOCAL, THREAD_LOCAL, True, True),
+        (GLOBAL, RELAXED, True, False),
+        (RELAXED, GLOBAL, True, False),
+    ],
+)
+def test_a_capture_forbids_calls_by_its_mode_and_the_threads(
+    cuda, capture_mode, thread_mode, is_own, is_refused
+):
+    context = cuda.get("cuCtxGetCurrent")
+    captured, other = (cuda.get("cuStreamCreate", NON_BLOCKING) for _ in range(2))
+
+    def attempt(name, *args):
+        cuda.ok("cuCtxSetCurrent", context)
+        cuda.ok("cuThreadExchangeStreamCaptureMode", byref(ctypes.c_int(thread_mode)))
+        return getattr(cuda, name)(*args)
+
+    def statuses(*call):
+        cuda.ok("cuStreamBeginCapture_v2", captured, capture_mode)
+        with ThreadPoolExecutor(1) as pool:
+            status = attempt(*call) if is_own else pool.submit(attempt, *call).result()
+        return status, cuda.cuStreamEndCapture(captured, SCRATCH)
+
+    for call in ("cuStreamSynchronize", other), ("cuStreamQuery", other), ("cuMemAlloc_v2", SCRATCH, 8):
+        assert statuses(*call) == ((900, 901) if is_refused else (0, 0))
+    assert statuses("cuCtxSynchronize") == statuses("cuStreamSynchronize", captured) == (900, 901)
+    assert statuses("cuMemGetInfo_v2", SCRATCH, SCRATCH) == (0, 0)
+    assert cuda.cuCtxSynchronize() == 0
+
+
+def test_the_default_stream_is_unusable_while_a_blocking_stream_captures(cuda):
+    stream, address = cuda.get("cuStreamCreate", 0), cuda.get("cuMemAlloc_v2", 4)
+    cuda.ok("cuStreamBeginCapture_v2", stream, RELAXED)
+    assert (cuda.cuMemsetD8_v2(address, 0, 4), cuda.cuStreamEndCapture(stream, SCRATCH)) == (906, 901)
+
+
+def test_local_memory_is_reserved_for_a_full_device_and_for_good(configured):
+    cuda = configured(devices="sm_90:memory=16M:sms=3").start()
+
+    def launch(frame):
+        status = cuda.launch(cuda.load(kernel(f".local .b8 frame[{frame}];")), 0)
+        cuda.ok("cuCtxSynchronize")
+        return status, (16 << 20) - cuda.get("cuMemGetInfo_v2", SCRATCH)
+
+    threads = 3 * 2048
+    assert [launch(frame) for frame in (1024, 8, 2048, 4096)] == [
+        *((0, 1024 * threads), (0, 1024 * threads), (0, 2048 * threads), (OUT_OF_MEMORY, 2048 * threads))
+    ]
 
 
 def test_a_pinned_source_is_read_late_and_a_pageable_one_at_once(cuda):

@@ -8,7 +8,10 @@ static _Thread_local size_t depth;
 
 void create_contexts(void) {
     EACH(device, config.devices) APPEND(contexts, (Context){.device = device});
-    EACH(context, contexts) context->legacy_stream = stream_create(context, true);
+    EACH(context, contexts) {
+        context->legacy_stream = stream_create(context, true);
+        context->join_stream = stream_create(context, false);
+    }
 }
 
 Context *current_context(void) { return depth ? stack[depth - 1] : NULL; }
@@ -112,6 +115,8 @@ CUresult cuCtxGetDevice(CUdevice *ordinal) {
 
 CUresult cuCtxSynchronize(void) {
     ENTER(NEEDS_CONTEXT);
+    TRY(check_wait(NULL));
+    outwait_stall(NULL);
     return finish_context(current_context());
 }
 

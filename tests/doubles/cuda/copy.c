@@ -73,6 +73,7 @@ static CUresult submit(Side to, Side from, size_t width, size_t height, CUstream
     Stream *stream;
     TRY(find_stream(handle, &stream));
     if (!width || !height) return CUDA_SUCCESS;
+    if (!region_at(to.address)) outwait_stall(stream);
     TRY(locate(&to, width, height));
     TRY(locate(&from, width, height));
     bool within_devices = to.place == ON_DEVICE && from.place == ON_DEVICE;

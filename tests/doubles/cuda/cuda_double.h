@@ -25,6 +25,19 @@
  *   - Device addresses fault on the host, and neither they nor handles are ever reused.
  *   - Memory serves only the context that allocated it, except pinned memory and in device-to-device copies.
  *
+ * As on an H100 with driver 580:
+ *
+ *   - The legacy default stream and the blocking streams wait for each other. Non-blocking streams wait for neither.
+ *   - A capture forbids allocating, freeing, and waiting for or querying any stream or event, to the threads that its
+ *     mode and theirs say. Waiting for the whole context is forbidden in every mode. The call gives 900, and the
+ *     capture ends with 901.
+ *   - A launch reserves its frame of local memory for as many threads as all multiprocessors can hold, or gives
+ *     error 2. The reserve never shrinks.
+ *   - Loading a module and freeing memory wait for all kernels, and a copy to pageable memory for those of its stream.
+ *     Only cuda_double_stall shows that.
+ *   - Events measure more than the kernel between them. Here a kernel takes 1 us a block, the second event 1.2 us,
+ *     and a launch that has no kernel ahead of it in its stream another 5 us.
+ *
  * A kernel's fault is explained on stderr, and every later call in its context returns it: 700 for an illegal
  * address, 716 for a misaligned one, 719 for a trap, a deadlock or a divergent barrier. Kernels may call
  * vprintf.
@@ -35,6 +48,7 @@
  *   - Memory is sequentially consistent, so a missing fence goes unnoticed.
  *   - It never fuses a mul and an add that lack a rounding mode, as the real compiler may.
  *   - It takes some PTX that ptxas refuses, such as an instruction too new for the target.
+ *   - A capture drops its stream's work, and gives no graph.
  *   - Cubins are checked against the device, but not run.
  *   - cuCtxCreate gives the primary context. The linker checks headers, and empties every kernel. The rest that
  *     only GCC asks for gives error 801.
@@ -54,6 +68,9 @@ void cuda_double_clear_faults(void);
 
 /* Forgets kernel faults, which the real driver never does. */
 void cuda_double_revive(void);
+
+/* While `on`, no kernel ends. A call that waits for one blocks, and lets other threads' calls in. */
+void cuda_double_stall(int on);
 
 /* Chooses another interleaving of threads. With one seed, a launch always interleaves in the same way. */
 void cuda_double_set_seed(unsigned seed);

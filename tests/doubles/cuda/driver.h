@@ -46,6 +46,7 @@ typedef enum { NEEDS_NOTHING, NEEDS_INIT, NEEDS_CONTEXT } Needs;
 CUresult enter(const char *function, Needs needs);
 void lock_driver(void);
 void unlock_driver(const CUresult *unused);
+void pause_unlocked(void);
 void add_fault(const char *function, int code, int nth);
 
 /* Both hold the lock until the function returns. ENTER also counts the call and applies injected faults. */
@@ -62,7 +63,9 @@ struct Context {
     unsigned flags;
     CUresult fault;
     uint64_t allocated_bytes;
+    uint64_t local_reserve_bytes; /* for the largest frame that any kernel has had */
     Stream *legacy_stream;
+    Stream *join_stream; /* where cuCtxRecordEvent waits for the others */
 };
 
 void create_contexts(void);
@@ -85,6 +88,7 @@ void *handle_object(const void *handle, HandleKind kind, const Context *owner);
 /* memory.c */
 
 void free_memory_of(Context *context);
+CUresult reserve_local_memory(Context *context, uint64_t frame_bytes);
 
 /* module.c */
 
@@ -103,6 +107,21 @@ CUresult find_stream(CUstream handle, Stream **stream);
 
 /* Takes over `argument`, and frees it once the job has run or been dropped. */
 void enqueue(Stream *stream, Job *job, void *argument);
+void enqueue_kernel(Stream *stream, Job *job, void *argument, double milliseconds);
 CUresult finish_stream(Stream *stream);
 CUresult finish_context(Context *context);
 void finish_everything(void);
+
+const Context *context_of(const Stream *stream);
+bool waits_for(const Stream *stream, const Stream *other);
+
+/* Returns once no stalled kernel is ahead in the stream, or with NULL in the current context. It lets go of the
+ * lock meanwhile, so call it before looking anything else up. */
+void outwait_stall(const Stream *stream);
+
+/* capture.c */
+
+bool is_capturing(const Stream *stream);
+CUresult check_unsafe_call(void);
+CUresult check_wait(const Stream *stream); /* for a stream, or with NULL for the current context */
+CUresult check_implicit_join(const Stream *stream);

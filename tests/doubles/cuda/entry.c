@@ -1,5 +1,6 @@
 /* What every entry point goes through: the lock, initialisation, call counts and injected faults. */
 #include <pthread.h>
+#include <unistd.h>
 
 #include "driver.h"
 
@@ -12,6 +13,12 @@ void lock_driver(void) { pthread_mutex_lock(&lock); }
 void unlock_driver(const CUresult *unused) {
     (void)unused;
     pthread_mutex_unlock(&lock);
+}
+
+void pause_unlocked(void) {
+    pthread_mutex_unlock(&lock);
+    usleep(1000);
+    pthread_mutex_lock(&lock);
 }
 
 static void after_fork_in_child(void) {

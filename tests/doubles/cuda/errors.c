@@ -46,6 +46,9 @@ static const Status statuses[] = {
     ERROR(SYSTEM_NOT_READY, "system not yet initialized"),
     ERROR(SYSTEM_DRIVER_MISMATCH, "system has unsupported display driver / cuda driver combination"),
     ERROR(COMPAT_NOT_SUPPORTED_ON_DEVICE, "forward compatibility was attempted on non supported HW"),
+    ERROR(STREAM_CAPTURE_UNSUPPORTED, "operation not permitted when stream is capturing"),
+    ERROR(STREAM_CAPTURE_INVALIDATED, "operation failed due to a previous error during capture"),
+    ERROR(STREAM_CAPTURE_IMPLICIT, "operation would make the legacy stream depend on a capturing blocking stream"),
     ERROR(UNKNOWN, "unknown error"),
 };
 

@@ -166,7 +166,8 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
     Launch *launch = zeroed(sizeof plan + plan.kernel->argument_bytes);
     *launch = plan;
     CUresult status = copy_arguments(launch, pointers, extra);
+    if (!status) status = reserve_local_memory(current_context(), plan.kernel->local_bytes);
     if (status) free(launch);
-    else enqueue(stream, run_launch, launch);
+    else enqueue_kernel(stream, run_launch, launch, 0.001 * grid_x * grid_y * grid_z);
     return status;
 }

@@ -11,10 +11,20 @@ static void release(Region *region) {
 void free_memory_of(Context *context) {
     for (size_t i = regions.count; i--;)
         if (regions.items[i].owner == context) release(&regions.items[i]);
+    context->local_reserve_bytes = 0;
 }
 
 static uint64_t free_bytes(const Context *context) {
-    return context->device->memory_bytes / ALIGNMENT * ALIGNMENT - context->allocated_bytes;
+    return context->device->memory_bytes / ALIGNMENT * ALIGNMENT - context->allocated_bytes -
+           context->local_reserve_bytes;
+}
+
+/* The driver makes room for every thread that the device can hold, however few are launched, and keeps it. */
+CUresult reserve_local_memory(Context *context, uint64_t frame_bytes) {
+    uint64_t nbytes = frame_bytes * multiprocessor_of(context->device).threads * context->device->multiprocessors;
+    if (nbytes > context->local_reserve_bytes + free_bytes(context)) return CUDA_ERROR_OUT_OF_MEMORY;
+    context->local_reserve_bytes = MAX(context->local_reserve_bytes, nbytes);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemGetInfo_v2(size_t *available, size_t *total) {
@@ -28,6 +38,7 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t nbytes) {
     ENTER(NEEDS_CONTEXT);
     Context *context = current_context();
     if (!address || !nbytes) return CUDA_ERROR_INVALID_VALUE;
+    TRY(check_unsafe_call());
     if (nbytes > free_bytes(context)) return CUDA_ERROR_OUT_OF_MEMORY;
     const Region *region = region_create(context, REGION_DEVICE, nbytes, ALIGNMENT);
     if (!region) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -38,6 +49,8 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t nbytes) {
 
 static CUresult free_region(uint64_t address, RegionKind kind) {
     if (!address) return CUDA_SUCCESS;
+    TRY(check_unsafe_call());
+    outwait_stall(NULL);
     Region *region = region_at(address);
     if (!region || region->address != address || region->kind != kind) return CUDA_ERROR_INVALID_VALUE;
     if (kind == REGION_DEVICE && region->owner != current_context()) return CUDA_ERROR_INVALID_CONTEXT;
@@ -54,6 +67,7 @@ CUresult cuMemFree_v2(CUdeviceptr address) {
 
 static CUresult allocate_pinned(void **pointer, size_t nbytes) {
     if (!pointer || !nbytes) return CUDA_ERROR_INVALID_VALUE;
+    TRY(check_unsafe_call());
     const Region *region = region_create(current_context(), REGION_PINNED, nbytes, ALIGNMENT);
     if (!region) return CUDA_ERROR_OUT_OF_MEMORY;
     *pointer = region->bytes;

@@ -43,6 +43,7 @@ static void destroy_module(void *object) {
 
 static CUresult load_module(CUmodule *handle, const void *image, Loading *loading) {
     if (!handle || !image) return CUDA_ERROR_INVALID_VALUE;
+    outwait_stall(NULL);
     loading->context = current_context();
     loading->capability = loading->context->device->capability;
     loading->newest_ptx = newest_ptx(config.driver_version);

@@ -1,7 +1,10 @@
 /* Streams and events. Work runs as late as the ordering rules allow: when something waits for it. */
-#include <time.h>
-
 #include "driver.h"
+
+/* What an H100 adds to the time between two events: for the second of them, and for a kernel that finds no
+ * other ahead of it, and so waits for the host. */
+#define RECORD_MS 0.0012
+#define LATE_LAUNCH_MS 0.005
 
 /* All work of all streams is numbered in the order of its submission. */
 typedef uint64_t Ticket;
@@ -18,7 +21,8 @@ struct Stream {
     Context *context;
     bool blocking; /* ordered against the legacy stream */
     Work *first, *last;
-    Ticket polled;
+    Ticket polled, last_kernel;
+    double clock_ms; /* when the work so far will have ended */
 };
 
 typedef struct {
@@ -26,7 +30,6 @@ typedef struct {
     Ticket ticket;
 } Mark;
 
-/* Never freed either, as a pending record points to it. */
 typedef struct {
     Mark mark;
     bool timed;
@@ -35,6 +38,7 @@ typedef struct {
 
 static LIST(Stream *) streams;
 static Ticket newest_ticket;
+static bool stalled;
 
 Stream *stream_create(Context *context, bool blocking) {
     Stream *stream = zeroed(sizeof *stream);
@@ -42,6 +46,8 @@ Stream *stream_create(Context *context, bool blocking) {
     APPEND(streams, stream);
     return stream;
 }
+
+const Context *context_of(const Stream *stream) { return stream->context; }
 
 static Stream *per_thread_stream(Context *context) {
     static _Thread_local LIST(Stream *) own;
@@ -55,10 +61,11 @@ CUresult find_stream(CUstream handle, Stream **stream) {
     if (!handle || handle == CU_STREAM_LEGACY) *stream = context->legacy_stream;
     else if (handle == CU_STREAM_PER_THREAD) *stream = per_thread_stream(context);
     else *stream = handle_object(handle, HANDLE_STREAM, context);
-    return *stream ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+    return *stream ? check_implicit_join(*stream) : CUDA_ERROR_INVALID_HANDLE;
 }
 
 void enqueue(Stream *stream, Job *job, void *argument) {
+    if (is_capturing(stream)) return free(argument);
     Work *work = zeroed(sizeof *work);
     *work = (Work){++newest_ticket, job, argument, NULL};
     if (stream->first) stream->last->next = work;
@@ -70,10 +77,36 @@ static bool is_pending(Mark mark) {
     return mark.stream && mark.stream->first && mark.stream->first->ticket <= mark.ticket;
 }
 
-static bool waits_for(const Stream *stream, const Stream *other) {
+static bool has_kernel(const Stream *stream) { return stream->first && stream->first->ticket <= stream->last_kernel; }
+
+void enqueue_kernel(Stream *stream, Job *job, void *argument, double milliseconds) {
+    stream->clock_ms += milliseconds + (has_kernel(stream) ? 0 : LATE_LAUNCH_MS);
+    enqueue(stream, job, argument);
+    if (!is_capturing(stream)) stream->last_kernel = newest_ticket;
+}
+
+bool waits_for(const Stream *stream, const Stream *other) {
     const Stream *legacy = stream->context->legacy_stream;
     return stream != other && stream->context == other->context && stream->blocking && other->blocking &&
            (stream == legacy || other == legacy);
+}
+
+/* `stream` is as for outwait_stall. */
+static bool is_stalled(const Stream *stream) {
+    EACH(other, streams) {
+        bool is_ahead = stream ? *other == stream || waits_for(stream, *other) : (*other)->context == current_context();
+        if (stalled && is_ahead && has_kernel(*other)) return true;
+    }
+    return false;
+}
+
+void outwait_stall(const Stream *stream) {
+    while (is_stalled(stream)) pause_unlocked();
+}
+
+void cuda_double_stall(int on) {
+    LOCK();
+    stalled = on;
 }
 
 static CUresult advance_to(Mark mark) {
@@ -121,6 +154,7 @@ void finish_everything(void) {
 }
 
 static CUresult poll_mark(Mark mark) {
+    if (is_pending(mark) && is_stalled(mark.stream)) return CUDA_ERROR_NOT_READY;
     if (is_pending(mark) && mark.stream->polled < mark.ticket) {
         mark.stream->polled = mark.ticket;
         return CUDA_ERROR_NOT_READY;
@@ -146,6 +180,8 @@ CUresult cuStreamSynchronize(CUstream handle) {
     ENTER(NEEDS_CONTEXT);
     Stream *stream;
     TRY(find_stream(handle, &stream));
+    TRY(check_wait(stream));
+    outwait_stall(stream);
     return finish_stream(stream);
 }
 
@@ -153,6 +189,10 @@ CUresult cuStreamQuery(CUstream handle) {
     ENTER(NEEDS_CONTEXT);
     Stream *stream;
     TRY(find_stream(handle, &stream));
+    TRY(check_wait(stream));
+    EACH(other, streams)
+        if (stream == stream->context->legacy_stream && !stream->first && waits_for(stream, *other) && (*other)->first)
+            enqueue_wait(stream, (Mark){0});
     return poll_mark((Mark){stream, stream->first ? stream->last->ticket : 0});
 }
 
@@ -173,7 +213,7 @@ CUresult cuEventCreate(CUevent *handle, unsigned flags) {
         return CUDA_ERROR_INVALID_VALUE;
     Event *event = zeroed(sizeof *event);
     event->timed = !(flags & CU_EVENT_DISABLE_TIMING);
-    *handle = handle_open(HANDLE_EVENT, event, NULL);
+    *handle = handle_open(HANDLE_EVENT, event, free);
     return CUDA_SUCCESS;
 }
 
@@ -184,11 +224,10 @@ CUresult cuEventDestroy_v2(CUevent handle) {
     return CUDA_SUCCESS;
 }
 
-static CUresult run_record(void *argument) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    (*(Event **)argument)->reached_ms = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
-    return CUDA_SUCCESS;
+static void record(Event *event, Stream *stream) {
+    enqueue_wait(stream, (Mark){0});
+    event->mark = (Mark){stream, newest_ticket};
+    event->reached_ms = stream->clock_ms += RECORD_MS;
 }
 
 CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
@@ -197,21 +236,42 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     TRY(find_stream(stream_handle, &stream));
     Event *event = handle_object(handle, HANDLE_EVENT, current_context());
     if (!event) return CUDA_ERROR_INVALID_HANDLE;
-    enqueue(stream, run_record, memcpy(zeroed(sizeof event), &event, sizeof event));
-    event->mark = (Mark){stream, newest_ticket};
+    record(event, stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxRecordEvent(CUcontext context, CUevent handle) {
+    ENTER(NEEDS_CONTEXT);
+    Event *event = handle_object(handle, HANDLE_EVENT, (Context *)context);
+    if (!event || (Context *)context != current_context()) return CUDA_ERROR_INVALID_HANDLE;
+    TRY(check_wait(NULL));
+    Stream *all = current_context()->join_stream;
+    for (size_t i = streams.count; i--;) {
+        Stream *other = streams.items[i];
+        if (other == all || other->context != all->context || !other->first) continue;
+        enqueue_wait(all, (Mark){other, other->last->ticket});
+        if (has_kernel(other)) all->last_kernel = newest_ticket;
+    }
+    record(event, all);
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventSynchronize(CUevent handle) {
     ENTER(NEEDS_INIT);
     const Event *event = handle_object(handle, HANDLE_EVENT, NULL);
-    return event ? advance_to(event->mark) : CUDA_ERROR_INVALID_HANDLE;
+    if (!event) return CUDA_ERROR_INVALID_HANDLE;
+    TRY(check_unsafe_call());
+    Mark mark = event->mark;
+    if (is_pending(mark)) outwait_stall(mark.stream);
+    return advance_to(mark);
 }
 
 CUresult cuEventQuery(CUevent handle) {
     ENTER(NEEDS_INIT);
     const Event *event = handle_object(handle, HANDLE_EVENT, NULL);
-    return event ? poll_mark(event->mark) : CUDA_ERROR_INVALID_HANDLE;
+    if (!event) return CUDA_ERROR_INVALID_HANDLE;
+    TRY(check_unsafe_call());
+    return poll_mark(event->mark);
 }
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start_handle, CUevent end_handle) {
