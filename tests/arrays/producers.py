@@ -54,9 +54,8 @@ class Cuda:
 
     def start_copy(self, target, values):
         """The double makes the copy only when something waits for the stream."""
-        source = self.upload(values)
         with self.current():
-            self.call("cuMemcpyDtoDAsync_v2", target, source, values.nbytes, self.stream)
+            self.call("cuMemcpyHtoDAsync_v2", target, values.ctypes.data, values.nbytes, self.stream)
 
 
 class OnGpu:
@@ -92,16 +91,28 @@ class ByCapsule(OnGpu):
 
     def __dlpack__(self, *, stream, max_version=None, copy=None):
         cuda = self.cuda
-        with cuda.current():
-            event = cuda.get("cuEventCreate", 0)
-            cuda.call("cuEventRecord", event, cuda.stream)
-            cuda.call("cuStreamWaitEvent", stream or 1, event, 0)
+        if stream is not None:  # as in older releases of PyTorch
+            with cuda.current():
+                event = cuda.get("cuEventCreate", 0)
+                cuda.call("cuEventRecord", event, cuda.stream)
+                cuda.call("cuStreamWaitEvent", stream, event, 0)
         return capsule(self.address, self.like, self.__dlpack_device__(), max_version)
 
 
 class ByLegacyCapsule(ByCapsule, ByInterface):
     def __dlpack__(self, stream):
         return super().__dlpack__(stream=stream)
+
+
+class Reversed(ByCapsule):
+    """With the stride that CuPy gives `x[::-1]`."""
+
+    def __dlpack__(self, **options):
+        made = super().__dlpack__(**options)
+        tensor, _ = dlpack._open(made)
+        tensor.data += self.like.nbytes - self.like.itemsize
+        tensor.strides[0] = (2**64 - self.like.itemsize) // self.like.itemsize
+        return made
 
 
 def capsule(address, like, device, max_version):

@@ -84,6 +84,20 @@ def test_an_array_is_used_in_place_in_its_streams_order(run):
     """)
 
 
+def test_a_negative_stride_may_come_without_its_sign(run):
+    run("""
+        @jit
+        def copy(x, y):
+            with omp("target teams loop"):
+                for i in range(len(x)):
+                    y[i] = x[i]
+
+        for dtype in "i2", "f8", "c16":
+            copy(Reversed(Cuda(1), values.astype(dtype)), back := np.zeros(4, dtype))
+            assert back.tolist() == [4, 3, 2, 1]
+    """)
+
+
 def test_an_array_in_the_wrong_place_is_refused(run):
     run("""
         @jit
@@ -221,6 +235,7 @@ def test_hip_has_numbers_and_work_of_its_own(run):
             def __dlpack_device__(self):
                 return 10, self.number
             def __dlpack__(self, *, stream, max_version, copy):
+                assert stream not in (1, 2)  # which ROCm lacks
                 return capsule(self.address, values, (10, self.number), max_version)
 
         back = np.zeros(4)

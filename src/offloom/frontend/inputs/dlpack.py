@@ -14,6 +14,7 @@ import numpy as np
 from offloom.runtime.views import View
 
 VERSION = (1, 0)
+LEGACY_STREAM = 1  # CUDA's default stream, here, in `__cuda_array_interface__` and in its driver
 NO_STREAM = -1  # a consumer's way to say that it will do the ordering itself
 
 _LEGACY, _VERSIONED = b"dltensor", b"dltensor_versioned"
@@ -96,11 +97,16 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itertools.accumulate(reversed(shape), operator.mul, initial=itemsize))[-2::-1]
 
 
-def request(producer: Any) -> object:
-    """A capsule of the producer's own memory, which on a GPU is ready for work on the legacy default stream."""
+def request(producer: Any, device_type: int) -> object:
+    """A capsule of the producer's own memory, which on CUDA is ready for work on the legacy default stream.
+
+    None should mean that stream too, but older releases of PyTorch order nothing for it. ROCm has no
+    stream 1 and needs none, as all of HIP's work is waited for.
+    """
+    stream = LEGACY_STREAM if device_type in (DeviceType.CUDA, DeviceType.CUDA_MANAGED) else None
     with contextlib.suppress(TypeError):  # from a producer older than DLPack 1.0
-        return producer.__dlpack__(stream=None, max_version=VERSION, copy=False)
-    return producer.__dlpack__(stream=None)  # with no `stream`, PyTorch orders nothing
+        return producer.__dlpack__(stream=stream, max_version=VERSION, copy=False)
+    return producer.__dlpack__(stream=stream)
 
 
 def read(capsule: object) -> Contents:
@@ -113,7 +119,9 @@ def read(capsule: object) -> Contents:
         raise BufferError(f"NumPy has no {name}{tensor.bits}{f'x{tensor.lanes}' * (tensor.lanes != 1)}")
     shape, size = tuple(tensor.shape[: tensor.ndim]), dtype.itemsize
     steps = tensor.strides
-    strides = tuple(size * step for step in steps[: tensor.ndim]) if steps else c_strides(shape, size)
+    # CuPy divides a negative stride by the item's size as if it had no sign. The product wraps back to it.
+    wrapped = (c_int64(size * step).value for step in (steps[: tensor.ndim] if steps else ()))
+    strides = tuple(wrapped) or c_strides(shape, size)
     view = View(tensor.data + tensor.byte_offset, shape, strides, size)
     return Contents(view, dtype, None if flags is None else not flags & _READ_ONLY)
 

@@ -19,7 +19,6 @@ from offloom.frontend.markers import DeviceMemory, Unusable
 from offloom.runtime.views import View
 
 _INTERFACE = "__cuda_array_interface__"
-_LEGACY_STREAM = 1  # in both protocols, and in CUDA's driver
 _ON_HOST = (DeviceType.CPU, DeviceType.CUDA_HOST, DeviceType.ROCM_HOST)
 _VENDORS = {DeviceType.CUDA: "nvidia", DeviceType.CUDA_MANAGED: "nvidia", DeviceType.ROCM: "amd"}
 _IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # whatever their capsules say
@@ -197,7 +196,7 @@ def _by_dlpack(value: Any) -> AnyArray | GpuArray:
         kind, number = value.__dlpack_device__()
         if kind not in _ON_HOST and kind not in _VENDORS:
             raise BufferError(f"offloom cannot use its device, which is of type {int(kind)}")
-        capsule = dlpack.request(value)
+        capsule = dlpack.request(value, kind)
         view, dtype, writeable = dlpack.read(capsule)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         problem = f"cannot be shared through DLPack: {str(error).rstrip('.')}"
@@ -211,7 +210,7 @@ def _by_dlpack(value: Any) -> AnyArray | GpuArray:
     if kind in _ON_HOST:
         return array_at(view, dtype, writeable, capsule)
     number = None if kind == DeviceType.CUDA_MANAGED else number
-    return GpuArray(value, view, dtype, writeable, _VENDORS[kind], number, (_LEGACY_STREAM,), capsule)
+    return GpuArray(value, view, dtype, writeable, _VENDORS[kind], number, (dlpack.LEGACY_STREAM,), capsule)
 
 
 def _has_interface(value: object) -> bool:
