@@ -160,6 +160,7 @@ def test_a_timed_launch_gives_the_gpus_own_measure(rocr):
     play_store(double)
     store, address = gpu.load(code_object(), "store"), gpu.allocate(4)
     gpu.launch(store, struct.pack("Qi", address, 1), 9, 9)
+    gpu.wait()  # the queue has run untimed
     seconds = [gpu.launch_timed(store, struct.pack("Qi", address, teams), teams, 64) for teams in (1000, 3)]
     assert seconds == [0.064, 0.000192]  # the double's rule is a microsecond for each thread
     assert read_words(gpu, address, 1) == [3]

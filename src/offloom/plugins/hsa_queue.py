@@ -55,12 +55,13 @@ class Queue:
         self._announced = 0
         self._ended = 0
         self._released = 0  # by the GPU, which may lag or lead `_ended`
-        self._ticks_per_second = 0  # once the queue is profiled
+        self._ticks_per_second = 0  # once the queue is ready for its first packet
         self.abandoned = False  # Ctrl-C ended the last wait, so a kernel may never end
 
     def launch(self, kernel: LoadedKernel, arguments: bytes, teams: int, threads: int) -> None:
         with self._lock:
             queue = self._queue or self._open()
+            self._ticks_per_second = self._ticks_per_second or self._profile()
             block = _kernarg_block(kernel, arguments, teams, threads, ctypes.addressof(queue))
             slot = self._free_slot(len(block))
             kernarg = self._kernargs + slot * self._kernarg_nbytes
@@ -80,9 +81,6 @@ class Queue:
     def launch_timed(self, kernel: LoadedKernel, arguments: bytes, teams: int, threads: int) -> float:
         driver, ticks = self._gpu.driver, hsa.DispatchTime()
         with self._lock:  # the signal has the times of its latest packet
-            if not self._ticks_per_second:
-                driver.call("hsa_amd_profiling_set_profiler_enabled", self._queue or self._open(), 1)
-                self._ticks_per_second = driver.number(hsa.HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY)
             self.launch(kernel, arguments, teams, threads)
             self.wait()
             driver.call("hsa_amd_profiling_get_dispatch_time", self._gpu.agent, self._signal, ticks)
@@ -156,6 +154,11 @@ class Queue:
         if not current.number:  # the runtime waits for its workers, and so for their queues
             atexit.register(self._drain)
         return self._queue
+
+    def _profile(self) -> int:
+        """The GPU reads this setting only at a queue's first packet. So every queue has it, as HIP's do."""
+        self._gpu.driver.call("hsa_amd_profiling_set_profiler_enabled", self._queue, 1)
+        return self._gpu.driver.number(hsa.HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY)
 
     def _on_error(self, status: int, queue: object, data: object) -> None:
         what = _ERRORS.get(status, "its queue stopped")

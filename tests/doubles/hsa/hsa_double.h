@@ -29,6 +29,7 @@
  *
  *   - A packet or copy runs only when something waits for its own signal, or for room in its queue. Only then
  *     are the packet, its arguments and the source of a copy read. Every other wait wakes early.
+ *   - A queue whose profiler was off at its first packet gives times of zero ever after, as older releases do.
  *   - The read index moves only when it is asked for.
  *   - New memory holds the word 0x7FFDA5A5. Device addresses fault on the host. Neither they nor handles are
  *     ever reused. A GPU reaches only its own memory, and host pools that it has been allowed.

@@ -10,7 +10,7 @@ typedef hsa_kernel_dispatch_packet_t Packet;
 struct Queue {
     hsa_queue_t shown;
     Agent *gpu;
-    bool profiled;
+    bool profiled, stamps; /* the GPU reads the first into the second at the first packet */
     void (*callback)(hsa_status_t, hsa_queue_t *, void *);
     void *data;
     uint64_t written, rung, ended, read; /* counts of packets, each at least the next */
@@ -76,6 +76,7 @@ static hsa_status_t check_packet(const Queue *queue, const Packet *packet, const
 static hsa_status_t start(Queue *queue, const Packet *packet) {
     const Kernel *kernel = kernel_at(queue->gpu, packet->kernel_object);
     TRY(check_packet(queue, packet, kernel));
+    if (!queue->ended) queue->stamps = queue->profiled;
     hsa_double_dispatch_t *record = &records[dispatches++ % RECORDS];
     uint8_t *kernargs = must(realloc((void *)record->kernargs, kernel->kernarg_bytes + 1));
     if (kernel->kernarg_bytes) memcpy(kernargs, packet->kernarg_address, kernel->kernarg_bytes);
@@ -119,6 +120,7 @@ static bool step(Queue *queue) {
         /* A kernel takes a microsecond for each of its threads, which no clock of the host's would say. */
         signal->time.start = signal->time.end + 1;
         signal->time.end = signal->time.start + (uint64_t)queue->running.packet.grid_size_x * (TICKS_PER_SECOND / 1000000);
+        if (!queue->stamps) signal->time.start = signal->time.end = 0;
     }
     queue->running.kernel = NULL;
     queue->ended++;
