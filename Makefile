@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test fuzz fuzz-parsers lint bench bench-peers gpu-check clean
+.PHONY: demo test fuzz fuzz-parsers lint bench bench-peers doubles gpu-check gpu-bench clean
 
 # Without the extra `cuda`, an NVIDIA GPU could not call math functions.
 demo: .venv/with-cuda
@@ -31,13 +31,26 @@ bench-peers: | $(BIN)/pip
 	.venv/peers/bin/pip install --quiet pyomp taichi
 	@touch .venv/peers/installed
 
-# Installs nothing, as GPU nodes often have no network. It uses .venv if that works here, or else $(PYTHON).
+doubles: .venv/with-test
+	$(BIN)/python -m tests.doubles
+
+# These two install nothing, as GPU nodes often have no network. They use .venv if that works here, or else $(PYTHON).
 GPU_PYTHON = $(shell $(BIN)/python -c 'import pytest' 2>/dev/null && echo $(BIN)/python || echo $(PYTHON))
-gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+# Each job opens the GPU, which takes some hundreds of megabytes there.
+GPU_JOBS ?= $(shell n=$$(nproc); echo $$((n < 12 ? n : 12)))
+GPU_XDIST = $(shell $(GPU_PYTHON) -c 'import xdist' 2>/dev/null && echo -p xdist.plugin -n $(GPU_JOBS))
+gpu-check gpu-bench: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+# The node's own pytest plugins stay out, as a warning from one would be an error.
+gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
+gpu-check: export OFFLOOM_TEST_GPU := 1
 gpu-check:
-	@$(GPU_PYTHON) -c 'import offloom; d = offloom.devices(); print(*d, sep="\n"); exit(not d and "No GPU was found.")'
-	OFFLOOM_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q -k 'nvidia or amd or gpu'
-	$(GPU_PYTHON) -m bench.gpu
+	@$(GPU_PYTHON) -c 'import offloom; d = offloom.devices(); print(*d, sep="\n"); exit(0 if d else "No GPU was found.")'
+	$(GPU_PYTHON) -m pytest -q -m gpu $(GPU_XDIST)
+	$(GPU_PYTHON) -m tests.fuzz --way gpu --seconds 60 --jobs $(GPU_JOBS) --no-shrink --keep build/gpu-failures
+
+gpu-bench:
+	$(GPU_PYTHON) -m bench.gpu $(ARGS)
 
 clean:
 	rm -rf .venv build dist

@@ -1,5 +1,7 @@
 import itertools
 import os
+import re
+import signal
 import subprocess
 import threading
 import zlib
@@ -23,6 +25,25 @@ def _real_gpus():
 
 # The double of HSA runs no code, so only a real AMD GPU takes part.
 GPUS = _real_gpus() if REAL_GPU else {"nvidia": 0}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on the real GPU under `make gpu-check`")
+    # A script's `&` leaves SIGINT ignored, which the programs that tests interrupt would inherit.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    """Marks each test that has a GPU's fixture, or a fixture whose parameter chooses one."""
+    plain = set()  # arguments that look like fixtures
+    for mark in item.iter_markers("parametrize"):
+        plain.update(re.findall(r"\w+", str(mark.args[0])))
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    choices = {value for name, value in parameters.items() if name not in plain and isinstance(value, str)}
+    fixtures = set(item.fixturenames) - plain | choices
+    if fixtures & {"gpu", "nvidia", "amd", "on_nvidia", "on_amd"} and "double" not in fixtures:
+        item.add_marker(pytest.mark.gpu)
 
 
 @pytest.fixture(scope="session", autouse=True)

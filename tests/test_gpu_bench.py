@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from bench import catalog
-from bench.gpu import suite
+from bench.gpu import peers, suite
 from tests.doubles import build
 from tests.runtime.support import REAL_GPU, need
 
@@ -40,6 +40,15 @@ def test_the_gpu_benchmark_runs_and_checks_every_part():
     assert "dot moves" in done.stdout
     assert "wrong:" not in done.stdout and "CUDA C is left out of" not in done.stdout
     assert ("CUDA C ms" in done.stdout) is ("CUDA C is left out:" not in done.stdout)
+
+
+def test_a_numba_that_does_not_import_is_left_out(tmp_path, monkeypatch, capsys):
+    (tmp_path / "numba.py").write_text("raise AttributeError('row_stack')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "numba", raising=False)
+    monkeypatch.setenv("PATH", "")
+    assert peers.available("sm_90", False) == {}
+    assert "Numba is left out: AttributeError: row_stack" in capsys.readouterr().out
 
 
 def test_the_code_is_compared_without_a_gpu():

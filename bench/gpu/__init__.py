@@ -1,1 +1,1 @@
-"""The GPU benchmark: `make gpu-check`."""
+"""The GPU benchmark: `make gpu-bench`."""

@@ -53,8 +53,8 @@ def cuda_c(isa: str, fastmath: bool) -> Peer:
 def numba_cuda(isa: str, fastmath: bool) -> Peer:
     try:
         from numba import cuda, typeof
-    except (ImportError, OSError) as error:
-        raise Absent(str(error)) from None
+    except Exception as error:  # with a NumPy that is too new for it, an AttributeError
+        raise Absent(f"{type(error).__name__}: {error}") from None
 
     def code(name: str, arrays: list[np.ndarray]) -> Code:
         namespace = {}

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
-_BUILDS = _HERE.parents[1] / "build" / "doubles"
+FOLDER = _HERE.parents[1] / "build" / "doubles"
 _FLAGS = (
     *("-std=gnu11", "-O2", "-g", "-Wall", "-Wextra", "-Werror"),
     *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wl,--no-undefined"),
@@ -83,7 +83,7 @@ def _build(soname: str, sources: Path, vendor_header: Path) -> Path:
     digest = hashlib.sha256(" ".join(_FLAGS).encode())
     for file in [*files, _HERE / "common.h", vendor_header]:
         digest.update(file.name.encode() + file.read_bytes())
-    folder = _BUILDS / digest.hexdigest()[:16]
+    folder = FOLDER / digest.hexdigest()[:16]
     library = folder / soname
     if library.exists():
         return folder

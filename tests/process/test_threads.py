@@ -17,7 +17,9 @@ def test_threads_compile_and_launch_at_once(anywhere, tmp_path):
         ]
 
 
-@pytest.mark.parametrize(("device", "rounds"), [("host", 40), ("virtual", 20), ("nvidia", 8)])
+@pytest.mark.parametrize(
+    ("device", "rounds"), [("host", 40), ("virtual", 20), pytest.param("nvidia", 8, marks=pytest.mark.gpu)]
+)
 def test_eight_threads_start_cold_together(tmp_path, device, rounds):
     assert passes("threads", rounds, device=device, OFFLOOM_CACHE_DIR=tmp_path) == f"{device}\n"
 

@@ -204,6 +204,7 @@ def test_past_its_allowance_the_count_is_an_estimate(traced, monkeypatch):
 
 def test_ever_new_variables_fill_no_table(traced, monkeypatch):
     monkeypatch.setattr(ledger, "MOST_ROWS", 8)
+    add(np.zeros(N), np.zeros(N))  # or its compilation would take one of the rows
 
     def solve(a, b, _):
         for k in range(20):
