@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
-from offloom.api import autoreload, checking
+from offloom.api import autoreload, checking, dynamo
 from offloom.api.runner import Runner, translating
 from offloom.frontend import outline
 from offloom.frontend.kernel import Options
@@ -50,6 +50,7 @@ class JitFunction(Compiled, Generic[P, R]):
 
     def _set_up(self, function: FunctionType, options: Options, nearby: dict[str, object]) -> None:
         functools.update_wrapper(self, function)
+        dynamo.exclude(_OnFirstUse.__get__.__code__)  # which is the code of every `entry`
         self._function, self._options, self._nearby = function, options, nearby
         self._listing = edits.read(function)  # now, as the file may be edited before the first call
         self._owners: list[type] = []
@@ -85,6 +86,7 @@ class JitFunction(Compiled, Generic[P, R]):
 
         rewrite = checking.checker.rewrite if checking.checker else None
         outlined = outline.outline(self._function, self._source(), self._nearby, runner, rewrite)
+        dynamo.exclude(outlined.__code__)
         self._runners = runners
         self._shared.append((outlined, runners))
         return outlined
