@@ -205,7 +205,7 @@ def test_the_current_context_stays_as_it_was(run):
         actions = [
             offloom.devices, lambda: scale(values.copy()), lambda: [acc.copyin(x) for x in (a, good, bad)],
             *[replayed] * 8, *[fails(IndexError, lambda: read(a, bad))] * 2,
-            fails(DeviceError, replayed, "cuLaunchKernel"), fails(DeviceError, replayed, "cuStreamSynchronize"),
+            fails(DeviceError, replayed, "cuLaunchKernel"), fails(DeviceError, replayed, "cuStreamQuery"),
             fails(DeviceError, lambda: acc.malloc(12345), "cuMemAlloc"),
             fails(MemoryError, lambda: acc.malloc(1 << 50)),
             lambda: later(a), lend, lambda: (acc.copyin(big), acc.copyout(big)),
@@ -222,6 +222,52 @@ def test_the_current_context_stays_as_it_was(run):
             assert ours.get("cuCtxGetCurrent") == 0  # nothing was left underneath
         assert type(read._runners[0].launch) is type(len)  # the launcher took part
     """)
+
+
+def test_hips_work_on_what_was_lent_is_waited_for_once_hip_is_loaded(run):
+    source = """
+        acc.copyin(values)
+        acc.deviceptr(values)
+        acc.update_self(values)
+        hip, block = ctypes.CDLL("libamdhip64.so"), acc.malloc(32)
+        for use in (
+            lambda: acc.update_self(values), lambda: scale(values), lambda: acc.delete(values),
+            lambda: acc.memcpy_from_device(values, block), lambda: acc.free(block),
+        ):
+            before = hip.hip_double_waits(0)
+            use()
+            assert hip.hip_double_waits(0) == before + 1
+        scale(values)
+        assert hip.hip_double_waits(0) == before + 1
+    """
+    run(source, nvidia="", amd="gfx90a")
+
+
+def test_under_unified_shared_memory_the_hosts_own_is_lent(run):
+    source = """
+        omp("requires unified_shared_memory")
+        cuda = Cuda()
+        with cuda.current():  # the double makes copies to this memory late
+            a = np.ctypeslib.as_array((ctypes.c_double * 4).from_address(cuda.get("cuMemAllocHost_v2", 32)))
+        source = cuda.upload(values)
+
+        def overwrite():
+            a[:] = 0
+            with cuda.current():
+                cuda.call("cuMemcpyDtoHAsync_v2", acc.deviceptr(a), source, 32, cuda.stream)
+
+        for _ in range(8):
+            overwrite()
+            scale(a)
+            assert a.tolist() == [2, 4, 6, 8]
+        with omp("target data map(tofrom: a)"):
+            overwrite()
+        assert a.tolist() == [1, 2, 3, 4]
+        overwrite()
+        acc.update_self(a)
+        assert a.tolist() == [1, 2, 3, 4]
+    """
+    run(source, nvidia="sm_90:pageable=1")
 
 
 def test_hip_has_numbers_and_work_of_its_own(run):
@@ -241,17 +287,17 @@ def test_hip_has_numbers_and_work_of_its_own(run):
         back = np.zeros(4)
         with omp("target data device(3) map(to: values) use_device_addr(values)") as copy:
             assert copy.__dlpack_device__() == (10, 0) and not hasattr(copy, "__cuda_array_interface__")
-            omp.target_memcpy(back, OnAmd(int(copy), 0), 32, 0, 0, 4, 3)
+            address = dlpack.read(copy.__dlpack__(stream=-1)).view.address
+            omp.target_memcpy(back, OnAmd(address, 0), 32, 0, 0, 4, 3)
             assert back.tolist() == values.tolist() and hip.hip_double_waits(0) == 1
             with raises(MappingError, match="on device 3, but this construct runs on device 0"):
-                scale(OnAmd(int(copy), 0))
+                scale(OnAmd(address, 0))
             with raises(MappingError, match="HIP device 2, which is not one of"):
-                scale(OnAmd(int(copy), 2))
-            copy.__dlpack__(stream=-1)
+                scale(OnAmd(address, 2))
         assert hip.hip_double_waits(0) == 1
         with omp("target data device(1) map(to: values) use_device_addr(values)") as copy:
             copy.__dlpack__()
-        assert hip.hip_double_waits(1) == 1
+        assert hip.hip_double_waits(1) == 2  # at the construct's end, and before the memory is freed
         with omp("target data device(2) map(to: values) use_device_addr(values)") as copy, raises(BufferError):
             copy.__dlpack__()
         hip.hipGetDevice(ctypes.byref(current := ctypes.c_int()))

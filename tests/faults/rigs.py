@@ -7,6 +7,7 @@ import os
 from offloom.plugins import cuda_driver, cuda_staging, hsa_copy, hsa_driver, hsa_queue
 from offloom.plugins.hsa_agent import Gpu
 from offloom.plugins.virtual import VirtualBackend
+from offloom.runtime import unsettled
 from tests.doubles import build
 
 GIVEN_UP = "lost until the process restarts"
@@ -47,7 +48,7 @@ class Nvidia(_Double):
     functions = all_functions = tuple(cuda_driver.SIGNATURES)
     creators = ("cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuEventCreate", "cuModuleLoadDataEx")
     allocators = ("cuMemAlloc_v2", "cuMemAllocHost_v2", "cuLaunchKernel", *creators)
-    waits = ("cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize")
+    waits = ("cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize", "cuStreamQuery", "cuEventQuery")
     frees = ("cuMemFree_v2",)
     destructors = ()
     ERROR, OUT_OF_MEMORY, FAULT = 999, 2, 700
@@ -68,7 +69,12 @@ class Nvidia(_Double):
         while not self.library.cuCtxPopCurrent_v2(None):
             pass
         assert not current or failed == ("cuCtxPopCurrent_v2", True), "our context was left current"
-        if context._streams and not context.lost:
+        self.library.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode := ctypes.c_int()))
+        assert not mode.value or failed[0] == "cuThreadExchangeStreamCaptureMode", "our mode was left"
+        is_excused = (
+            failed[1] and device.backend in unsettled.work
+        )  # nothing could wait, and the runtime knows
+        if context._streams and not context.lost and not is_excused:
             with context:
                 for stream in context._streams.values():
                     assert not self.library.cuStreamQuery(ctypes.c_void_p(stream)), "work was left running"

@@ -8,11 +8,13 @@ import contextlib
 import functools
 import io
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 
 import offloom
 from offloom import acc, jit, omp
+from offloom.plugins import cuda_context
 from offloom.runtime import devices, watching
 from tests.arrays.producers import capsule
 from tests.runtime import images
@@ -242,6 +244,23 @@ def foreign_arrays(a, b):
         if offloom.devices()[0].kind == "nvidia":
             double(_ByInterface(address, a, stream=0))
         acc.memcpy_from_device(b, address)
+
+
+@scenario("nvidia", "amd")
+def deferred_copy_of_lent_memory(a, b):
+    with block(a.nbytes) as address:
+        acc.memcpy_to_device(address, a)
+        try:
+            acc.memcpy_from_device_async(b, address, 1)
+        finally:
+            acc.wait_all()
+
+
+@scenario("nvidia")
+def long_wait(a, b):
+    """Which goes on in another thread."""
+    with mock.patch.object(cuda_context, "_POLLS", 0):
+        acc.shutdown(acc.device_nvidia)
 
 
 class _Timer(watching.Watcher):

@@ -120,7 +120,7 @@ class Sweep:
 
         again = attempt(self.scenario)
         if again.error and GIVEN_UP in str(again.error):
-            assert fault.nth < 0 or fault.kind == "kernel's fault", "one failure lost the GPU"
+            assert fault.kind == "kernel's fault", "a harmless failure lost the GPU"
             assert isinstance(again.error, DeviceError)
             self.rig.replace()
             return "lost"

@@ -111,9 +111,7 @@ def test_a_backend_that_gives_no_calls_is_driven_from_python(on_nvidia, warm, mo
 
 
 @pytest.mark.skipif(REAL_GPU, reason="needs the double of the CUDA driver")
-@pytest.mark.parametrize(
-    "call", ["cuCtxPushCurrent", "cuLaunchKernel", "cuMemcpyDtoHAsync", "cuStreamSynchronize"]
-)
+@pytest.mark.parametrize("call", ["cuCtxPushCurrent", "cuLaunchKernel", "cuMemcpyDtoHAsync", "cuStreamQuery"])
 def test_a_drivers_failure_is_named_and_leaves_no_context_current(on_nvidia, warm, in_python, call):
     double, context = load_double(), ctypes.c_void_p()
     with present(x := np.arange(9.0)):
@@ -125,6 +123,10 @@ def test_a_drivers_failure_is_named_and_leaves_no_context_current(on_nvidia, war
         finally:
             double.cuda_double_clear_faults()
         assert (double.cuCtxGetCurrent(ctypes.byref(context)), context.value) == (0, None)
+        assert (
+            double.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode := ctypes.c_int())),
+            mode.value,
+        ) == (0, 0)
         assert (total(x, 0.5), in_python) == (36.5, [])
 
 

@@ -1,14 +1,18 @@
 """Ctrl-C and other signals."""
 
 import json
+import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from offloom import acc
+from tests.doubles.build import cuda_double, hip_double, hsa_double
 from tests.oracle import run_script
 from tests.process.children import passes
+from tests.runtime.support import need
 
 
 def test_ctrl_c_ends_a_region_of_any_shape_and_the_next_call_works():
@@ -17,9 +21,34 @@ def test_ctrl_c_ends_a_region_of_any_shape_and_the_next_call_works():
         assert len(seconds) == (len(shapes) or 10) and max(seconds.values()) < 2, seconds
 
 
-@pytest.mark.parametrize(("device", "stride"), [("virtual", 1), ("nvidia", 7)])
+@pytest.mark.parametrize(
+    ("device", "stride"), [("virtual", 1), pytest.param("nvidia", 7, marks=pytest.mark.gpu)]
+)
 def test_ctrl_c_at_any_point_leaves_the_table_sound(device, stride):
     assert len(passes("interrupted_mappings", stride, device=device).splitlines()) == 4
+
+
+def on_doubles(part, nvidia="", amd=""):
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return passes(
+        "stalled_gpus",
+        part,
+        OMP_TARGET_OFFLOAD="mandatory",
+        LD_LIBRARY_PATH=":".join(str(need(each)) for each in (cuda_double, hsa_double, hip_double)),
+        PYTHONPATH=os.pathsep.join(paths),
+        CUDA_DOUBLE_DEVICES=nvidia,
+        HSA_DOUBLE_DEVICES=amd,
+    )
+
+
+def test_ctrl_c_ends_each_wait_for_a_gpu_whose_kernel_runs_on():
+    assert len(on_doubles("waits", nvidia="sm_90").split()) == 12
+    assert len(on_doubles("waits", amd="gfx90a").split()) == 9
+
+
+def test_that_kernel_keeps_its_memory():
+    on_doubles("memory", nvidia="sm_90")
+    on_doubles("shared", nvidia="sm_90:pageable=1")
 
 
 @pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN, print])

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from offloom import Image, jit, omp
 from offloom.errors import DeviceError, ImageError, LaunchError
 from offloom.plugins.cuda_driver import LIBRARY
 from tests.runtime.support import HERE, item
@@ -125,6 +126,49 @@ def test_the_pool_is_trimmed_when_the_driver_is_out_of_memory(double, gpu):
     gpu.free(address)
 
 
+@pytest.mark.parametrize("call", ["cuModuleLoadDataEx", "cuLaunchKernel"])
+@pytest.mark.parametrize("door", ["region", "image"])
+def test_a_load_or_a_launch_gets_the_pools_idle_memory(double, on_nvidia, call, door):
+    @jit
+    def fill(a):
+        with omp("target"):
+            a[0] = 7
+
+    on_nvidia.free(on_nvidia.allocate(1 << 20))
+    live, a = double.cuda_double_live_bytes(), np.zeros(1, "u4")
+    double.cuda_double_set_fault(call.encode(), 2, 1)
+    fill(a) if door == "region" else Image.load(FILL).launch("fill", a, 7, threads=1)
+    assert a[0] == 7 and double.cuda_double_live_bytes() < live
+
+
+def test_local_memory_takes_the_place_of_idle_blocks(script):
+    roomy = FILL.replace(b"    .reg .b32", b"    .local .b8 frame[4096];\n    .reg .b32")
+    code = f"""
+        import numpy as np, offloom
+        [gpu] = devices()
+        gpu.free(gpu.allocate(2 << 20))
+        offloom.Image.load({roomy!r}).launch("fill", a := np.zeros(1, "u4"), 7, threads=1)
+        print(a)
+    """
+    assert script(code, CUDA_DOUBLE_DEVICES="sm_90:sms=1:memory=9M") == "[7]\n"  # the reserve is 8 MiB
+
+
+def test_a_wait_that_keeps_failing_does_not_cost_the_gpu(double, gpu):
+    for call in b"cuStreamQuery", b"cuStreamSynchronize":
+        double.cuda_double_set_fault(call, 900, 0)
+    with pytest.raises(DeviceError, match="900"):
+        region(gpu, 1)
+    double.cuda_double_clear_faults()
+    assert (region(gpu, 2) == 2).all()
+
+
+def test_a_timed_launch_leaves_out_the_host_and_the_events(double, gpu):
+    function, address = gpu.backend.load(FILL, "fill"), gpu.allocate(400)
+    seconds = [gpu.backend.launch_timed(function, struct.pack("QI", address, 1), n, 1) for n in (1, 100)]
+    gpu.free(address)
+    assert seconds == pytest.approx([1e-6, 100e-6], rel=1e-3)  # the double's rule is a microsecond a team
+
+
 def test_rows_further_apart_than_the_driver_allows_go_one_by_one(gpu):
     gpu.backend._max_pitch = 16
     a = np.ones((3, 4))
@@ -173,7 +217,7 @@ def test_a_fault_loses_that_device_alone(script):
         second.allocate(8)
     """
     output = script(code, CUDA_DOUBLE_DEVICES="sm_90,sm_90")
-    assert output.count("cuStreamSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS") == 2
+    assert output.count("cuStreamQuery failed with CUDA_ERROR_ILLEGAL_ADDRESS") == 2
     assert output.count("until the process restarts") == 2
 
 

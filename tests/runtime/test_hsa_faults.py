@@ -199,12 +199,8 @@ def test_ctrl_c_ends_a_wait_and_then_the_process(script, status):
                 time.sleep(0.001)
             os.kill(os.getpid(), signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        address = gpu.allocate(8)
         threading.Thread(target=press).start()
-        try:
-            gpu.wait()
-        finally:
-            gpu.free(address)
+        gpu.wait()
     """
     result = script(code, "gfx90a:kernels=hang")
     assert (result.returncode, result.stdout) == (-signal.SIGINT, "ran 1 stopped 1\n")

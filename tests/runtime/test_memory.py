@@ -9,6 +9,7 @@ from offloom.errors import ImageError, MappingError
 from offloom.plugins import machine
 from offloom.runtime import devices
 from offloom.runtime.events import record
+from offloom.runtime.pool import Pool
 from tests.runtime.support import HERE, item, read
 
 
@@ -56,6 +57,16 @@ def test_idle_memory_is_bounded(configure):
     for nbytes in range(100_000, 2_000_000, 100_000):
         device.free(device.allocate(nbytes))
         assert device.backend.available_nbytes() >= 3 << 20
+
+
+def test_at_most_a_gibibyte_of_a_large_gpu_lies_idle(virtual):
+    backend = virtual.backend
+    backend.info = backend.info._replace(kind="nvidia", memory_nbytes=80 << 30)
+    backend.allocate, backend.free = lambda nbytes: nbytes, (freed := []).append
+    pool = Pool(backend)
+    for nbytes in 1 << 30, 19 << 30:
+        pool.free(pool.allocate(nbytes))
+    assert freed == [19 << 30]
 
 
 def test_a_virtual_device_refuses_what_the_machine_cannot_back(virtual, monkeypatch):

@@ -8,10 +8,11 @@ import numpy as np
 
 from offloom.api import addresses
 from offloom.api.addresses import Address
+from offloom.api.frames import is_discarded
 from offloom.api.standard import in_regions_too, routines
 from offloom.errors import MappingError
 from offloom.frontend.inputs import tensors
-from offloom.location import callers_line
+from offloom.location import callers_frame, callers_line
 from offloom.runtime import acc_devices, devices, interrupts, memory
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
@@ -163,7 +164,7 @@ class DataRoutines:
     @staticmethod
     def deviceptr(data_arg: Address) -> int:
         """The address of the device's copy, or 0 if there is none."""
-        return give_out(_current().table.lookup(addresses.host_view(data_arg)) or 0)
+        return give_out(_current().table.lookup(addresses.host_view(data_arg), lends=True) or 0)
 
     @staticmethod
     def hostptr(data_dev: SupportsIndex) -> int:
@@ -233,7 +234,9 @@ def _enter(item: Item) -> int:
     table = _current().table
     with interrupts.guard:
         table.enter_data([item], callers_line())
-    return table.lookup(item.view) or 0
+    # Most callers drop the address, and should not pay for waiting as if a library had it.
+    caller = callers_frame()
+    return table.lookup(item.view, lends=not is_discarded(caller.f_code, caller.f_lasti)) or 0
 
 
 def _do(

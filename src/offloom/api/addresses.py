@@ -7,7 +7,7 @@ import numpy as np
 
 from offloom.api.arrays import adopted, named_arrays, view_of
 from offloom.api.borrowed import Borrowed
-from offloom.api.device_array import DeviceArray, await_borrowers
+from offloom.api.device_array import DeviceArray
 from offloom.directives.model import DataItem
 from offloom.errors import MappingError
 from offloom.frontend.inputs import foreign, tensors
@@ -67,7 +67,6 @@ def host_item(address: Address, length: SupportsIndex | None, openacc: bool) -> 
     if isinstance(address, np.ndarray):
         clause = DataItem("", f"{address.dtype}{list(address.shape)}", None, openacc=openacc)
         item = named_arrays(clause, address, None, Location.parse(callers_line()))[0].item
-        await_borrowers([item])
         if nbytes is None or nbytes == address.nbytes:
             return item
         if not (address.flags.forc and 0 <= nbytes < address.nbytes):
@@ -116,7 +115,7 @@ def place(
             raise refuse("is read-only")
         if isinstance(address, Borrowed) and ordering.is_deferring():
             raise refuse("is another library's, which would not wait for a queue. Leave out '_async'")
-        base = int(address)
+        base = address._address()
         address._await_others()
     else:
         return Place(device, operator.index(address), offset)

@@ -5,7 +5,7 @@ from offloom.errors import MappingError
 from offloom.frontend.inputs.foreign import GpuArray, way_to_host
 from offloom.frontend.markers import DeviceMemory
 from offloom.location import Location
-from offloom.runtime import devices
+from offloom.runtime import devices, unsettled
 from offloom.runtime.devices import Device
 
 
@@ -20,7 +20,7 @@ class Borrowed(DeviceArray):
 
     def _await_others(self) -> None:
         for stream in self._array.streams if self.size else ():
-            self._device.backend.wait_for_others(stream)
+            unsettled.attempt(self._device.backend, self._device.backend.wait_for_others, stream)
 
     def _fix(self, name: str, openacc: bool) -> str:
         alike = [device for device in devices.devices() if device.kind == self._device.kind]
@@ -54,6 +54,6 @@ def usable(memory: DeviceMemory, name: str, device: Device, location: Location, 
         here = "the host" if device.is_host else f"device {device.number}"
         message = f"'{name}' is on device {array.device_num}, but this construct runs on {here}."
         raise MappingError(location.describe(f"{message} {array._fix(name, openacc)}"))
-    int(array)
+    array._address()  # raises if it has gone
     array._await_others()
     return array

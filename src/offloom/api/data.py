@@ -5,7 +5,7 @@ from typing import Any
 
 from offloom.api import clauses, deferral, frames
 from offloom.api.arrays import named_arrays
-from offloom.api.device_array import await_borrowers, take_back
+from offloom.api.device_array import await_borrowers
 from offloom.api.device_pointers import check_pointer, on_device
 from offloom.api.frames import Names, is_discarded, locate
 from offloom.directives.model import COMPILED, SYNCHRONISING, Construct, Kind
@@ -61,7 +61,7 @@ class _DataRegion(Directive):
                 self._table.exit(
                     self._held.pop(),
                     self._where,
-                    copy_back=not deferral.is_given_up(error),
+                    copy_back=not deferral.is_given_up(error, self._device),
                     interrupted=error is not None,
                 )
                 if error is None and self._device.shares_memory:
@@ -118,10 +118,14 @@ class _UsingRegion(_DataRegion):
         now = frames.variables(frame)
         back = {name: value for name, _, _ in swaps for _, value, copy in swaps if now.get(name) is copy}
         frames.assign(frame, back)
+        copies = self._copies.pop()
         try:
-            take_back(self._copies.pop())
-        finally:
-            super().__exit__(kind, error, trace)
+            if not deferral.is_given_up(error, self._device):
+                await_borrowers(copies)
+        except BaseException as failure:
+            super().__exit__(type(failure), failure, failure.__traceback__)
+            raise
+        super().__exit__(kind, error, trace)
 
 
 def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) -> Directive:
@@ -157,7 +161,6 @@ def execute(construct: Construct, frame: FrameType, keywords: dict[str, Any]) ->
         for clause in construct.data
         for found in named_arrays(clause, *names.item(clause), location)
     ]
-    await_borrowers(items)
     if construct.device_uses:
         return _UsingRegion(device, items, location, construct, names)
     if construct.kind is Kind.DATA:

@@ -16,7 +16,7 @@ from offloom.directives.model import Construct, DataItem, Kind
 from offloom.errors import DirectiveError
 from offloom.frontend.outline import UNASSIGNED
 from offloom.location import Location
-from offloom.runtime import acc_devices, ordering, tasks
+from offloom.runtime import acc_devices, ordering, tasks, unsettled
 from offloom.runtime.dependences import Access
 from offloom.runtime.devices import Device
 from offloom.runtime.ordering import Order
@@ -128,9 +128,9 @@ def launch(
     return [UNASSIGNED] * len(program.region.outputs)
 
 
-def is_given_up(error: BaseException | None) -> bool:
+def is_given_up(error: BaseException | None, device: Device) -> bool:
     """Whether a data region must end with no copy back, which would wait again for what Ctrl-C left."""
-    return isinstance(error, KeyboardInterrupt) and bool(tasks.pending)
+    return isinstance(error, KeyboardInterrupt) and (bool(tasks.pending) or unsettled.runs_on(device.backend))
 
 
 def _keeping(alive: object, run: Callable[[], object]) -> None:

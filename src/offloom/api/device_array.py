@@ -12,7 +12,7 @@ from offloom.frontend.inputs import dlpack
 from offloom.frontend.inputs.foreign import Alias, alias_of
 from offloom.frontend.markers import DeviceMemory
 from offloom.location import callers_line
-from offloom.runtime import memory, ordering, tasks
+from offloom.runtime import memory, ordering, tasks, unsettled
 from offloom.runtime.devices import Device
 from offloom.runtime.present import Item
 from offloom.runtime.views import View
@@ -20,10 +20,6 @@ from offloom.runtime.watching import give_out
 from offloom.tracebacks import entry
 
 _DEVICE_TYPES = {"nvidia": dlpack.DeviceType.CUDA, "amd": dlpack.DeviceType.ROCM}
-
-
-# The copies on GPUs that other libraries have taken, until the constructs that named them end.
-lent: "set[MappedCopy]" = set()
 
 
 class DeviceArray(DeviceMemory):
@@ -61,7 +57,7 @@ class DeviceArray(DeviceMemory):
         self.dtype, self.device_num = dtype, device.number
         self._view, self._device, self._where = view, device, where
         self._writeable = True
-        self._is_lent = False  # to a library whose work on it may still be under way
+        self._is_passed_on = False  # it is not offloom's memory, and a library has had it from this object
 
     @property
     def ndim(self) -> int:
@@ -83,6 +79,10 @@ class DeviceArray(DeviceMemory):
 
     @entry
     def __index__(self) -> int:
+        return self._address(lends=True)
+
+    def _address(self, *, lends: bool = False) -> int:
+        """With `lends`, it is for the program, which may give it to any library."""
         if self._block and self._device.blocks.get(self._block[0]) != self._block[1]:
             raise MappingError(
                 f"{callers_line()}: the memory of {self!r}, made at {self._where}, has been freed."
@@ -165,17 +165,17 @@ class DeviceArray(DeviceMemory):
 
     def _lend(self, *, is_awaited: bool) -> int:
         """The address, once the copy that fills the memory has been made."""
-        address = int(self)
+        address = self._address(lends=is_awaited)
         if not (self._device.shares_memory or ordering.is_quiet()):
             tasks.wait(ordering.uses(filter(None, [self._device.table.mapping_at(address)])))
-        self._is_lent |= is_awaited
+        self._is_passed_on |= is_awaited and not memory.is_lent(self._device, address)
         give_out(address)
         return address
 
     def _await_others(self) -> None:
-        """Returns when what other libraries were doing to the memory is done."""
-        if self._is_lent:
-            self._device.backend.wait_for_others()
+        """Waits for other libraries' work, if only this object knows of it. The runtime knows what it has lent."""
+        if self._is_passed_on:
+            unsettled.await_others(self._device.backend)
 
     def _alias(self, address: int | None = None) -> Alias:
         view = self._view if address is None else self._view._replace(address=address)
@@ -196,12 +196,12 @@ class MappedCopy(DeviceArray):
     def __init__(self, view: View, dtype: np.dtype[Any], device: Device, mapped: Item, where: str) -> None:
         self._describe(view, dtype, device, where)
         self._mapped, self._writeable = mapped, not mapped.readonly
-        self._is_named = True  # by a construct that has not ended
+        self._was_taken = False  # by another library, or as an address
 
-    @entry
-    def __index__(self) -> int:
+    def _address(self, *, lends: bool = False) -> int:
+        self._was_taken |= lends
         # Looked up each time, so that an address cannot outlive its mapping unnoticed.
-        address = self._device.table.translate(self._mapped, self._where)
+        address = self._device.table.translate(self._mapped, self._where, lends=lends)
         if address is None:
             name = self._mapped.name
             clause = f"copyin({name})" if self._mapped.openacc else f"map(to: {name})"
@@ -210,12 +210,6 @@ class MappedCopy(DeviceArray):
                 f"Add {clause} or another map of it, and use the address while that lasts."
             )
         return address + self._view.address - self._mapped.view.address
-
-    def _lend(self, *, is_awaited: bool) -> int:
-        address = super()._lend(is_awaited=is_awaited)
-        if self._is_lent and self._is_named and self._device.kind in _DEVICE_TYPES:
-            lent.add(self)
-        return address
 
     def _item(self, view: View) -> Item | None:
         return self._mapped._replace(view=view, present=True)
@@ -231,18 +225,7 @@ class MappedCopy(DeviceArray):
         return f"<'{self._mapped.name}' on device {self.device_num}: shape {self.shape}, {self.dtype}>"
 
 
-def await_borrowers(items: Sequence[Item]) -> None:
-    """Waits for other libraries' work on the copies of these host arrays."""
-    for copy in list(lent):
-        if any(item.view.overlaps(copy._view) for item in items):
-            copy._await_others()
-
-
-def take_back(copies: Sequence[object]) -> None:
+def await_borrowers(copies: Sequence[object]) -> None:
     """Ends what `on_device` began, once other libraries' work on its results has ended."""
-    own = [copy for copy in copies if isinstance(copy, MappedCopy)]
-    lent.difference_update(own)
-    for copy in own:
-        copy._is_named = False
-    for copy in own:
-        copy._await_others()
+    for device in {copy._device for copy in copies if isinstance(copy, MappedCopy) and copy._was_taken}:
+        unsettled.await_others(device.backend)

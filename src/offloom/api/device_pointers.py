@@ -61,12 +61,12 @@ def on_device(
         if if_present and device.table.translate(mapped, str(location)) is None:
             return given if array is value else array
         copy = MappedCopy(view_of(array), array.dtype, device, mapped, str(location))
-        give_out(int(copy))  # raises if it is absent
+        give_out(copy._address())  # raises if it is absent
         return copy
     if key is None and isinstance(value, DeviceArray) and value._device is device:
         return value
     if key is None and isinstance(value, int | np.integer):
-        address = device.table.lookup(View(int(value), (), (), 1))
+        address = device.table.lookup(View(int(value), (), (), 1), lends=True)
         # OpenMP takes an address that is not mapped to be the device's already.
         if address is not None or if_present or not clause.openacc:
             return address or value

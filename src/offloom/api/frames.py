@@ -46,10 +46,10 @@ def assign(frame: FrameType, values: dict[str, object]) -> None:
 @functools.lru_cache(maxsize=1024)
 def is_discarded(code: CodeType, call_offset: int) -> bool:
     """Whether the call at that offset is a statement by itself."""
-    following = (
-        i.opname for i in dis.get_instructions(code) if i.offset > call_offset and i.opname != "CALL"
-    )
-    return next(following, "") == "POP_TOP"
+    instructions = list(dis.get_instructions(code))
+    after = sum(each.offset <= call_offset for each in instructions)
+    after += instructions[after - 1].opname == "PRECALL"  # in Python 3.11, which may make the call itself
+    return after < len(instructions) and instructions[after].opname == "POP_TOP"
 
 
 @functools.lru_cache(maxsize=4096)

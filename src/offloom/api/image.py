@@ -10,14 +10,14 @@ import numpy as np
 from offloom.api import arguments
 from offloom.api.arrays import adopted, named_arrays
 from offloom.api.borrowed import Borrowed
-from offloom.api.device_array import DeviceArray, await_borrowers
+from offloom.api.device_array import DeviceArray
 from offloom.directives.model import DataItem
 from offloom.errors import ImageError, LaunchError
 from offloom.frontend.inputs import foreign, tensors
 from offloom.location import Location, callers_line, printable
 from offloom.plugins.formats.image import bytes_of
 from offloom.plugins.signatures import Parameter, Signature
-from offloom.runtime import devices, images, interrupts, ordering, tasks, watching
+from offloom.runtime import devices, images, interrupts, ordering, tasks, unsettled, watching
 from offloom.runtime.devices import Device
 from offloom.runtime.events import emit, recordings
 from offloom.runtime.present import Item
@@ -78,16 +78,18 @@ class Image:
         chosen = devices.select(device, where)
         block, offsets, items = _pack(name, module.signature(name, chosen, where), args, chosen, where)
         function, shape = module.prepare(name, chosen, teams, threads, where)
+        backend = chosen.backend
 
         def run() -> None:
-            watching.start_kernel(chosen.backend, function, bytes(block), *shape)
-            chosen.backend.wait()  # so that a fault is laid at the door of this launch
+            chosen.pool.with_room(watching.start_kernel, backend, function, bytes(block), *shape)
+            backend.wait()  # so that a fault is laid at the door of this launch
 
-        await_borrowers(items)
         with interrupts.guard:
             held = chosen.table.enter(items, where)
             try:
                 tasks.wait(ordering.uses(held.mappings))
+                if chosen.table.has_lent:  # any argument may hold an address
+                    unsettled.await_others(backend)
                 for offset, address in zip(offsets, held.addresses, strict=True):
                     block[offset : offset + 8] = arguments.address(address)
                 began = perf_counter()
@@ -95,6 +97,8 @@ class Image:
                 if recordings:
                     emit("launch", chosen.number, 0, name, where, perf_counter() - began, *shape)
             except BaseException:
+                unsettled.note(backend)
+                unsettled.keep(backend, args)
                 chosen.table.exit(held, where, copy_back=False)
                 raise
             for k in range(len(items)):

@@ -8,6 +8,7 @@ from typing import Final, SupportsIndex
 
 from offloom.api import addresses
 from offloom.api.addresses import Address
+from offloom.api.device_array import DeviceArray
 from offloom.api.standard import Standard, in_regions_too, routines
 from offloom.directives import openmp
 from offloom.directives.model import Construct
@@ -196,7 +197,7 @@ class OpenMP(Standard):
     @staticmethod
     def get_mapped_ptr(ptr: Address, device_num: SupportsIndex) -> int:
         """The address of the device's copy, or 0 if there is none."""
-        return give_out(_device(device_num).table.lookup(addresses.host_view(ptr)) or 0)
+        return give_out(_device(device_num).table.lookup(addresses.host_view(ptr), lends=True) or 0)
 
     @staticmethod
     def target_alloc(size: SupportsIndex, device_num: SupportsIndex) -> int:
@@ -266,7 +267,7 @@ class OpenMP(Standard):
         """Sets `count` bytes to the low byte of `val`, and gives their address."""
         target = addresses.place(ptr, 0, _device(device_num), written=True)
         memory.fill(target, operator.index(val) & 0xFF, operator.index(count), callers_line())
-        return target.base
+        return int(ptr) if isinstance(ptr, DeviceArray) else target.base  # `int` lends it
 
     @staticmethod
     def target_associate_ptr(

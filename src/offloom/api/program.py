@@ -6,7 +6,7 @@ import operator
 import struct
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from offloom.runtime.watching import Run, Use, watchers
 
 _REMEMBERED_PLANS = 128
 _RESULTS = int(Report.RESULTS)
+_T = TypeVar("_T")
 
 
 class Call(NamedTuple):
@@ -113,7 +114,7 @@ class Program:
             return plan
         if len(self._plans) >= _REMEMBERED_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = self._planner.plan(launch, scalars)
+        plan = self._plans[key] = _with_room(launch, self._planner.plan, launch, scalars)
         return plan
 
     def with_cells(self, outputs: Sequence[object], arrays: Sequence[AnyArray]) -> Sequence[object]:
@@ -154,10 +155,9 @@ class Program:
         began = perf_counter() if recordings else 0.0
         try:
             arguments = plan.pack(box.address, plan.fixed, *scalars)
-            if watchers:
-                watching.start_kernel(launch.backend, plan.function, arguments, teams, threads)
-            else:
-                launch.backend.launch(plan.function, arguments, teams, threads)
+            _with_room(
+                launch, watching.start_kernel, launch.backend, plan.function, arguments, teams, threads
+            )
             box.collect(plan.words_to_read)
         except BaseException:
             box.close()
@@ -181,6 +181,12 @@ class Program:
         details = struct.unpack("3q", struct.pack("3Q", *words[Report.DETAILS : Report.TICKET]))
         message = site.message.format(*details)
         return Failure(site, message) if self._transcript else error_at(site, message)
+
+
+def _with_room(launch: Launch, action: Callable[..., _T], *arguments: object) -> _T:
+    if launch.device and launch.backend.info.code != "native":
+        return launch.device.pool.with_room(action, *arguments)
+    return action(*arguments)
 
 
 def _results(region: Region, kernel: ir.Kernel) -> list[Result | None]:

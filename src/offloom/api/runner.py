@@ -11,7 +11,6 @@ from offloom.api import clauses as values
 from offloom.api import deferral, placement
 from offloom.api.arrays import Named, named_arrays, view_of
 from offloom.api.borrowed import usable
-from offloom.api.device_array import await_borrowers, lent
 from offloom.api.device_pointers import check_pointer
 from offloom.api.planner import Launch
 from offloom.api.program import Call, Program
@@ -22,7 +21,7 @@ from offloom.frontend.inputs.foreign import Alias, GpuArray, adopter
 from offloom.frontend.kernel import Options, translate
 from offloom.frontend.regions.region import Region
 from offloom.plugins.locks import fork_safe_lock, importing
-from offloom.runtime import controls, devices, interrupts, stamps
+from offloom.runtime import controls, devices, interrupts, memory, ordering, stamps, unsettled
 from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings
 from offloom.runtime.geometry import Request
@@ -164,13 +163,16 @@ class Runner:
         """`launch` still has the host's addresses."""
         arrays, scalars = call.arrays, call.scalars
         items, places = placement.items_for(program, arrays, call.views, named)
-        if lent:
-            await_borrowers(items)
         held = device.table.enter(items, self._where)
         try:
             views, sections = placement.on_device(call.views, items, places, held)
             launch = _new(Launch, (device.backend, device, views, sections, launch.request, launch.max_lanes))
             uses = placement.uses(program, places, held) if watchers else ()
+            if device.table.has_lent and (
+                device.table.is_lent(held.mappings)
+                or any(memory.is_lent(device, views[k].address) for k in program.in_place)
+            ):
+                ordering.await_others(device.backend)
             if self._is_ordered or pending or unreported:
                 outputs = deferral.launch(program, launch, scalars, held.mappings, arrays, uses)
             else:
@@ -178,6 +180,7 @@ class Runner:
                 if held.outlasts():
                     self._learn(program, call, launch, held, uses)
         except BaseException:
+            unsettled.keep(device.backend, arrays)
             device.table.exit(held, self._where, copy_back=False)
             raise
         for k, j, _ in places:

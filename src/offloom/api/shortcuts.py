@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from offloom.api.arrays import view_of
-from offloom.api.device_array import lent
 from offloom.api.planner import Launch, Plan
 from offloom.api.program import Call, Program
 from offloom.codegen.abi import Report
@@ -46,7 +45,6 @@ class Shortcuts:
         empty: tuple[Sized, ...] = (
             (recordings, pending, unreported) if region.construct.offloaded else (recordings,)
         )
-        empty += (lent,) if is_mapped else ()
 
         def shortcut(exact: Collection[int]) -> Shortcut:
             recipe = bytes([*(k in exact for k in range(leaves.size)), *others, is_mapped])
@@ -223,10 +221,10 @@ def _on_gpu(native: Launcher, program: Program, launch: Launch, plan: Plan) -> R
             )
             box.collect(count)
 
-        calls = backend.calls(
-            plan.function, size, plan.teams, plan.threads, box.host_address, box.address, 8 * count
-        )
-        return starters.setdefault(box, native.drive(calls, box.address) if calls and not watchers else start)
+        shape = plan.function, size, plan.teams, plan.threads
+        calls = None if watchers else backend.calls(*shape, box.address, 8 * count)
+        driven = calls and native.drive(calls, box.address, box.host_address, 8 * count)
+        return starters.setdefault(box, driven or start)
 
     def run(arguments: bytes) -> Sequence[object]:
         box = shelf.take()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
 from offloom.errors import DeviceError, MappingError
 
@@ -86,12 +86,17 @@ class Function(NamedTuple):
 class Calls(NamedTuple):
     """A launch as calls of a driver's C functions, which generated code can make. One thread may use it at a time.
 
-    They are made in order until one gives a status other than 0. If the first succeeds, the last is always made.
+    They are made in order until one gives a status other than 0. One that gives `busy` is first repeated, up to
+    `polls` times. Each of the last `brackets` undoes its mirror image among the first, and is made if that succeeded.
     """
 
     steps: list[tuple[int, ...]]  # a function's address, and up to 11 integers or pointers
+    brackets: int
+    busy: int
+    polls: int
     buffer: int  # where to put the kernel's arguments first
-    fail: Callable[[int, int], NoReturn]  # raises the error for a step's position and its status
+    arrival: int  # where the bytes that it copies to the host are afterwards
+    finish: Callable[[int, int], None]  # from a step's position and its status: raises, or ends the wait
     alive: object  # what the steps point to
 
 
@@ -100,8 +105,8 @@ class Backend(ABC):
 
     Every method is thread-safe. Work goes to the caller's `streams.current`, where it takes effect in the
     order of the calls, across threads too. Streams do not wait for each other.
-    A copy is complete when it returns. Sizes are never zero. After a DeviceError, either the stream is idle
-    or the device refuses all work, so the caller may free what it was using.
+    A copy is complete when it returns. Sizes are never zero. Ctrl-C ends any wait, and not the work. After that,
+    or after an error, work may be running until a `wait` on its stream has returned.
     """
 
     info: DeviceInfo
@@ -162,11 +167,11 @@ class Backend(ABC):
         return False
 
     def calls(
-        self, function: Function, size: int, teams: int, threads: int, target: int, source: int, nbytes: int
+        self, function: Function, size: int, teams: int, threads: int, source: int, nbytes: int
     ) -> Calls | None:
         """Return a way to repeat a launch that has succeeded, on `size` bytes of arguments, if there is one.
 
-        It also copies `nbytes`, which may be 0, to the host, and waits.
+        It also copies `nbytes`, which may be 0, to the host, and waits. One launch at a time may use a `source`.
         """
         return None
 

@@ -30,6 +30,7 @@ class Status(IntEnum):
     JIT_COMPILATION_DISABLED = 223
     CONTAINED = 226
     NOT_FOUND = 500
+    NOT_READY = 600
     ILLEGAL_ADDRESS = 700
     LAUNCH_TIMEOUT = 702
     CONTEXT_IS_DESTROYED = 709
@@ -45,6 +46,7 @@ class Status(IntEnum):
     SYSTEM_DRIVER_MISMATCH = 803
     COMPAT_NOT_SUPPORTED_ON_DEVICE = 804
     MPS_CLIENT_TERMINATED = 810
+    STREAM_CAPTURE_UNSUPPORTED = 900
     EXTERNAL_DEVICE = 911
 
 
@@ -73,6 +75,7 @@ CU_MEMORYTYPE_HOST = 1
 CU_MEMORYTYPE_DEVICE = 2
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_STREAM_NON_BLOCKING = 1
 UUID_NBYTES = 16
 
@@ -132,10 +135,14 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (Handle,),
     "cuCtxPopCurrent_v2": (POINTER(Handle),),
     "cuCtxSynchronize": (),
+    "cuCtxRecordEvent": (Handle, Handle),
+    "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuStreamCreate": (POINTER(Handle), c_uint),
+    "cuStreamQuery": (Handle,),
     "cuStreamSynchronize": (Handle,),
     "cuEventCreate": (POINTER(Handle), c_uint),
     "cuEventRecord": (Handle, Handle),
+    "cuEventQuery": (Handle,),
     "cuEventSynchronize": (Handle,),
     "cuEventElapsedTime": (POINTER(ctypes.c_float), Handle, Handle),
     "cuMemAlloc_v2": (POINTER(CUdeviceptr), c_size_t),
@@ -152,7 +159,11 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuOccupancyMaxActiveBlocksPerMultiprocessor": (POINTER(c_int), Handle, c_int, c_size_t),
     "cuLaunchKernel": (Handle, *[c_uint] * 7, Handle, POINTER(c_void_p), c_void_p),
 }
-_OPTIONAL = {"cuDeviceGetUuid_v2"}  # since CUDA 11.4
+_OPTIONAL = {
+    "cuThreadExchangeStreamCaptureMode",  # since CUDA 10.1
+    "cuDeviceGetUuid_v2",  # 11.4
+    "cuCtxRecordEvent",  # 12.5
+}
 
 
 class Driver:
@@ -172,6 +183,16 @@ class Driver:
     def call(self, name: str, *arguments: object) -> None:
         if status := self._functions[name](*arguments):
             raise self.error(name, status)
+
+    def poll(self, name: str, handle: int, times: int) -> bool:
+        """Ask up to so many times whether a stream's or an event's work has ended, and tell whether it has."""
+        query = self._functions[name]
+        for _ in range(times):
+            if not (status := query(handle)):
+                return True
+            if status != Status.NOT_READY:
+                raise self.error(name, status)
+        return False
 
     def address(self, name: str) -> int:
         return c_size_t.from_buffer(self._functions[name]).value  # type: ignore[arg-type]

@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from offloom.errors import DeviceError
 from offloom.plugins.base import DeviceInfo
+from offloom.plugins.waiting import interruptibly
 
 _LIBRARY = "libamdhip64"
 _loaded: list[Any] = []
@@ -36,22 +39,32 @@ def wait(number: int) -> None:
         if status := library[name](*arguments):
             raise DeviceError(f"Cannot wait for another library's work: {name} failed with error {status}.")
 
-    before = ctypes.c_int()
-    call("hipGetDevice", ctypes.byref(before))
-    call("hipSetDevice", number)
-    try:
-        call("hipDeviceSynchronize")
-    finally:
-        call("hipSetDevice", before)
+    def synchronize() -> None:
+        before = ctypes.c_int()
+        call("hipGetDevice", ctypes.byref(before))
+        call("hipSetDevice", number)
+        try:
+            call("hipDeviceSynchronize")
+        finally:
+            call("hipSetDevice", before)
+
+    interruptibly(synchronize)
 
 
 def _library() -> Any:
     """The copy that the process has loaded, which in a wheel has a path and a name of its own."""
     if not _loaded:
-        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-            path = line.split(maxsplit=5)[-1]
-            if os.path.basename(path).startswith(_LIBRARY):
-                with contextlib.suppress(OSError):
-                    _loaded.append(ctypes.CDLL(path, os.RTLD_NOLOAD))
-                    break
+        code_size = re.search(rb"VmLib:.*", Path("/proc/self/status").read_bytes())
+        _search(code_size[0] if code_size else object())
     return _loaded[0] if _loaded else None
+
+
+@functools.lru_cache(maxsize=1)
+def _search(code_size: object) -> None:
+    """This takes a millisecond, so it is repeated only once the process has loaded more code."""
+    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+        path = line.split(maxsplit=5)[-1]
+        if os.path.basename(path).startswith(_LIBRARY):
+            with contextlib.suppress(OSError):
+                _loaded.append(ctypes.CDLL(path, os.RTLD_NOLOAD))
+                break

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from offloom.errors import DeviceError
 from offloom.plugins import hsa_driver as hsa
-from offloom.plugins.base import DeviceInfo, DriverError
+from offloom.plugins.base import DeviceInfo, DriverError, OutOfMemoryError
 from offloom.plugins.hsa_driver import Driver
 
 AFTER_FORK = "ROCr does not survive fork. Use the 'spawn' start method, or fork before first using a device."
@@ -151,7 +151,8 @@ class Gpu:
             raise self._explain(error) from None
 
     def _explain(self, error: DriverError) -> DeviceError:
-        return DeviceError(f"{self.label}: {error}.\nLook for the cause in rocm-smi and dmesg.")
+        kind = OutOfMemoryError if error.status == hsa.Status.OUT_OF_RESOURCES else DeviceError
+        return kind(f"{self.label}: {error}.\nLook for the cause in rocm-smi and dmesg.")
 
     def check(self) -> None:
         if os.getpid() != self.runtime.pid:

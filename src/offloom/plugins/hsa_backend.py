@@ -52,9 +52,8 @@ class HsaBackend(Backend):
         # The loss of the GPU is reported by every other call, and its memory goes with the process.
         if not self._gpu.lost:
             self._unwanted.add(address)
-            if not self._queue.abandoned:  # unwinding from Ctrl-C must not wait for the same kernel again
-                with self._gpu:
-                    self._unwanted.release()
+            with self._gpu:
+                self._unwanted.release()
 
     def _give_back(self, address: int) -> None:
         self._sizes.pop(address, None)
@@ -65,8 +64,7 @@ class HsaBackend(Backend):
 
     def available_nbytes(self) -> int:
         with self._gpu as driver:
-            if not self._queue.abandoned:
-                self._unwanted.release()
+            self._unwanted.release()
             available = driver.optional(hsa.HSA_AMD_AGENT_INFO_MEMORY_AVAIL, self._gpu.agent)
         if available is None:  # then other processes' use cannot be known
             return self.info.memory_nbytes - sum(self._sizes.copy().values())

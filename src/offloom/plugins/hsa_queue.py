@@ -56,7 +56,7 @@ class Queue:
         self._ended = 0
         self._released = 0  # by the GPU, which may lag or lead `_ended`
         self._ticks_per_second = 0  # once the queue is ready for its first packet
-        self.abandoned = False  # Ctrl-C ended the last wait, so a kernel may never end
+        self._abandoned = False  # Ctrl-C ended the last wait, so a kernel may never end
 
     def launch(self, kernel: LoadedKernel, arguments: bytes, teams: int, threads: int) -> None:
         with self._lock:
@@ -106,9 +106,9 @@ class Queue:
                 # Racing threads may store a stale count, which costs only a needless look at the signal.
                 self._ended = _COUNTDOWN - self._gpu.wait_below(self._signal, _COUNTDOWN - count + 1)
             except (KeyboardInterrupt, SystemExit):
-                self.abandoned = True
+                self._abandoned = True
                 raise
-            self.abandoned = False
+            self._abandoned = False
 
     def _free_slot(self, kernarg_nbytes: int) -> int:
         """Wait until the next packet's place, and the arguments that go with that place, are free."""
@@ -168,9 +168,9 @@ class Queue:
         """Leave nothing running at exit, when a fault would call into an interpreter that has gone."""
         # A fault is for the runtime's own last wait to report. A kernel that Ctrl-C gave up on is stopped.
         with suppress(DeviceError, KeyboardInterrupt), self._gpu:
-            if not self.abandoned:
+            if not self._abandoned:
                 self.wait()
-        if self.abandoned and not self._gpu.lost:
+        if self._abandoned and not self._gpu.lost:
             self._gpu.lose("its interrupted kernel was stopped at exit")
             self._gpu.driver.functions["hsa_queue_inactivate"](self._queue)
 

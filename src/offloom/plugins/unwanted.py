@@ -16,6 +16,9 @@ class Unwanted:
         self._refused: set[int] = set()
         self._lock = threading.Lock()
 
+    def __len__(self) -> int:
+        return len(self._blocks)
+
     def add(self, address: int) -> None:
         self._blocks.append(address)
 

@@ -4,7 +4,7 @@ import threading
 from typing import Final
 
 from offloom.errors import DeviceError
-from offloom.runtime import devices, stamps, tasks
+from offloom.runtime import devices, stamps, tasks, unsettled
 from offloom.runtime.devices import Device
 from offloom.runtime.settings import settings
 from offloom.runtime.vendors import VENDORS, format_version
@@ -138,7 +138,7 @@ def make_current(device: Device) -> None:
 def shut_down(device: Device, location: str) -> None:
     """End OpenACC's mappings, and give idle memory back to the driver. The device can be used again."""
     tasks.await_device(device.backend)
-    device.backend.wait()
+    unsettled.attempt(device.backend, device.backend.wait)
     device.table.end_openacc(location)
     device.pool.trim()
 

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Collection
+from contextlib import suppress
 
 from offloom import log
 from offloom.errors import DeviceError, DirectiveError, FallbackWarning, MappingError
@@ -10,7 +11,7 @@ from offloom.location import Location, callers_line
 from offloom.plugins.base import Backend, OutOfMemoryError, Verdict
 from offloom.plugins.host import HostBackend
 from offloom.plugins.locks import fork_safe_lock
-from offloom.runtime import controls, discovery, stamps
+from offloom.runtime import controls, discovery, stamps, unsettled
 from offloom.runtime.index import SpanIndex
 from offloom.runtime.pool import Pool
 from offloom.runtime.present import PresentTable
@@ -255,7 +256,9 @@ def reset() -> None:
     stamps.reset()
     if node:
         for device in (*node.devices, node.host):
-            device.pool.trim()
+            with suppress(DeviceError):  # it is lost
+                device.pool.trim()
+            unsettled.work.pop(device.backend, None)
 
 
 def _discovered() -> _Node:

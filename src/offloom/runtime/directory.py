@@ -1,17 +1,19 @@
 """Holds a device's mappings and their memory, and finds the one that an address or a view lies in."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from time import perf_counter
 
 from offloom.plugins.base import Backend, OutOfMemoryError
 from offloom.plugins.locks import fork_safe_lock
-from offloom.runtime import complaints, ordering
+from offloom.runtime import complaints, ordering, unsettled
 from offloom.runtime.events import recordings
 from offloom.runtime.index import FootprintIndex, SpanIndex
 from offloom.runtime.mappings import ALIGNMENT, Item, Mapping, Place
 from offloom.runtime.pointers import POINTER_NBYTES, section
 from offloom.runtime.pool import Pool
 from offloom.runtime.transfers import Transfers
+from offloom.runtime.vendors import VENDORS
 from offloom.runtime.views import Footprint, View, box_of, covers, run_of
 from offloom.runtime.watching import watchers
 
@@ -31,6 +33,7 @@ class Directory:
         self._associations: dict[int, Mapping] = {}  # by host address
         self._links: dict[Footprint, int] = {}  # the offsets of variables whose device memory is set aside
         self.changes = 0  # goes up with each new mapping, update and change of an attached pointer
+        self.has_lent = False  # whether the program has ever had an address of this GPU
         self._index: FootprintIndex[Mapping] = FootprintIndex()
         self._by_device_address: SpanIndex[Mapping] = SpanIndex()
         self._memo: dict[View, Place] = {}  # views lately found to be wholly present
@@ -43,7 +46,19 @@ class Directory:
         """Hold this to make several calls one step, such as mapping a struct and attaching its pointers."""
         return self._lock
 
-    def lookup(self, view: View) -> int | None:
+    def lend(self, mapping: Mapping | None = None) -> None:
+        """Record that the program gets an address, in that mapping or in none, which it may give to any library."""
+        if self._backend.info.kind in VENDORS:  # on other devices, libraries have finished when they return
+            unsettled.settle(self._backend)
+            self.has_lent = True
+            if mapping:
+                mapping.lent = True
+
+    def is_lent(self, mappings: Iterable[Mapping]) -> bool:
+        """Tell whether a kernel on these must follow other libraries' work."""
+        return any(mapping.lent for mapping in mappings)
+
+    def lookup(self, view: View, *, lends: bool = False) -> int | None:
         """Return the device address of a view that is wholly present. An empty one keeps its own."""
         with self._lock:
             place = self._memo.get(view)
@@ -52,13 +67,13 @@ class Directory:
                 if footprint is None:
                     return view.address
                 place = self._covering(footprint)
-            return self._found(view.address, place) if place else None
+            return self._found(view.address, place, lends) if place else None
 
-    def translate(self, item: Item, location: str) -> int | None:
+    def translate(self, item: Item, location: str, *, lends: bool = False) -> int | None:
         """Return the device address of element 0, as a construct would find it, or None if it is absent."""
         with self._lock:
             if place := self._resolve(item, "use", location):
-                return self._found(item.view.address, place)
+                return self._found(item.view.address, place, lends)
             return None if item.view.footprint() else item.view.address
 
     def pointee(self, address: int, *, to_attach: bool = False) -> int | None:
@@ -102,7 +117,9 @@ class Directory:
 
     # The lock is held in all that follows.
 
-    def _found(self, address: int, place: Place) -> int:
+    def _found(self, address: int, place: Place, lends: bool = False) -> int:
+        if lends:
+            self.lend(place.mapping)
         for watcher in watchers:
             watcher.looked_up(self._number, place.mapping)
         return address + place.mapping.offset

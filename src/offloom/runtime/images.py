@@ -54,7 +54,9 @@ class Module:
         signature = self.signature(name, device, location)
         function = self._functions.get((device, name))
         if function is None:
-            function = self._functions[device, name] = device.backend.load(self.data, name)
+            function = self._functions[device, name] = device.pool.with_room(
+                device.backend.load, self.data, name
+            )
         limit = min(function.max_threads, signature.max_threads or function.max_threads)
         required = math.prod(signature.required_shape) if signature.required_shape else None
         teams = 1 if teams is None else teams

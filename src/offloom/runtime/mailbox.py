@@ -2,7 +2,7 @@
 
 import ctypes
 
-from offloom.runtime import tasks
+from offloom.runtime import unsettled
 from offloom.runtime.devices import Device
 
 
@@ -49,7 +49,7 @@ class DeviceMailbox(Mailbox):
         self._backend.copy_to_device(self.address, self.host_address, len(self.words) * 8)
 
     def close(self) -> None:
-        tasks.unsettled.add(self._backend)
+        unsettled.note(self._backend)
         self._device.free(self.address)
 
 

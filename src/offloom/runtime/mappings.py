@@ -46,6 +46,7 @@ class Mapping:
         "block",
         "count",
         "filled",
+        "lent",
         "location",
         "name",
         "nbytes",
@@ -74,6 +75,7 @@ class Mapping:
         self.block = 0  # from the pool; an association has none
         self.whole: Mapping | None = None  # has the block, and counts the struct's members that share it
         self.filled = False  # whether a copy or a kernel has written to it
+        self.lent = False  # whether the program has had its address, so that other libraries may be using it
         self.offset = 0  # device address minus host address
         self.count = 0  # 0 before it is in the table, and after
 

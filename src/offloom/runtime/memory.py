@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from offloom.errors import DeviceError, MappingError
-from offloom.runtime import devices, ordering, recovery, tasks, watching
+from offloom.runtime import devices, ordering, recovery, tasks, unsettled, watching
 from offloom.runtime.dependences import Access
 from offloom.runtime.devices import Device
 from offloom.runtime.events import EventKind, emit, recordings
@@ -36,6 +36,7 @@ def allocate(device: Device, nbytes: int, location: str, name: str = "") -> int:
     if not nbytes:
         return 0
     began = perf_counter()
+    device.table.lend()
     address = device.allocate(nbytes)
     _emit("alloc", device, nbytes, name or address, location, began)
     for watcher in watchers:
@@ -55,16 +56,37 @@ def free(device: Device, address: int, location: str, name: str = "") -> None:
             )
         for watcher in watchers if nbytes else ():
             watcher.freeing(device.number, address, nbytes, location)
-        device.free(address)
+        try:
+            if nbytes:
+                unsettled.take_back(device.backend)
+        finally:
+            device.free(address)
         _emit("free", device, nbytes, name or address, location, began)
+
+
+def is_lent(device: Device, address: int) -> bool:
+    """Tell whether the program has had an address in the block or the mapping that holds this one."""
+    table = device.table
+    return table.has_lent and bool(
+        device.block_at(address) or table.is_lent(filter(None, [table.mapping_at(address)]))
+    )
 
 
 def copy(target: Place, source: Place, nbytes: int, location: str) -> None:
     """Copy between any two devices, now or as a step of the directive that is being deferred."""
     if nbytes < 0:
         raise ValueError(f"Cannot copy {nbytes} bytes: a length cannot be negative.")
-    if not nbytes:
-        return
+    if nbytes:
+        _await_borrowers(target, source)
+        _copy(target, source, nbytes, location)
+
+
+def _await_borrowers(*ends: Place) -> None:
+    for device in {end.device for end in ends if is_lent(end.device, end.base + end.offset)}:
+        ordering.await_others(device.backend)
+
+
+def _copy(target: Place, source: Place, nbytes: int, location: str) -> None:
     into, out_of = _checked(target, nbytes, "to", location), _checked(source, nbytes, "from", location)
     if ordering.is_quiet():
         _move(target, into, source, out_of, nbytes, location)
@@ -130,8 +152,9 @@ def copy_rectangle(
     last = [n - 1 for n in volume[:outer]]
     _checked(run(target, last), nbytes, "to", location)
     _checked(run(source, last), nbytes, "from", location)
+    _await_borrowers(run(target, last), run(source, last))
     recovery.each(
-        lambda index: copy(run(target, index), run(source, index), nbytes, location),
+        lambda index: _copy(run(target, index), run(source, index), nbytes, location),
         itertools.product(*map(range, volume[:outer])),
     )
 
@@ -142,6 +165,7 @@ def fill(target: Place, byte: int, nbytes: int, location: str) -> None:
     if not nbytes:
         return
     address = _checked(target, nbytes, "at", location, "set")
+    _await_borrowers(target)
     if not _owner(target.device, address):
         ctypes.memset(address, byte, nbytes)
         return
@@ -220,17 +244,18 @@ def _owner(device: Device, address: int) -> Device | None:
 
 
 def _to_device(device: Device, target: int, source: int, nbytes: int, location: str, name: str = "") -> None:
-    began = perf_counter()
+    began, backend = perf_counter(), device.backend
+    send = partial(unsettled.attempt, backend, backend.copy_to_device, target, source, nbytes)
     if watchers:
-        what = Copy(device.number, True, "routine", name, location, nbytes, source, target)
-        watching.copy(what, partial(device.backend.copy_to_device, target, source, nbytes))
+        watching.copy(Copy(device.number, True, "routine", name, location, nbytes, source, target), send)
     else:
-        device.backend.copy_to_device(target, source, nbytes)
+        send()
     _emit("to_device", device, nbytes, name or target, location, began)
 
 
 def _from_device(device: Device, target: int, source: int, nbytes: int, location: str) -> None:
-    began, fetch = perf_counter(), partial(device.backend.copy_to_host, target, source, nbytes)
+    began, backend = perf_counter(), device.backend
+    fetch = partial(unsettled.attempt, backend, backend.copy_to_host, target, source, nbytes)
     try:
         if watchers:
             watching.copy(Copy(device.number, False, "routine", "", location, nbytes, target, source), fetch)

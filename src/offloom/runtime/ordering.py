@@ -13,7 +13,7 @@ from types import TracebackType
 
 from offloom.plugins import locks
 from offloom.plugins.base import Backend, OutOfMemoryError
-from offloom.runtime import tasks
+from offloom.runtime import tasks, unsettled
 from offloom.runtime.dependences import EVERYTHING, Access
 from offloom.runtime.mappings import Item, Mapping
 from offloom.runtime.pool import Pool
@@ -130,6 +130,11 @@ def perform(
     if pending or unreported:
         tasks.wait(accesses)
     action()
+
+
+def await_others(backend: Backend) -> None:
+    """Have the directive's next steps follow what other libraries have queued on the device."""
+    perform(lambda: unsettled.await_others(backend), ())
 
 
 def copy(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from offloom.errors import MappingError
-from offloom.runtime import complaints, recovery
+from offloom.runtime import complaints, recovery, unsettled
 from offloom.runtime.directory import Directory
 from offloom.runtime.events import recordings
 from offloom.runtime.mappings import (
@@ -109,7 +109,7 @@ class PresentTable(Directory):
         # A watcher that neither records nor allows replays only samples them.
         tells = any(each.allows_replays for each in skip_watchers)
 
-        def repeat(argument: bytes, _: object) -> object:
+        def repeat(argument: bytes, values: object) -> object:
             with lock:
                 for mapping in mappings:
                     if not mapping.count:
@@ -120,9 +120,14 @@ class PresentTable(Directory):
             try:
                 if skip_watchers and (tells or recordings):
                     self._transfers.tell_skipped(zip(items, places, strict=True), location, to_device=True)
+                if self.has_lent and self.is_lent(mappings):
+                    unsettled.await_others(self._backend)
                 result = body(argument)
                 succeeded = True
                 return result
+            except BaseException:
+                unsettled.keep(self._backend, values)
+                raise
             finally:
                 with lock:
                     for mapping in mappings:
@@ -242,7 +247,8 @@ class PresentTable(Directory):
                     f"{location}: cannot give '{item.name}' the memory at {address:#x} on device {self._number}: "
                     f"one of them belongs to '{other.name}', mapped at {other.location}. Unmap that first."
                 )
-            self._associations[start] = self._adopt(item, footprint, address, location)
+            self._associations[start] = mapping = self._adopt(item, footprint, address, location)
+            self.lend(mapping)
 
     def disassociate(self, address: int, location: str) -> None:
         """End the association that starts at a host address. Nothing is copied or freed."""

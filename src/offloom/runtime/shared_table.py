@@ -1,10 +1,10 @@
 """The present table of a device that has no memory of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from offloom.errors import MappingError
 from offloom.runtime import ordering
-from offloom.runtime.mappings import Held, Item
+from offloom.runtime.mappings import Held, Item, Mapping
 from offloom.runtime.present import PresentTable
 from offloom.runtime.views import View
 
@@ -16,22 +16,35 @@ class SharedTable(PresentTable):
         return Held([item.view.address for item in items], [None] * len(items), items)
 
     def exit(self, held: Held, location: str, *, copy_back: bool = True, interrupted: bool = False) -> None:
-        held._items = ()
+        items, held._items = held._items, ()
+        if copy_back:
+            self._follow_others(items)
 
     def enter_data(self, items: Sequence[Item], location: str) -> Held:
         return self.enter(items, location)
 
     def exit_data(self, items: Sequence[Item], location: str) -> None:
         ordering.finish_in_place(self._backend, items)
+        self._follow_others(items)
 
     def update(self, items: Sequence[Item], location: str) -> None:
-        pass
+        self._follow_others(items)
 
-    def lookup(self, view: View) -> int | None:
+    def _follow_others(self, items: Sequence[Item]) -> None:
+        """Python reads the memory next, where on another device a copy back would have waited."""
+        if self.has_lent and any(item.from_device for item in items):
+            ordering.await_others(self._backend)
+
+    def is_lent(self, mappings: Iterable[Mapping]) -> bool:
+        return self.has_lent
+
+    def lookup(self, view: View, *, lends: bool = False) -> int | None:
+        if lends:
+            self.lend()
         return view.address
 
-    def translate(self, item: Item, location: str) -> int | None:
-        return item.view.address
+    def translate(self, item: Item, location: str, *, lends: bool = False) -> int | None:
+        return self.lookup(item.view, lends=lends)
 
     def pointee(self, address: int, *, to_attach: bool = False) -> int | None:
         return address

@@ -19,6 +19,7 @@ from typing import NamedTuple, Protocol
 from offloom import tracebacks
 from offloom.plugins import locks, streams
 from offloom.plugins.base import Backend
+from offloom.runtime import unsettled
 from offloom.runtime.dependences import Access, Ledger
 from offloom.runtime.failures import Failure, Failures
 
@@ -67,9 +68,6 @@ class Task:
 # The tasks that have not ended, oldest first. Synchronous paths test this, and while it is empty do no more.
 pending: dict[Task, None] = {}
 unreported: dict[Failure, None] = {}
-
-# Devices on whose stream 0 an interrupted kernel may still use memory that has gone back to the pool.
-unsettled: set[Backend] = set()
 
 
 class _Running(threading.local):
@@ -230,22 +228,14 @@ def _run(task: Task) -> BaseException | None:
     running.task = task
     try:
         if action and not (task.spoiled_by and task.on_failure is AfterFailure.SKIP):
-            if task.backend in unsettled:
-                _settle(task.backend)
+            if not task.freed:  # which the pool makes safe
+                unsettled.settle(task.backend)
             action()
     except BaseException as error:
         return tracebacks.to_keep(error)
     finally:
         running.task = None
     return None
-
-
-def _settle(backend: Backend) -> None:
-    try:
-        with streams.using(0):
-            backend.wait()
-    finally:
-        unsettled.discard(backend)
 
 
 _scheduler = _Scheduler()
@@ -318,7 +308,7 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     global _scheduler
-    for inherited in pending, unreported, unsettled:
+    for inherited in pending, unreported:
         inherited.clear()
     _scheduler = _Scheduler()
 

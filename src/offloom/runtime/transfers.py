@@ -7,7 +7,7 @@ from time import perf_counter
 
 from offloom.errors import DeviceError
 from offloom.plugins.base import Backend
-from offloom.runtime import ordering, recovery, watching
+from offloom.runtime import ordering, recovery, unsettled, watching
 from offloom.runtime.events import EventKind, emit, recordings
 from offloom.runtime.mappings import Item, Mapping, Place
 from offloom.runtime.pointers import POINTER_NBYTES, rows_around
@@ -126,8 +126,10 @@ class Transfers:
         self, direction: EventKind, item: Item, place: Place, slots: Sequence[int], location: str
     ) -> None:
         began = perf_counter() if recordings else 0.0
+        if place.mapping.lent:
+            unsettled.await_others(self._backend)
         try:
-            self._move(direction, place, slots)
+            unsettled.attempt(self._backend, self._move, direction, place, slots)
         except DeviceError as error:
             if direction == "to_device":
                 raise
@@ -151,7 +153,11 @@ class Transfers:
 
     def _free(self, mapping: Mapping, location: str) -> None:
         began = perf_counter() if recordings else 0.0
-        self._pool.free(mapping.block)
+        try:
+            if mapping.lent:
+                unsettled.take_back(self._backend)
+        finally:
+            self._pool.free(mapping.block)
         if began:
             self.emit("free", mapping.nbytes, mapping.name, location, began)
 

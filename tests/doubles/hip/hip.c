@@ -1,10 +1,13 @@
-/* A test double of the three calls of libamdhip64 that offloom makes. It only counts the waits for each device. */
+/* A test double of the three calls of libamdhip64 that offloom makes. It counts the waits for each device. */
+#include <unistd.h>
+
 #pragma GCC visibility push(default)
 
 enum { DEVICES = 8, INVALID_DEVICE = 101 };
 
 static _Thread_local int current;
 static int waits[DEVICES];
+static _Atomic int stalled;
 
 int hipGetDevice(int *device) {
     *device = current;
@@ -19,7 +22,11 @@ int hipSetDevice(int device) {
 
 int hipDeviceSynchronize(void) {
     waits[current]++;
+    while (stalled) usleep(1000);
     return 0;
 }
+
+/* While `on`, a wait does not return. */
+void hip_double_stall(int on) { stalled = on; }
 
 int hip_double_waits(int device) { return waits[device]; }

@@ -52,7 +52,7 @@ class Replay(NamedTuple):
     arguments: bytes
     patches: bytes  # three words each: a position in the arguments, that of a value, and what to add to it
     kernel: Kernel | None
-    # If there is no kernel, this gets the arguments and what was gathered. It may give NotImplemented.
+    # If there is no kernel, this gets the arguments and the values. It may give NotImplemented.
     launch: Callable[[bytes, Any], Any] | None
     alive: object  # whatever has its address in the signature
     bounds: bytes = (
@@ -67,6 +67,20 @@ class _Kernel(IntEnum):
     THREADS = 2
     REPORT_WORDS = 3
     OUTPUTS = 4  # two words each: its position in the report, and its dtype's letter
+
+
+class _Script(IntEnum):
+    """The words for `_drive`. All but REPORT, TARGET and NBYTES are from `Calls`."""
+
+    BUFFER = 0
+    REPORT = 1
+    TARGET = 2  # gets NBYTES from ARRIVAL
+    ARRIVAL = 3
+    NBYTES = 4
+    BRACKETS = 5
+    BUSY = 6
+    POLLS = 7
+    STEPS = 8
 
 
 def pack(*words: int) -> bytes:
@@ -103,7 +117,7 @@ def lower() -> Module:
     signature.lower(module)
     for write, name, parameters in (
         (_execute, "execute", [PTR, PTR]),
-        (_replay, "replay", [PTR, PTR, PTR]),
+        (_replay, "replay", [PTR, PTR, PTR, I64]),
         (_attempt, "attempt", [PTR, PTR, I64]),
     ):
         write(PythonFunction(module, name, parameters, prefix="internal ptr", suffix="noinline"))
@@ -160,17 +174,22 @@ def _output(f: PythonFunction, word: Reg, letter: Reg, type_: Reg) -> Reg:
 
 
 def _replay(f: PythonFunction) -> None:
-    replay, words, gathered = f.parameters
+    replay, words, values, value_count = f.parameters
     arguments, count = _copy(f, _part(f, replay, Replay, "arguments"))
     patches, kernel = _part(f, replay, Replay, "patches"), _part(f, replay, Replay, "kernel")
     with _rows(f, patches) as (target, source, addend):
         f.put(arguments, target, f.binary("add", f.word(words, source), addend))
     with f.when(f.invert(f.is_(kernel, None))):
         f.give(f.call("execute", PTR, kernel, arguments))
-    packed = f.give_if_failed(f.new_bytes(arguments, count))
-    outputs = _call(f, _part(f, replay, Replay, "launch"), packed, gathered)
+    listed, outputs = f.give_if_failed(f.call("PyTuple_New", PTR, value_count)), f.variable(NULL)
+    with f.count(i64(0), value_count) as k:
+        f.call("Py_IncRef", "void", value := f.word(values, k, PTR))
+        f.call("PyTuple_SetItem", I32, listed, k, value)
+    with f.when(f.compare("ne", packed := f.new_bytes(arguments, count), NULL)):
+        f.set(outputs, _call(f, _part(f, replay, Replay, "launch"), packed, listed))
     f.drop(packed)
-    f.give(outputs)
+    f.drop(listed)
+    f.give(f.get(outputs))
 
 
 def _within_bounds(f: PythonFunction, first: Reg, words: Reg, misses: str) -> Reg:
@@ -208,8 +227,7 @@ def _attempt(f: PythonFunction) -> None:
     f.jump_unless(f.compare("ne", first, NULL), misses)
     replay = _within_bounds(f, first, words, misses)
     f.call("Py_IncRef", "void", replay)  # another thread may forget it while the kernel runs
-    passed = f.select(f.compare("eq", f.get(gathered), NULL), f.known(None), f.get(gathered))
-    f.set(outputs, f.call("replay", PTR, replay, words, passed))
+    f.set(outputs, f.call("replay", PTR, replay, words, f.get(values), f.get(value_count)))
     f.drop(replay)
     f.jump(done)
     f.start(misses)
@@ -235,36 +253,48 @@ def _run(f: PythonFunction) -> None:
 
 
 def _drive(f: PythonFunction) -> None:
-    """Makes a driver's calls, without the GIL. Their words are the buffer's address, the report's, and the steps."""
+    """Makes a driver's calls, without the GIL."""
     own, given, _ = f.parameters
     script, arguments = f.item(own, 0), f.word(given, 0, PTR)
-    words, failed, status = f.contents(script), f.variable(i64(0)), f.variable(i32(0))
-    f.call("memcpy", PTR, buffer := f.word(words, 0, PTR), f.contents(arguments), f.length(arguments))
-    f.put(buffer, Header.REPORT, f.word(words, 1))
-    count = f.binary("udiv", f.length(script), 8 * _STEP_WORDS)
+    words = f.contents(script)
+    buffer = f.word(words, _Script.BUFFER, PTR)
+    f.call("memcpy", PTR, buffer, f.contents(arguments), f.length(arguments))
+    f.put(buffer, Header.REPORT, f.word(words, _Script.REPORT))
     thread_state = f.call("PyEval_SaveThread", PTR)
+    failed, status = _take_steps(f, words, f.binary("udiv", f.length(script), 8 * _STEP_WORDS))
+    f.call("PyEval_RestoreThread", "void", thread_state)
+    with f.when(f.compare("ne", status, 0)):
+        step_number = f.give_if_failed(f.call("PyLong_FromLongLong", PTR, failed))
+        code, finished = f.call("PyLong_FromLongLong", PTR, status), f.variable(NULL)
+        with f.when(f.compare("ne", code, NULL)):
+            f.set(finished, _call(f, f.item(own, 1), step_number, code))
+        f.drop(step_number)
+        f.drop(code)
+        f.drop(f.give_if_failed(f.get(finished)))
+    target, arrival = f.word(words, _Script.TARGET, PTR), f.word(words, _Script.ARRIVAL, PTR)
+    f.call("memcpy", PTR, target, arrival, f.word(words, _Script.NBYTES))
+    f.give(f.shared(None))
+
+
+def _take_steps(f: PythonFunction, words: Reg, count: Reg) -> tuple[Reg, Reg]:
+    """The position and the status of the first step that fails. If none does, the status is 0."""
+    failed, status = f.variable(i64(0)), f.variable(i64(0))
     with f.count(i64(0), count) as k:
-        is_well = f.compare("eq", f.get(status), 0)
-        leaves = f.binary(
-            "and", f.compare("eq", f.binary("add", k, 1), count), f.compare("ne", f.get(failed), 0)
-        )
-        with f.when(f.binary("or", is_well, leaves)):
-            step = f.offset(words, f.binary("add", f.binary("mul", k, _STEP_WORDS), 2), I64)
+        is_well, mirror = f.compare("eq", f.get(status), 0), f.binary("sub", f.binary("sub", count, 1), k)
+        undoes = f.compare("slt", mirror, f.least(f.get(failed), f.word(words, _Script.BRACKETS)))
+        with f.when(f.binary("or", is_well, undoes)):
+            step = f.offset(words, f.binary("add", f.binary("mul", k, _STEP_WORDS), _Script.STEPS), I64)
             listed = ", ".join(str(f.word(step, j)) for j in range(1, _STEP_WORDS))
-            result = f.value(I32, f"call i32 {f.word(step, 0, PTR).text}({listed})")
+            polls, again = f.variable(f.word(words, _Script.POLLS)), f.label()
+            f.start(again)
+            result = f.convert("sext", f.value(I32, f"call i32 {f.word(step, 0, PTR).text}({listed})"), I64)
+            f.set(polls, left := f.binary("sub", f.get(polls), 1))
+            is_over = f.compare("ne", result, f.word(words, _Script.BUSY))
+            f.jump_unless(f.binary("or", is_over, f.compare("sle", left, 0)), again)
             with f.when(is_well):
                 f.set(status, result)
                 f.set(failed, k)
-    f.call("PyEval_RestoreThread", "void", thread_state)
-    with f.when(f.compare("eq", f.get(status), 0)):
-        f.give(f.shared(None))
-    step_number = f.give_if_failed(f.call("PyLong_FromLongLong", PTR, f.get(failed)))
-    code, raised = f.call("PyLong_FromLongLong", PTR, f.convert("sext", f.get(status), I64)), f.variable(NULL)
-    with f.when(f.compare("ne", code, NULL)):
-        f.set(raised, _call(f, f.item(own, 1), step_number, code))
-    f.drop(step_number)
-    f.drop(code)
-    f.give(f.get(raised))
+    return f.get(failed), f.get(status)
 
 
 def _signature(f: PythonFunction) -> None:
@@ -311,12 +341,11 @@ class Launcher:
         function: Callable[[bytes], Sequence[object]] = self._bind(_RUN, kernel)
         return function
 
-    def drive(self, calls: Calls, report: int) -> Callable[[bytes], None]:
-        """A function that makes the calls, for a kernel's arguments and the report at that address."""
+    def drive(self, calls: Calls, report: int, target: int, nbytes: int) -> Callable[[bytes], None]:
+        """A function that makes the calls for a kernel's arguments, and brings `nbytes` of its report to `target`."""
+        head = calls.buffer, report, target, calls.arrival, nbytes, calls.brackets, calls.busy, calls.polls
         steps = (word for step in calls.steps for word in (*step, *[0] * (_STEP_WORDS - len(step))))
-        function: Callable[[bytes], None] = self._bind(
-            _DRIVE, (pack(calls.buffer, report, *steps), calls.fail, calls)
-        )
+        function: Callable[[bytes], None] = self._bind(_DRIVE, (pack(*head, *steps), calls.finish, calls))
         return function
 
     def signature(self, recipe: bytes) -> Callable[..., bytes | None]:
