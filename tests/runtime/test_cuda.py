@@ -169,6 +169,19 @@ def test_a_timed_launch_leaves_out_the_host_and_the_events(double, gpu):
     assert seconds == pytest.approx([1e-6, 100e-6], rel=1e-3)  # the double's rule is a microsecond a team
 
 
+# Clears 16 bytes with one store.
+WIDE = FILL.replace(b"st.global.u32 [%rd3], %r0;", b"st.global.v4.u32 [%rd3], {%r4, %r4, %r4, %r4};")
+
+
+@pytest.mark.parametrize(("dtype", "is_present"), [("u1", False), ("f4", False), ("f4", True), ("f8", True)])
+def test_a_section_is_aligned_for_an_images_wide_accesses(on_nvidia, dtype, is_present):
+    whole = np.ones(17, dtype)
+    a = whole[1:]
+    with omp("target data map(tofrom: a) if(is_present)"):
+        Image.load(WIDE).launch("fill", a, 0, threads=1)
+    assert whole[0] == 1 and whole.sum() == 17 - 16 // a.itemsize
+
+
 def test_rows_further_apart_than_the_driver_allows_go_one_by_one(gpu):
     gpu.backend._max_pitch = 16
     a = np.ones((3, 4))

@@ -67,7 +67,8 @@ def test_a_view_moves_its_own_elements_and_no_others(device, layout):
     with record() as events, data(device, item(view)) as held:
         assert (read(device, view) == view).all()
         assert held.addresses == [device.table.lookup(view_of(view))]
-        assert held.addresses[0] % 16 == view.ctypes.data % 16
+        lowest = view_of(view).footprint().start
+        assert (held.addresses[0] - view.ctypes.data + lowest) % 64 == lowest % view.itemsize
         fill(device, view, -1)
         base += 1000
         expected = base.copy()

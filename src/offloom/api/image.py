@@ -151,4 +151,4 @@ def _label(parameter: Parameter, position: int) -> str:
 
 def _item(array: Any, name: str, where: str) -> Item:
     [named] = named_arrays(DataItem(name, name, None, True, True), array, None, Location.parse(where))
-    return named.item._replace(implicit=True)
+    return named.item._replace(implicit=True, typed=True)

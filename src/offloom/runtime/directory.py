@@ -205,8 +205,8 @@ class Directory:
             if address := watcher.placed(self._number, mapping, location):
                 mapping.offset = address - mapping.start
                 return
-        alignment = max(mapping.alignment, ALIGNMENT)
-        padding = mapping.start % ALIGNMENT + alignment - ALIGNMENT  # at most
+        alignment = mapping.alignment
+        padding = mapping.start % min(alignment, ALIGNMENT) + max(alignment - ALIGNMENT, 0)  # at most
         try:
             mapping.block = ordering.allocate(self._pool, self._backend, padding + mapping.nbytes)
         except OutOfMemoryError:

@@ -1,5 +1,6 @@
 """The entries of the present table, and the arithmetic of their reference counts."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ STRUCTURED = 1 << 48  # OpenACC's structured count, which no `exit data` can low
 ASSOCIATED = 1 << 96  # the device memory is the user's or an image's, and no construct ends the mapping
 FIELD = STRUCTURED - 1
 
-ALIGNMENT = 16  # a copy keeps its host address modulo this, so what is aligned there is aligned here
+ALIGNMENT = 16  # enough for any type
 _FEW_ITEMS = 16
 
 
@@ -35,6 +36,17 @@ class Item(NamedTuple):
     struct: int = 0  # items with the same number, other than 0, are members that keep their distances
     alignment: int = ALIGNMENT
     partial: bool = False  # if it overlaps one mapping in any way, it stands for the part that is present
+    typed: bool = False  # its elements are known to be of their own size, even if that is one byte
+
+    @property
+    def modulus(self) -> int:
+        """A copy keeps its host address modulo this, so that elements are as aligned as on the host.
+
+        Otherwise it begins where its block does, as code that expects memory from `cudaMalloc` may need.
+        """
+        if self.typed or self.view.itemsize > 1:
+            return math.gcd(self.view.itemsize, ALIGNMENT)
+        return max(self.alignment, ALIGNMENT)  # plain bytes may hold anything
 
 
 class Mapping:
@@ -68,7 +80,7 @@ class Mapping:
         self.name = ", ".join(dict.fromkeys(item.name for item, _ in members))
         self.location = location
         self.openacc = members[0][0].openacc
-        self.alignment = max(item.alignment for item, _ in members)
+        self.alignment = max(item.modulus for item, _ in members)
         self.attached: dict[int, Attachment] = {}  # by the pointer's host address
         self.owners = [item.owner for item, _ in members]
         self.views: deque[View] = deque()  # its keys in the table's memo, oldest first
