@@ -1,6 +1,7 @@
 """Random expressions that meet none of the listed differences from Python.
 
-Each has one known type, Python's integers stay small, and no NumPy integer is divided by zero.
+Each has one known type, whatever types its parts have on different paths. Python's integers pass 64 bits only
+under a mask, or where the kernel is to raise `OverflowError`. No NumPy integer is divided by zero.
 """
 
 import functools
@@ -76,9 +77,11 @@ class Expressions:
     def integer(self, depth=1):
         if depth <= 0:
             return self.pick(*self.named("int"), *self.named("int"), self.steady(0))
+        if self.has("large integers") and self.chance(0.3):
+            return self.from_large(depth)
         match self.rng.randrange(10):
             case 0 | 1:
-                return f"int(keys[{self.index('len(keys)', depth - 1)}])"
+                return self.key(self.index("len(keys)", depth - 1))
             case 2:
                 return f"int({self.condition(depth - 1)})"
             case 3 if (dtype := self.pick(*self.palette)) not in COMPLEX:
@@ -92,6 +95,50 @@ class Expressions:
             case 7:
                 return self.steady(depth)
         return self.arithmetic(self.integer(depth - 1), self.integer(depth - 2), self.integer)
+
+    def key(self, index):
+        return f"keys[{index}]" if self.has("buffers") else f"int(keys[{index}])"
+
+    def wrapping(self, depth):
+        """An integer of any size, whose low bits follow from those of its parts."""
+        if depth <= 0:
+            constant = self.pick(
+                0x9E3779B97F4A7C15, 2**63 - 25, 2**64 - 1, -(2**63), 3**50, 6364136223846793005
+            )
+            return self.pick(
+                f"({self.integer(0)} * {constant})", f"({self.integer(0)} + {constant})", self.integer(0)
+            )
+        x, y = self.wrapping(depth - 1), self.wrapping(depth - 2)
+        return self.pick(
+            f"({x} {self.pick('+', '-', '*', '*', '^', '|')} {y})",
+            f"({x} << {self.pick(13, 63, 70, f'{self.integer(0)} % 67')})",
+            f"({self.pick('-', '~')}{x})",
+            f"({x} ** {self.pick(2, 7)})",
+            f"({x} if {self.condition(0)} else {y})",
+        )
+
+    def large(self, depth):
+        """An integer of up to 64 bits, of either sign if it has fewer."""
+        bits = self.pick(31, 53, 55, 62, 63, 64, 64)
+        masks = (
+            f"& {2**bits - 1}",
+            f"% 2**{bits}",
+            f"& (1 << 50 + {self.steady(0)} % 13) - 1",
+            "% 2 ** (m + 50 & 59)",
+        )
+        masked = f"({self.wrapping(depth)} {self.pick(*masks)})"
+        return f"({masked} - {2**bits // 3})" if bits < 63 and self.chance(0.5) else masked
+
+    def from_large(self, depth):
+        """A small integer that depends on a large one's high bits."""
+        x, y = self.large(depth), self.large(0)
+        return self.pick(
+            f"({x} {self.pick('>> 57', '% 61', f'// {2**58 + 1}')})",
+            f"int({x} {self.relation()} {self.pick(y, f'float({x})', f'float({y})')})",
+            f"int(np.float64({x} / ({y} | 1)).view(np.int64) % 59)",
+            f"int(np.float32({x}).view(np.int32) % 59)",
+            f"({self.pick('min', 'max')}({x}, {y}) >> 58)",
+        )
 
     def index(self, extent, depth=1):
         x = self.pick(self.steady, self.steady, self.integer)(depth - self.chance(0.5))
@@ -124,6 +171,8 @@ class Expressions:
     def typed(self, dtype, depth=1):
         if depth <= 0 or self.chance(0.1):
             return self.pick(*self.named(dtype)) if self.named(dtype) else self.cast(dtype, 0)
+        if self.has("mixed types") and self.chance(0.3):
+            return self.from_mixed(dtype, depth)
         match self.rng.randrange(12):
             case 0 | 1 | 2 if dtype in self.palette:
                 return self.element(dtype)
@@ -139,6 +188,34 @@ class Expressions:
             case 7 | 8:
                 return self.unary(dtype, self.typed(dtype, depth - 1))
         return self.binary(dtype, depth)
+
+    def mixed(self, dtype, depth):
+        """A real number whose type depends on the path. With an integer `dtype`, it is small."""
+        if dtype in INTEGERS:
+            sides = [self.rng.randint(0, 5), f"({self.integer(0)} % 6)", f"({self.typed(dtype, 0)} % 11)"]
+            sides += [f"np.int16({self.integer(0)} % 9)"] * (dtype != "uint64")
+        else:
+            sides = [
+                self.weak(dtype),
+                self.weak(dtype),
+                self.typed(dtype, 0),
+                self.cast(self.pick(*FLOATS), 0),
+            ]
+        x, y = self.rng.sample(sides, 2)
+        x = self.mixed(dtype, depth - 1) if depth > 1 and self.chance(0.3) else x
+        return self.pick(
+            f"({x} if {self.condition(0)} else {y})", f"{self.pick('min', 'max')}({x}, {y})", f"({x} or {y})"
+        )
+
+    def from_mixed(self, dtype, depth):
+        real = COMPLEX.get(dtype, dtype)
+        x, y = self.mixed(real, depth), self.pick(self.mixed(real, 0), self.typed(real, 0), 3)
+        if dtype in INTEGERS:
+            return f"np.{dtype}({x} {self.pick('+', '*', '^', '|')} {y})"
+        value = self.pick(
+            f"{x} {self.pick('+', '-', '*')} {y}", f"{x} / 7", f"abs({x}) * 0.3", f"math.sqrt(abs({x}))"
+        )
+        return f"np.{dtype}({value})"
 
     def cast(self, dtype, depth):
         source = self.pick(*[its for _, its in self.variables if its != dtype], "int")
@@ -165,7 +242,10 @@ class Expressions:
         if dtype in INTEGERS:
             return self.pick(*shared, f"(~{x})", f"({x} ** 3)", f"np.clip({x}, 2, 77)")
         rounded = f"np.{self.pick('floor', 'ceil', 'trunc', 'rint')}({x})"
-        return self.pick(*shared, rounded, rounded, f"np.sqrt(abs({x}))", f"np.sqrt({x})")
+        in_double = (
+            f"np.{dtype}(math.{self.pick('sqrt', 'fabs', 'degrees')}(abs({x})) {self.pick('', '/ 3', '- 1')})"
+        )
+        return self.pick(*shared, in_double, rounded, rounded, f"np.sqrt(abs({x}))", f"np.sqrt({x})")
 
     def binary(self, dtype, depth):
         first, second = self.pick(*operand_types(self.palette, dtype))

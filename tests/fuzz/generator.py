@@ -1,4 +1,4 @@
-"""Random kernels without races, which must give Python's answer bit for bit.
+"""Random kernels without races, other than between updates of one element, which must give Python's answer bit for bit.
 
 Each is the text of a module with a function `kernel`, a function `arguments` and the tuple `RAISES`. A kernel uses only
 a few of the features. That keeps it quick to compile, and reaches combinations that a mix of all would drown.
@@ -32,7 +32,10 @@ FEATURES = {
     "groups": 0.2,
     "row loops": 0.2,
     "aliases": 0.2,
-    "tallies": 0.1,
+    "tallies": 0.16,
+    "large integers": 0.15,
+    "mixed types": 0.15,
+    "buffers": 0.08,
     "print": 0.02,
     "outputs": 0.3,
     "helpers": 0.15,
@@ -41,10 +44,20 @@ FEATURES = {
     "levels": 0.2,
     "openacc": 0.25,
 }
-FAULTS = (IndexError, IndexError, IndexError, ZeroDivisionError, AssertionError, ValueError, NameError)
+FAULTS = (
+    IndexError,
+    IndexError,
+    IndexError,
+    ZeroDivisionError,
+    AssertionError,
+    ValueError,
+    NameError,
+    OverflowError,
+    OverflowError,
+)
 SIZES = (*[1] * 20, *[2] * 45, *[3] * 24, *[4] * 6, 6, 6, 6, 9, 16)  # in statements
 TRIPS = (0, 1, 2, 3, *(5, 7, 8, 9, 16, 17, 23, 31, 33, 41, 64, 67, 70) * 2)
-_START = "total, bits, mask, most, whole, least, seen, product, last"
+_START = "total, bits, mask, most, whole, least, seen, product, last, peak"
 
 
 class Kernel(Statements):
@@ -56,7 +69,14 @@ class Kernel(Statements):
             self.pick(*INTEGERS, *FLOATS * 4, *COMPLEX) for _ in range(self.pick(1, 1, 1, 1, 2, 2, 2, 3))
         ]
         self.palette = tuple(dict.fromkeys(types))
-        self.tallies = self.pick("atomic", "atomic", "reduction", "critical")
+        self.tallies = self.pick("atomic", "plain", "plain", "reduction", "critical")
+        self.plain_update = self.pick(
+            "{0} += {1}",
+            "{0} ^= {1}",
+            "{0} *= {1} | 1",
+            "{0} = max({0}, {1})",
+            "if (z := {1}) < {0}: {0} = z",
+        )
         self.is_acc = self.has("openacc")
         self.rank = 1  # of an iteration's own index
         self.has_private = False  # whether scratch is an array from outside, in a clause
@@ -94,9 +114,7 @@ class Kernel(Statements):
         self.own, self.loops, self.row = own, 0, self.fresh("row")
         row, dtype = self.row, self.palette[0]
         self.emit(f"{row} = out[{own}]")
-        self.declare(
-            self.pick("int(keys[i])", self.steady(1)), [f"a{k}[i]" for k in range(len(self.palette))]
-        )
+        self.declare(self.pick(self.key("i"), self.steady(1)), [f"a{k}[i]" for k in range(len(self.palette))])
         if self.has("rows"):
             self.places = [*self.places, (lambda: f"{row}[{self.index(ROW)}]", dtype)]
         if self.has("scratch") and scratch:
@@ -111,12 +129,15 @@ class Kernel(Statements):
             self.statement()
         for name in self.outputs:
             if self.chance(0.5):
-                self.emit(OUTPUTS[name][1].format(self.integer(0)))
+                self.output(name, self.integer(0))
         for k, name in enumerate(self.mine):
             self.emit(f"result{k}[{own}] {self.pick('=', '+=')} {name}")
 
     def tally(self):
         update = f"tally[{self.index('len(tally)')}] += {self.integer()}"
+        if self.tallies == "plain":
+            self.emit(self.plain_update.format(f"tally[{self.index('len(tally)')}]", self.integer()))
+            return
         if self.tallies == "reduction":
             self.emit(update)
             return
@@ -218,7 +239,12 @@ class Kernel(Statements):
 
     def threads_that_meet(self):
         """Each phase writes one plane of `out`, and reads any element of the other."""
-        self.rank, self.is_acc, self.outputs, self.tallies = 2, False, [], self.pick("atomic", "critical")
+        self.rank, self.is_acc, self.outputs, self.tallies = (
+            2,
+            False,
+            [],
+            self.pick("atomic", "plain", "critical"),
+        )
         directive = f"' + TARGET + 'parallel num_threads({self.pick(1, 2, 3, 33)})"
         with self.under(self.directive(directive)), self.under("for step in range(m % 3 + 1):", "step"):
             for plane, other in ("0", "m"), ("m", "0"):
@@ -242,7 +268,7 @@ class Kernel(Statements):
         results = ", ".join(f"result{k}" for k in range(1 + len(self.palette)))
         self.emit(f"@jit(boundscheck={self.fault is IndexError or self.chance(0.8)})")
         with self.under(f"def kernel(out, cells, tally, short, {results}, grid, wide, {self.inputs()}):"):
-            self.emit(f"{_START} = 5, 6, -1, -7, 0.5, 4, False, np.int16(3), -8")
+            self.emit(f"{_START} = 5, 6, -1, -7, 0.5, 4, False, np.int16(3), -8, np.float64(-1)")
             self.emit("alias = out[...]")
             nested = (self.teams_with_loops_inside,) * 3 + (self.threads_that_meet,)
             (self.pick(*nested) if is_nested else self.one_loop)()
@@ -265,11 +291,16 @@ class Kernel(Statements):
 
         def array(shape, dtype, layouts, more=""):
             layout = "c" if is_plain or self.chance(0.5) else self.pick(*layouts)
-            layout = "c" if shape == (7,) and layout == "unaligned" else layout  # atomics must be aligned
+            if (
+                shape == (7,) and layout == "unaligned" and self.tallies != "plain"
+            ):  # `atomic` needs alignment
+                layout = "c"
             return f"array({shape}, {dtype!r}, {layout!r}, {self.rng.randrange(1 << 30)}{more})"
 
         arrays = [array(*each, WRITABLE_LAYOUTS) for each in written]
         arrays += [array(*each, READ_ONLY_LAYOUTS) for each in read]
-        arrays.append(array((size,), self.pick("int8", "int32", "int64"), READ_ONLY_LAYOUTS, ", keys=True"))
+        layouts = ["c", "reversed", "strided"] if self.has("buffers") else READ_ONLY_LAYOUTS
+        keys = array((size,), self.pick("int8", "int32", "int64"), layouts, ", keys=True")
+        arrays.append(f"memoryview({keys})" if self.has("buffers") else keys)
         with self.under("def arguments():"):
             self.emit(f"return {', '.join(arrays)}, {n}, {m}, {p}")

@@ -17,7 +17,10 @@ OUTPUTS = {
     "seen": ("||", "seen = seen or {} == 3"),
     "product": ("*", "product *= np.int64({}).astype(np.int16) | 1"),
     "last": (None, "last = {}"),
+    "peak": ("max", "peak = {}"),
 }
+# Ways to a maximum, which differ in what they do with NaN.
+PEAKS = "max(peak, {0})", "np.maximum(peak, {0})", "np.fmax({0}, peak)", "z if (z := {0}) > peak else peak"
 
 
 class Statements(Expressions):
@@ -45,6 +48,7 @@ class Statements(Expressions):
         self.loops = 0  # that `break` could leave
         self.outputs = []
         self.may_fork = False
+        self.peak = self.pick(*PEAKS)
         self.short_width, self.is_flat = self.pick(2, 3, 3, 4, 5), False  # of the rows of `short`
 
     def fresh(self, prefix):
@@ -95,6 +99,8 @@ class Statements(Expressions):
             *(("for", self.for_loop, self.budget > 0),) * 2,
             *(("while", self.while_loop, self.budget > 0),) * 2,
             ("views", self.view, True),
+            ("large integers", self.hashing, True),
+            ("mixed types", self.mixed_loop, self.palette[0] in FLOATS),
             ("tables", self.table_row, True),
             ("vectors", self.vector, self.palette[0] not in COMPLEX),
             *(("faults", self.check, True),) * 2,
@@ -156,12 +162,53 @@ class Statements(Expressions):
             message = self.pick("", ", 'seven'", f", f'at {{{self.integer(0)}}}'")
             self.emit(f"assert not ({rarely}){message}")
         elif self.fault is ValueError:
-            self.emit(f"if {rarely}: raise ValueError('seven')")
+            converts = (
+                f"{self.mine[0]} = {self.pick('int', 'round', 'math.floor')}(math.nan if {rarely} else 2.5)"
+            )
+            self.emit(self.pick(f"if {rarely}: raise ValueError('seven')", converts))
+        elif self.fault is OverflowError:
+            self.overflow()
         elif not self.own:  # only in a helper: in a region, Python would carry the value
             self.emit(f"if not ({rarely}): {(name := self.fresh('maybe'))} = {self.integer()}")
             self.emit(f"if {self.condition()}: {self.mine[0]} = {name} % 7")
         else:
             self.accumulate(f"{self.call()}[1]")
+
+    def overflow(self):
+        """Python raises as it converts, and so just where a single operation before that passes 64 bits."""
+        x, y, u = f"({self.integer()} % 64 - 32)", f"({self.integer(0)} % 64)", self.mine[0]
+        large = self.pick(
+            f"{x} * {2**58 + 2**54}",
+            f"({x} << 58) {self.pick('+', '-')} ({y} << 54)",
+            f"{x} << {y} // 3 + 39",
+            f"({x} * {2**26}) * ({y} * {2**26 + 2**24})",
+            f"({x} % 5) ** ({y} // 2 + 2)",
+        )
+        narrow = f"np.{self.pick('int8', 'uint8', 'uint64')}({x} * 4 + {self.pick(0, 1, 127)} + {y} // 60)"
+        self.emit(f"{u} = int({self.pick(f'np.int64({large})', f'np.int64({large})', narrow)} % 53)")
+        if self.own:
+            self.emit(f"result0[{self.own}] += {u}")
+
+    def hashing(self):
+        """Wraps in a loop, where only the mask after it says that it may."""
+        name, k = self.fresh("hash"), self.fresh("k")
+        self.emit(f"{name} = {self.integer(0)}")
+        with self.under(f"for {k} in range({self.pick(3, 'm')}):", k):
+            term = f"{self.pick('+', '^')} {self.wrapping(1)}{self.pick('', '', ' & 2**64 - 1')}"
+            self.emit(f"{name} = {name} * 1099511628211 {term}")
+        self.emit(f"{self.mine[0]} = ({name} & 2**64 - 1) % 53")
+
+    def mixed_loop(self):
+        """The variable is Python's until a pass makes it NumPy's."""
+        name, k, dtype = self.fresh("mixed"), self.fresh("k"), self.palette[0]
+        self.emit(f"{name} = {self.weak(dtype)}")
+        with self.under(f"for {k} in range({self.integer(0)} % 3):", k):
+            guard = f"if {self.condition(0)}: " * self.chance(0.4)
+            x = self.pick(self.typed(dtype, 0), self.mixed(dtype, 1))
+            self.emit(
+                f"{guard}{name} = {self.pick(f'{name} + {x}', f'{name} * 0.9 - {x}', f'max({name}, {x})', x)}"
+            )
+        self.accumulate(f"np.{dtype}({name} {self.pick('/ 3', '* 0.1', f'* np.float32({self.integer(0)})')})")
 
     def show(self):
         self.emit(f"if {self.condition()}: print({self.own}, f'{{{self.integer()}:4d}}', {self.mine[1]})")
@@ -171,6 +218,11 @@ class Statements(Expressions):
         if name == "seen" and self.fault:  # whether `or` skips a fault would depend on the order
             self.emit(f"z = {value}")
             value = "z"
+        self.output(name, value)
+
+    def output(self, name, value):
+        if name == "peak":  # `+ 0` hides the sign of a zero, which depends on the order
+            value = self.peak.format(f"np.float64({self.cast('float64', 0)} + 0)")
         self.emit(OUTPUTS[name][1].format(value))
 
     # Arrays

@@ -109,7 +109,10 @@ def _integer_totals(kernel: ir.Kernel) -> list[tuple[ir.Loop | ir.Parallel, ir.C
         for loop in ir.walk(kernel.body)
         if isinstance(loop, ir.Loop | ir.Parallel)
         for part in loop.carried
-        if part.operator in ("add", "mul") and part.phi.type.weak and part.phi.type.is_integer
+        if part.operator in ("add", "mul")
+        and part.phi.type.weak
+        and part.phi.type.is_integer
+        and not ir.exits(loop)
     ]
 
 

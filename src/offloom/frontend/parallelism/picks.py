@@ -191,7 +191,7 @@ def _nan_site(name: str, operator: str, location: Location) -> ir.Site:
 def settle(kernel: ir.Kernel, copies: dict[ir.Array, str], location: Location) -> None:
     """`copies` has the operator of each array that holds a part of a reduction."""
     for loop in [s for s in ir.walk(kernel.body) if isinstance(s, ir.Loop | ir.Parallel)][::-1]:
-        for part in loop.carried:
+        for part in () if ir.exits(loop) else loop.carried:  # one that can be left early keeps its order
             if part.operator in ("max", "min") and part.phi.type.is_float:
                 _settle_extremum(loop, part, location)
             elif part.operator in ("all", "any") and isinstance(loop, ir.Loop):
