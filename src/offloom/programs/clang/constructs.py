@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from offloom.errors import ImageError, LaunchError
-from offloom.programs import launches, native
+from offloom.programs import bases, launches, native
 from offloom.programs.clang import clauses, images, strides
 from offloom.programs.clang.clauses import (
     ALWAYS,
@@ -49,6 +49,7 @@ class _Maps:
 
     def __init__(self, given: Sequence[Clause]) -> None:
         self.items: list[Item] = []
+        self.origins: dict[int, int] = {}  # by the position of an item
         self.first: dict[int, int] = {}  # for the position of a clause, that of the item with its start
         self.pointers: list[tuple[Clause, int | None]] = []  # with the position of the object's item
         for k, clause in enumerate(given):
@@ -65,19 +66,22 @@ class _Maps:
                         )
                     self.pointers.append((part, len(self.items)))
                 self.first.setdefault(k, len(self.items))
+                self.origins[len(self.items)] = part.origin
                 self.items.append(clauses.item(part))
 
     def enter(self, device: Device, where: str, how: Callable[[Sequence[Item], str], Held]) -> Held:
         """No other thread finds a struct present before its pointers are attached."""
         with device.table.lock:
             held = how(self.items, where)
+            bases.note(device.table, held, self.origins)
             if self.pointers and not device.shares_memory:
                 self._attach(device, held, where)
             return held
 
-    def offset(self, held: Held, k: int) -> int:
+    def offset(self, device: Device, held: Held, k: int) -> int:
         """Return the device's address minus the host's, for an item."""
-        return held.addresses[k] - self.items[k].view.address
+        address = self.items[k].view.address
+        return held.addresses[k] - address if held.is_mapped(k) else _offset_at(device, address)
 
     def _attach(self, device: Device, held: Held, where: str) -> None:
         fresh = [item.view.footprint() for k, item in enumerate(self.items) if held.is_new(k)]
@@ -90,8 +94,8 @@ class _Maps:
             if not is_due or not device.table.is_present(clause.base):
                 continue
             if k is not None:
-                offset = self.offset(held, k)
-            elif start := device.table.pointee(clause.start):
+                offset = self.offset(device, held, k)
+            elif start := bases.translate(device.table, clause.start):
                 offset = start - clause.start
             else:
                 continue
@@ -100,18 +104,18 @@ class _Maps:
             )
 
 
-def enter_data(caller: int, record: int, number: int, count: int, bases: int, *arrays: int) -> None:
+def enter_data(caller: int, record: int, number: int, count: int, origins: int, *arrays: int) -> None:
     device, where = _device(caller, record, number)
     if device.is_host:
         return
-    given = clauses.read(where, count, bases, *arrays)
+    given = clauses.read(where, count, origins, *arrays)
     maps = _Maps(given)
     held = maps.enter(device, where, device.table.enter_data)
     for k, clause in enumerate(given):
         if clause.type & RETURNED:  # `use_device_ptr` and `use_device_addr`
             offset = _offset_at(device, clause.start)  # which also tells watchers that the address is out
-            offset = maps.offset(held, maps.first[k]) if k in maps.first else offset
-            native.set_word(bases + 8 * k, clause.origin + offset)
+            offset = maps.offset(device, held, maps.first[k]) if k in maps.first else offset
+            native.set_word(origins + 8 * k, clause.origin + offset)
             give_out(clause.start + offset)
 
 
@@ -181,7 +185,7 @@ def _offload(signature: bytes, launch: Launch, function: int, given: list[Clause
                 private.callback(memory.free, device, copy, where, clause.label)
                 offsets[k] = copy - (clause.base if clause.type & ATTACH else clause.start)
             elif k in maps.first:
-                offsets[k] = maps.offset(held, maps.first[k])
+                offsets[k] = maps.offset(device, held, maps.first[k])
             elif _is_capture(clause):
                 _attach_capture(device, clause, given, offsets, where)
             if clause.type & PARAMETER:
@@ -243,7 +247,7 @@ def _store(into: Place, pointer: int, where: str) -> None:
 
 def _offset_at(device: Device, address: int) -> int:
     """A pointer to what is not mapped keeps its value."""
-    return (device.table.pointee(address) or address) - address
+    return (bases.translate(device.table, address) or address) - address
 
 
 def _device(caller: int, record: int, number: int) -> tuple[Device, str]:

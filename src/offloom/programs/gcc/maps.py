@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from offloom.errors import MappingError
+from offloom.programs import bases
 from offloom.programs.gcc import images
 from offloom.programs.gcc.kinds import IMPLICIT_TO, TO, Entry, Role
 from offloom.programs.native import word
@@ -41,6 +42,7 @@ def begin(table: PresentTable, entries: Sequence[Entry], location: str, *, opena
     items = _items(entries, openacc)
     with table.lock:
         held = table.enter(list(items.values()), location)
+        bases.note(table, held, _bases(entries, items))
         attached = _set_pointers(table, entries, items, _new(held, items), location)
         found = {k: held.addresses[n] for n, k in enumerate(items) if held.is_mapped(n)}
         addresses = {
@@ -56,7 +58,9 @@ def enter_data(table: PresentTable, entries: Sequence[Entry], location: str, *, 
     items, new = _items(entries, openacc), set()
     with table.lock:
         for group in _counted_together(table, items) if openacc else [items]:
-            new |= _new(table.enter_data(list(group.values()), location), group)
+            held = table.enter_data(list(group.values()), location)
+            bases.note(table, held, _bases(entries, group))
+            new |= _new(held, group)
         _set_pointers(table, entries, items, new, location)
 
 
@@ -157,6 +161,20 @@ def _items(entries: Sequence[Entry], openacc: bool) -> dict[int, Item]:
     return items
 
 
+def _bases(entries: Sequence[Entry], items: dict[int, Item]) -> dict[int, int]:
+    """GCC tells a section's base only where that is a pointer to attach, or a struct."""
+    pointers = ((word(e.address), e.size) for e in entries if e.kind.role is Role.ATTACH)
+    by_start = {(base + bias) & _WORD: base for base, bias in pointers}
+    structs = {
+        e.position + 1: e.address for e in entries if e.kind.role is Role.STRUCT and e.position is not None
+    }
+    return {
+        n: base
+        for n, k in enumerate(items)
+        if (base := structs.get(entries[k].struct) or by_start.get(entries[k].address))
+    }
+
+
 def _new(held: Held, items: dict[int, Item]) -> set[int]:
     return {k for n, k in enumerate(items) if held.is_new(n)}
 
@@ -230,9 +248,11 @@ def _translated(
         members = (j for j in found if entries[j].struct == position + 1)
         offsets = (address + found[j] - entries[j].address for j in members)
         return next(offsets, None) or table.pointee(address)
-    if kind.role not in (Role.USE_DEVICE, Role.DATA, Role.POINTER):
+    if kind.role not in (Role.USE_DEVICE, Role.DATA, Role.POINTER, Role.ZERO_LENGTH):
         return None
-    translated = table.pointee(address)
+    translated = bases.translate(table, address)
+    if translated is None and kind.role is Role.USE_DEVICE and (last := table.pointee(address - 1)):
+        translated = last + 1  # as in libgomp, though only here, a pointer may be just past the end
     if translated is None and kind.role is Role.USE_DEVICE and kind.present:
         raise MappingError(
             f"{location}: cannot give the device address of {address:#x}: it is not mapped.\n"
