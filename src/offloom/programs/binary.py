@@ -9,6 +9,7 @@ Only the bytes asked for are read, so a file's size costs nothing. `libraries.re
 import os
 import stat
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -30,6 +31,9 @@ MACHINES = {elf.EM_X86_64: "x86_64", elf.EM_AARCH64: "aarch64", elf.EM_PPC64: "p
 _DYNAMIC = struct.Struct("<qQ")
 _WORD = struct.Struct("<I")
 _GNU_HASH = struct.Struct("<III4x")
+_COMPRESSION = struct.Struct("<I4xQ8x")
+SHF_COMPRESSED, _ELFCOMPRESS_ZLIB = 0x800, 1
+MOST_EXPANDED_NBYTES = 1 << 30
 _CHUNK_NBYTES = 1 << 20
 # Far above what any linker writes. They bound the time and memory that a damaged file can take.
 _MOST_SEGMENTS, _MOST_TAGS, _MOST_SYMBOLS, _MOST_UNDEFINED = 1 << 8, 1 << 12, 1 << 22, 1 << 17
@@ -60,6 +64,17 @@ def machine_of(path: str) -> int | None:
             return elf.header(os.pread(descriptor, elf.HEADER.size, 0)).machine
     except (OSError, ValueError, ImageError):
         return None
+
+
+def expanded(data: bytes, name: str, most_nbytes: int) -> bytes:
+    """Return the contents of a compressed section."""
+    method, nbytes = elf.unpack(_COMPRESSION, data, 0, name)
+    if method != _ELFCOMPRESS_ZLIB or not 0 < nbytes <= most_nbytes:
+        raise damaged(f"{name} is {nbytes} bytes, compressed by method {method}")
+    try:
+        return zlib.decompressobj().decompress(data[_COMPRESSION.size :], nbytes)
+    except zlib.error:
+        raise damaged(f"{name} does not expand") from None
 
 
 @contextmanager
@@ -147,6 +162,17 @@ class Binary:
             raise damaged("its sections have no names")
         names = self._sections[self._names]
         return {self._name(names.offset, names.nbytes, each.name_offset): each for each in self._sections}
+
+    def contents(self, name: str) -> bytes:
+        """Return a section that the loader does not need. It is empty if absent, too large or damaged."""
+        section = self.sections.get(name)
+        if not section or section.type == elf.SHT_NOBITS or section.nbytes > MOST_EXPANDED_NBYTES:
+            return b""
+        try:
+            data = self.read(section.offset, section.nbytes, name)
+            return expanded(data, name, MOST_EXPANDED_NBYTES) if section.flags & SHF_COMPRESSED else data
+        except ImageError:
+            return b""
 
     def may_have_section(self, prefix: bytes) -> bool:
         """Quicker than `sections`, where the answer is usually no."""

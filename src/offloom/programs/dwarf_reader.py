@@ -1,19 +1,15 @@
 """pyelftools' DWARF reader, kept from the sizes, counts and cycles that it would trust in a damaged file."""
 
 import io
-import struct
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
 from elftools.dwarf.enums import DW_FORM_raw2name
 
-from offloom.plugins.formats.elf import SHT_NOBITS, Elf, damaged, unpack
+from offloom.plugins.formats.elf import SHT_NOBITS, Elf, damaged
+from offloom.programs import binary
 
-_SHF_COMPRESSED, _ELFCOMPRESS_ZLIB = 0x800, 1
-_COMPRESSION = struct.Struct("<I4xQ8x")
-_MOST_EXPANDED_NBYTES = 1 << 30  # of all compressed sections
 _MOST_LINKS = 64  # from one entry to another, for one answer
 _USED = (
     *("info", "types", "abbrev", "str", "str_offsets", "addr"),
@@ -25,7 +21,7 @@ class Reader:
     """It raises whatever pyelftools does, and ImageError."""
 
     def __init__(self, file: Elf) -> None:
-        self._room = _MOST_EXPANDED_NBYTES
+        self._room = binary.MOST_EXPANDED_NBYTES  # for all compressed sections
         self._ends: dict[Any, int] = {}
         # It requires an argument for each section that it knows, and each release knows more.
         code = DWARFInfo.__init__.__code__
@@ -70,12 +66,9 @@ class Reader:
         if not (section := file.named.get(name)) or section.type == SHT_NOBITS:
             return None
         data = file.contents(section)
-        if section.flags & _SHF_COMPRESSED:
-            method, nbytes = unpack(_COMPRESSION, data, 0, name)
-            if method != _ELFCOMPRESS_ZLIB or not 0 < nbytes <= self._room:
-                raise damaged(f"{name} is {nbytes} bytes, compressed by method {method}")
-            self._room -= nbytes
-            data = zlib.decompressobj().decompress(data[_COMPRESSION.size :], nbytes)
+        if section.flags & binary.SHF_COMPRESSED:
+            data = binary.expanded(data, name, self._room)
+            self._room -= len(data)
         return DebugSectionDescriptor(io.BytesIO(data), name, section.offset, len(data), section.address)
 
 

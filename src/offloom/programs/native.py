@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import os
-from ctypes import c_char_p, c_int, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 from offloom.location import printable
+
+_AT_PHDR = 3
 
 program = ctypes.CDLL(None)  # with the shim, and the C library
 # For `sources`: the file, as a path or its contents, of each device's copy of code; and what `location_at` stood for.
@@ -32,6 +34,22 @@ def set_word(address: int, value: int) -> None:
 
 def text(address: int) -> str:
     return ctypes.string_at(address).decode(errors="replace")
+
+
+def differ(first: int, second: int, nbytes: int) -> bool:
+    return bool(program.memcmp(c_void_p(first), c_void_p(second), c_size_t(nbytes)))
+
+
+def path_at(address: int) -> str:
+    """Return a path by which to open the executable or library that holds an address, or ""."""
+    found = file_at(address)
+    return "/proc/self/exe" if found == executable() else found[0] if found else ""
+
+
+@functools.cache
+def executable() -> tuple[str, int] | None:
+    """Return what `file_at` gives for it. The path is only its argv[0]."""
+    return file_at(ctypes.CFUNCTYPE(c_uint64, c_uint64)(("getauxval", program))(_AT_PHDR))
 
 
 def file_at(address: int) -> tuple[str, int] | None:

@@ -115,7 +115,7 @@ def origin(location: str) -> tuple[str, int, int] | None:
     address = native.stand_ins.get(location)
     if not (address and (found := native.file_at(address))):
         return None
-    return os.path.realpath("/proc/self/exe" if found == _executable() else found[0]), found[1], address
+    return os.path.realpath(native.path_at(address)), found[1], address
 
 
 def line_in(path: str, base: int, address: int) -> str | None:
@@ -207,16 +207,8 @@ def _file_at(address: int) -> _File | None:
     for addresses, source in reversed(native.copies.items()):
         if address in addresses:
             return _file(source, addresses.start)
-    if not (found := native.file_at(address)):
-        return None
-    path, base = found  # for the executable, the path is only its argv[0]
-    return _file("/proc/self/exe" if found == _executable() else path, base)
-
-
-@functools.cache
-def _executable() -> tuple[str, int] | None:
-    getauxval, at_phdr = ctypes.CFUNCTYPE(c_uint64, c_uint64)(("getauxval", native.program)), 3
-    return native.file_at(getauxval(at_phdr))
+    found = native.file_at(address)
+    return _file(native.path_at(address), found[1]) if found else None
 
 
 def _plain(symbol: str) -> str:
