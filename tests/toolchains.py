@@ -137,3 +137,10 @@ def output(done):
         f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
     )
     return done.stdout
+
+
+def refusal(done):
+    """The message of a run that must have been refused, in one line."""
+    assert done.returncode == 2, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert done.stderr.startswith("offloom: ") and done.stderr.count("\n") == 1, done.stderr
+    return done.stderr

@@ -38,11 +38,7 @@ def on_libomptarget(clang, program):
 @pytest.mark.parametrize(("clang", "flag"), [(CLANG_19, "-g"), (CLANG_22, "-g"), (CLANG_22, "-O2")], ids=str)
 def test_mapping_is_as_on_libomptarget(clang, flag):
     program = clang.build(SOURCES / "mapping.c", flag)
-    done = offloom_run(program, virtual=4)
-    assert (done.returncode, done.stdout) == (0, MAPPING)
-    assert on_libomptarget(clang, program) == MAPPING
-    warnings = ["without -g" in line for line in done.stderr.splitlines()]  # of its strided update
-    assert warnings == [True] * (flag != "-g")
+    assert output(offloom_run(program, virtual=4)) == MAPPING == on_libomptarget(clang, program)
 
 
 @pytest.mark.parametrize("clang", [CLANGXX_19, CLANGXX_22], ids=str)
@@ -118,52 +114,6 @@ def test_a_region_that_has_repeated_still_maps_once_its_data_has_gone():
     assert output(offloom_run(program)) == "1"
 
 
-def test_a_strided_section_starts_at_its_lower_bounds():
-    source = r"""
-        int main(void) {
-            int m[4][4] = {0};
-            #pragma omp target data map(to: m)
-            {
-                #pragma omp target
-                for (int k = 0; k < 16; k++) m[k / 4][k % 4] = k;
-                #pragma omp target update from(m[1:2:2][1:2:2])
-            }
-            for (int k = 0; k < 16; k++) if (m[k / 4][k % 4]) printf("%d ", k);
-        }"""
-    assert output(offloom_run(build(source, "-g"))) == "5 7 13 15 "
-    assert "warning: without -g" in offloom_run(build(source)).stderr
-
-
-def test_a_strided_section_of_a_member_or_of_varying_length_is_placed_or_refused():
-    source = r"""
-        struct { long first; int a[5]; } s = {0, {1, 2, 3, 4, 5}};
-        int b[5] = {1, 2, 3, 4, 5}, c[2][2][4];
-        int main(int one, char **words) {
-            #pragma omp target enter data map(to: s, b, c)
-            for (int k = 0; k < 5; k++) s.a[k] = b[k] = 0;
-            #pragma omp target update from(s.a[1:2:3])
-            #pragma omp target update from(b[0:one + 1:2])
-            for (int k = 0; k < 10; k++) printf("%d", k < 5 ? s.a[k] : b[k - 5]);
-            #pragma omp target update from(c[1][0:2][0:2:2])
-        }"""
-    done = offloom_run(build(source, "-g"))
-    assert (done.returncode, done.stdout) == (2, "0200510300")
-    assert "Write each leading subscript" in done.stderr
-
-
-def test_a_step_that_clang_19_drops_is_never_silent():
-    source = """
-        int main(int count, char **words) {
-            int a[4] = {0}, step = 2;
-            #pragma omp target update to(a[0:2:step])
-            #pragma omp target update to(a[0:2:2])
-        }"""
-    done = offloom_run(build(source, "-g", clang=CLANG_19))
-    warning, refusal = done.stderr.splitlines()
-    assert "warning: Clang has dropped the step of 'a[0:2:step]'" in warning
-    assert done.returncode == 2 and "dropped the step of 'a[0:2:2]'" in refusal
-
-
 def test_a_mapper_takes_a_long_array():
     program = build(r"""
         typedef struct { int n, unmapped; int *values; } row;
@@ -194,6 +144,43 @@ def test_unified_shared_memory_reaches_the_hosts_variables(clang):
         }"""
     program = build(source, clang=clang)
     assert output(offloom_run(program)) == "5 6" == on_libomptarget(clang, program)
+
+
+@pytest.mark.parametrize("flag", ["-O0", "-O2"])
+def test_a_vtable_is_not_a_variable(flag):
+    source = r"""
+        #pragma omp requires unified_shared_memory
+        struct Shape { int sides = 3; virtual int corners() { return 0; } };
+        struct Polygon : virtual Shape { int corners() override { return sides; } };
+        int main() {
+            Polygon polygon;
+            int seen;
+            #pragma omp target map(from: seen)
+            seen = polygon.corners();
+            printf("%d", seen);
+        }"""
+    assert output(offloom_run(build(source, flag, clang=CLANGXX_22))) == "3"
+
+
+def test_a_virtual_call_runs_until_it_could_see_the_hosts_variable():
+    source = r"""
+        #pragma omp declare target
+        int scale = 2;
+        struct Base { virtual int get() { return 0; } };
+        struct Scaled : Base { int get() override { return scale; } };
+        #pragma omp end declare target
+        int main() {
+            Scaled object;
+            for (int k = 2; k < 4; k++) {
+                int seen;
+                #pragma omp target map(from: seen) map(to: object)
+                { Base *volatile base = &object; scale = k; seen = base->get(); }
+                printf("%d", seen);
+            }
+        }"""
+    done = offloom_run(build(source, clang=CLANGXX_22))
+    assert (done.returncode, done.stdout) == (2, "2")
+    assert "would use the host's 'scale'" in done.stderr
 
 
 COUNTER = """

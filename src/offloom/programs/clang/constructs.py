@@ -8,7 +8,7 @@ from typing import Any
 
 from offloom.errors import ImageError, LaunchError
 from offloom.programs import bases, launches, native
-from offloom.programs.clang import clauses, images, strides
+from offloom.programs.clang import clauses, images, steps, strides
 from offloom.programs.clang.clauses import (
     ALWAYS,
     ATTACH,
@@ -19,6 +19,7 @@ from offloom.programs.clang.clauses import (
     POINTER_AND_OBJECT,
     PRIVATE,
     RETURNED,
+    STRIDED,
     TO,
     Clause,
 )
@@ -127,13 +128,16 @@ def exit_data(caller: int, record: int, number: int, count: int, *arrays: int) -
 
 def update(caller: int, record: int, number: int, count: int, *arrays: int) -> None:
     device, where = _device(caller, record, number)
-    if device.is_host:
+    if device.shares_memory:
         return
     given, items = clauses.read(where, count, *arrays), []
+    steps.check(given, caller, where)
     for part in (part for clause in given for part in clauses.expand(clause)):
         if part.type & (TO | FROM) and not part.type & ATTACH:
-            item, view = clauses.item(part), strides.view(part, given, where)
-            items.append(item._replace(view=view) if view else item)
+            item = clauses.item(part)
+            if part.type & STRIDED:
+                item = item._replace(view=strides.view(part, given, device.table, where))
+            items.append(item)
     device.table.update(items, where)
 
 
@@ -170,11 +174,18 @@ def target(signature: bytes, record: int, arguments: int) -> bool:
     if device.is_host:
         launches.note(launch)
         return True
-    _offload(signature, launch, library.symbol(kernel, device), clauses.read(where, count, *arrays))
+    function, given = library.symbol(kernel, device), clauses.read(where, count, *arrays)
+    if library.may_call_host:
+        library.check_virtual_calls(device, where)
+        _offload(None, launch, function, given)
+        library.check_virtual_calls(device, where)
+    else:
+        _offload(signature, launch, function, given)
     return False
 
 
-def _offload(signature: bytes, launch: Launch, function: int, given: list[Clause]) -> None:
+def _offload(signature: bytes | None, launch: Launch, function: int, given: list[Clause]) -> None:
+    """With no signature, the launch is never replayed."""
     device, where, maps = launch.device, launch.location, _Maps(given)
     held = maps.enter(device, where, device.table.enter)
     with ExitStack() as private:
@@ -193,7 +204,7 @@ def _offload(signature: bytes, launch: Launch, function: int, given: list[Clause
         plan = struct.pack(f"{len(words)}Q", *words)
         buffer = ctypes.create_string_buffer(plan)
         launches.run(launch._replace(held=held), _RUN, struct.pack("Q", ctypes.addressof(buffer)))
-    if held.outlasts() and all(map(_is_repeatable, given)):
+    if signature and held.outlasts() and all(map(_is_repeatable, given)):
         if len(_replays) >= launches.MOST_REPLAYS:
             _replays.clear()
         _replays[signature] = (

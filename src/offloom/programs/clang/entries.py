@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-INDIRECT, REQUIRES = 0x8, 0x10
+INDIRECT, REQUIRES, VTABLE = 0x8, 0x10, 0x20
 OPENMP = 1  # of the offloading models
 START_OF_NEW = bytes(8) + b"\1\0\1\0"  # reserved, version 1, OpenMP
 

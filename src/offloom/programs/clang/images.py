@@ -11,7 +11,7 @@ from offloom.location import printable
 from offloom.plugins.formats import elf
 from offloom.programs import launches, native
 from offloom.programs.clang import entries
-from offloom.programs.clang.entries import INDIRECT, REQUIRES
+from offloom.programs.clang.entries import INDIRECT, REQUIRES, VTABLE
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices
 from offloom.runtime.devices import Device
@@ -20,12 +20,11 @@ from offloom.runtime.pointers import section
 
 _REQUIREMENTS = "unified_address", "unified_shared_memory"
 _REFERENCE = "_decl_tgt_ref_ptr"  # ends the name of a pointer through which device code reaches a variable
-_RTLD_DI_LINKMAP, _AT_PHDR = 2, 3
+_RTLD_DI_LINKMAP = 2
 
 # Through a C call, which releases the GIL: a thread that holds the loader's lock may be waiting for it.
 _dlopen = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(("dlopen", native.program))
 _dlsym = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)(("dlsym", native.program))
-_getauxval = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("getauxval", native.program))
 _dlerror = ctypes.CFUNCTYPE(c_char_p)(("dlerror", native.program))
 
 
@@ -43,7 +42,10 @@ class Library:
         self.file = native.file_at(descriptor)
         self.name = printable(os.path.basename((self.file or ("the program",))[0]))
         self.entries = _entries(ctypes.string_at(begin, end - begin))
-        self.variables = [entry for entry in self.entries if entry.nbytes and not entry.flags & INDIRECT]
+        self.variables = [
+            entry for entry in self.entries if entry.nbytes and not entry.flags & (INDIRECT | VTABLE)
+        ]
+        self.may_call_host = bool(self.variables) and any(entry.flags & VTABLE for entry in self.entries)
         spans = (native.words(images + 32 * k, 2) for k in range(count & 0xFFFFFFFF))
         self._image = next((span for span in spans if _is_for_cpu(span[0])), None)
         self._copies: dict[Device, tuple[int, range]] = {}  # the handle, and the addresses
@@ -106,6 +108,15 @@ class Library:
                     "which other code has. Put the same directive in every file that offloads."
                 )
 
+    def check_virtual_calls(self, device: Device, where: str) -> None:
+        """Clang's CPU code follows the host's vtables, which is harmless while the variables' two copies agree."""
+        for host, name, nbytes, _, _ in () if device.shares_memory else self.variables:
+            if native.differ(host, self.symbol(name, device), nbytes):
+                raise Refusal(
+                    f"{where}: a virtual call in Clang's CPU code would use the host's '{printable(name)}', which "
+                    "differs from the device's. Pass that 'declare target' variable to the region instead."
+                )
+
     def unload(self) -> None:
         for device, (handle, addresses) in self._copies.items():
             for variable in self.variables:
@@ -140,7 +151,7 @@ class Library:
         others = [each for each in list(_libraries.values()) if each is not self and each.variables]
         if not others:
             return
-        executable = native.file_at(_getauxval(_AT_PHDR))  # it also holds copies of the C library's variables
+        executable = native.executable()  # it also holds copies of the C library's variables
         owners = {each.file: each for each in others if each.file != executable}
         variables = {variable.address: each for each in others for variable in each.variables}
         for name in {symbol.name for symbol in image.symbols() if symbol.name and not symbol.section}:

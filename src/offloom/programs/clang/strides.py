@@ -5,28 +5,20 @@ It gives a lower bound, a count and a step in bytes for each dimension, and then
 
 from collections.abc import Sequence
 
-from offloom.programs import native
-from offloom.programs.clang.clauses import MEMBER_SHIFT, POINTER_AND_OBJECT, STRIDED, Clause
-from offloom.programs.refusal import Refusal, warn_once
+from offloom.programs import bases, native
+from offloom.programs.clang import steps
+from offloom.programs.clang.clauses import MEMBER_SHIFT, POINTER_AND_OBJECT, Clause
+from offloom.programs.refusal import Refusal
+from offloom.runtime.pointers import section
+from offloom.runtime.present import PresentTable
 from offloom.runtime.views import View
 
 _MOST_DIMENSIONS = 16
 
 
-def view(clause: Clause, given: Sequence[Clause], where: str) -> View | None:
-    """Return None for a contiguous section."""
-    steps = _steps(clause.name)
-    if not clause.type & STRIDED:
-        if steps and steps[-1].isdecimal() and steps[-1] != "1":
-            raise Refusal(f"{where}: Clang has dropped the step of '{clause.name}'. Build it with Clang 22.")
-        if steps and steps[-1] not in ("", "1"):
-            warn_once(
-                where, f"Clang has dropped the step of '{clause.name}', so it is 1. Build with Clang 22."
-            )
-        return None
+def view(clause: Clause, given: Sequence[Clause], table: PresentTable, where: str) -> View:
+    written = steps.of(clause.name)
     dimensions, itemsize = _dimensions(clause, where)
-    if not clause.name:
-        warn_once(where, "without -g, Clang may not say where a strided section lies. Build with -g.")
     lows, counts, strides = zip(*dimensions, strict=True)
     parent = clause.type >> MEMBER_SHIFT
     if parent and not clause.type & POINTER_AND_OBJECT:
@@ -35,37 +27,41 @@ def view(clause: Clause, given: Sequence[Clause], where: str) -> View | None:
             raise _unplaced(clause, where, "Update each member in a directive of its own.")
         return View(given[parent - 1].start, counts, strides, itemsize)
 
-    if len(steps) > len(dimensions):  # subscripts before the first section are left out
+    if len(written) > len(dimensions):  # subscripts before the first section are left out
         raise _unplaced(clause, where, "Write each leading subscript [i] as the section [i:1].")
 
     # A bound counts rows, but only the step times the row's size is given. The text may tell them apart.
     rows = [*strides[:-1], itemsize]
-    for k, step in enumerate(steps[:-1] if len(steps) == len(rows) else ()):
+    for k, step in enumerate(written[:-1] if len(written) == len(rows) else ()):
         if step.isdecimal() and int(step):
             rows[k] //= int(step)
         elif step and lows[k]:
             raise _unplaced(clause, where, "Give the outer step as a number, or start at the first row.")
     offset = sum(low * row for low, row in zip(lows, rows, strict=True))
-    return View(clause.origin + offset, counts, strides, itemsize)
+    found = View(clause.origin + offset, counts, strides, itemsize)
+    if not clause.name and _has_other_readings(found, clause.origin, lows, table):
+        raise _unplaced(clause, where, "Build with -g, which records the clause's text.")
+    return found
 
 
-def _steps(text: str) -> list[str]:
-    """Return the step in each of the brackets that end a clause's text."""
-    steps: list[str] = []
-    colons: list[int] = []
-    depth = end = 0
-    for at, character in reversed(list(enumerate(text))):
-        if not depth and character != "]":
-            break
-        if character in "])":
-            depth, end = depth + 1, end if depth else at
-        elif character in "[(":
-            if not (depth := depth - 1):
-                steps.insert(0, text[colons[0] + 1 : end].strip() if len(colons) == 2 else "")
-                colons = []
-        elif depth == 1 and character in ":?":
-            colons = [*colons, at] if character == ":" else colons[:-1]
-    return steps
+def _has_other_readings(view: View, origin: int, lows: Sequence[int], table: PresentTable) -> bool:
+    """Tell whether a clause that means other elements would have been described in the same way."""
+    least_row = view.itemsize  # of the dimension at hand, which holds the sections of those after it
+    for k in reversed(range(len(lows))):
+        stride, is_last = view.strides[k], k == len(lows) - 1
+        factors = range(2, stride // least_row + 1)
+        if lows[k] and not is_last and any(stride % (step * view.itemsize) == 0 for step in factors):
+            return True
+        least_row += lows[k] * least_row + (view.shape[k] - 1) * stride
+    # A subscript before the first section would move it by whole rows.
+    if not (footprint := view.footprint()):
+        return False
+    start, nbytes = footprint.start, footprint.stop - footprint.start
+    return (
+        not table.is_present(start)
+        or bases.has_section_elsewhere(table, origin)
+        or any(table.lookup(section(at, nbytes + least_row)) for at in (start, start - least_row))
+    )
 
 
 def _dimensions(clause: Clause, where: str) -> tuple[list[list[int]], int]:
