@@ -32,7 +32,7 @@ def run(program: str, arguments: list[str], virtual: int | None = None, tool: st
         environment["OFFLOOM_VIRTUAL_DEVICES"] = "1"
     if tool:
         environment["OFFLOOM_RUN_TOOL"] = tool
-        environment["OFFLOOM_RUN_PATH"] = ":".join(sys.path[1:])
+    environment["OFFLOOM_RUN_PATH"] = ":".join(sys.path[1:])
     try:
         if os.uname().machine != "x86_64":
             raise preload.NoCompiler(f"compiled code runs only on x86-64, and this is {os.uname().machine}.")

@@ -57,6 +57,21 @@ class Dwarf:
                 return not any("DW_AT_call_all_calls" in each.attributes for each in unit.iter_DIEs())
         return False
 
+    def units(self, function: str) -> list[tuple[str, str, bool]]:
+        """Return each unit's file and producer, and whether it declares a function."""
+        found = []
+        for unit, _ in self._units:
+            with _unreadable():
+                top = unit.get_top_DIE()
+                name, producer = (
+                    os.fsdecode(top.attributes[f"DW_AT_{key}"].value) for key in ("name", "producer")
+                )
+                names = (each.attributes.get("DW_AT_name") for each in self._reader.children(top))
+                found.append(
+                    (name, producer, any(each and each.value == function.encode() for each in names))
+                )
+        return found
+
     def locals(self, code: int, frame: "Frame") -> list[tuple[str, int, int]]:
         """Return the name, address and size of each variable in scope. For a pointer, its target and 0."""
         found: list[tuple[str, int, int]] = []

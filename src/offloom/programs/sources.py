@@ -34,6 +34,12 @@ class Variable(NamedTuple):
     nbytes: int
 
 
+class Unit(NamedTuple):
+    name: str
+    producer: str  # the compiler, with its flags
+    declares: bool
+
+
 class Frame(NamedTuple):
     """A call that was in progress."""
 
@@ -127,6 +133,12 @@ def is_unoptimised(address: int) -> bool:
     """Tell whether an instruction is known to be from a build in which each read of the source is a load."""
     file = _file_at(address)
     return bool(file and file.dwarf and file.dwarf.is_unoptimised(address - file.base))
+
+
+def units_at(address: int, function: str) -> list[Unit]:
+    """Return the compilation units of the file that holds an address, and whether each declares a function."""
+    file = _file_at(address)
+    return list(map(Unit._make, file.dwarf.units(function))) if file and file.dwarf else []
 
 
 def static_at(address: int) -> Variable | None:

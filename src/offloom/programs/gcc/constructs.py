@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from offloom.errors import LaunchError
 from offloom.programs import launches, native
-from offloom.programs.gcc import images, kinds, maps
+from offloom.programs.gcc import host_pointers, images, kinds, maps, updates
 from offloom.programs.gcc.kinds import Entry, Role
 from offloom.programs.launches import Launch
-from offloom.programs.refusal import warn_once
 from offloom.runtime import acc_devices, geometry
 from offloom.runtime.devices import Device
 from offloom.runtime.events import recordings
@@ -34,6 +33,7 @@ class _Construct(NamedTuple):
     asked: list[int]
     addresses: int
     number: int
+    caller: int
 
 
 class _Open(threading.local):
@@ -44,7 +44,6 @@ class _Open(threading.local):
 
 
 _open = _Open()
-_warned: set[str] = set()
 # By signature: a function of the packed construct, which returns NotImplemented if it no longer applies.
 _replays: dict[bytes, Callable[[bytes], object]] = {}
 
@@ -56,7 +55,7 @@ def region(signature: bytes, address: int) -> None:
 
 
 def begin_data(address: int) -> None:
-    location, device, entries, is_openacc, _, _, addresses, _ = _read(address)
+    location, device, entries, is_openacc, _, _, addresses, *_ = _read(address)
     mapped = maps.begin(device.table, entries, location, openacc=is_openacc)
     for entry in entries:
         if entry.kind.role is Role.USE_DEVICE and entry.position in mapped.addresses:
@@ -91,7 +90,10 @@ def enter_or_exit_data(address: int) -> None:
 
 def update(address: int) -> None:
     construct = _read(address)
-    maps.update(construct.device.table, construct.entries, construct.location, openacc=construct.is_openacc)
+    location, device, entries, is_openacc, *_ = construct
+    maps.update(device.table, entries, location, openacc=is_openacc)
+    if is_openacc:
+        updates.check(device, entries, construct.caller, location)
 
 
 def _read(address: int) -> _Construct:
@@ -106,7 +108,7 @@ def _read(address: int) -> _Construct:
     entries = kinds.read(count, addresses, sizes, codes, location)
     if is_openacc:
         entries = maps.by_members(device.table, entries)
-    return _Construct(location, device, entries, bool(is_openacc), function, asked, addresses, number)
+    return _Construct(location, device, entries, bool(is_openacc), function, asked, addresses, number, caller)
 
 
 def _region(signature: bytes, address: int) -> None:
@@ -118,9 +120,9 @@ def _region(signature: bytes, address: int) -> None:
     temporaries = [given[k] for k in by_value]
     entries = [entry._replace(kind=kinds.VALUE) if k in by_value else entry for k, entry in enumerate(given)]
     mapped = maps.begin(table, entries, location, openacc=is_openacc)
-    if is_openacc and location not in _warned:
-        copied = [e for e in temporaries if e.kind is kinds.TO]
-        _check_pointers(construct, copied + [e for e in entries if e.kind.forced and e.kind.to_device])
+    slots = host_pointers.slots(device, temporaries, entries) if is_openacc else []
+    reached = host_pointers.reached(table, slots)
+    host_pointers.check(reached, location, has_run=False)
 
     changes = [(position, _REPLACE, address) for position, address in mapped.addresses.items()]
     for position, kind, start, bias, *_ in temporaries:
@@ -135,12 +137,13 @@ def _region(signature: bytes, address: int) -> None:
     rest = struct.pack(f"<{len(words)}Q", *words)
     held = mapped.held.snapshot()
     launch = Launch(device, native.location_at(function + 1), location, held, teams, threads)
-    if held.outlasts() and maps.are_only_counted(entries):
+    if held.outlasts() and not reached and maps.are_only_counted(entries):
         if len(_replays) >= launches.MOST_REPLAYS:
             _replays.clear()
         repeat = table.repeater(held, location, _launcher(launch, rest))
-        _replays[signature] = _replay(repeat, construct, temporaries)
+        _replays[signature] = _replay(repeat, construct, temporaries, slots)
     launches.run(launch, _RUN, _POINTER(address) + rest)
+    host_pointers.check(reached, location, has_run=True)
     mapped.end(location)
 
 
@@ -163,12 +166,13 @@ def _launcher(launch: Launch, rest: bytes) -> Callable[[bytes], None]:
 
 
 def _replay(
-    repeat: Callable[[bytes, object], object], construct: _Construct, absent: list[Entry]
+    repeat: Callable[[bytes, object], object], construct: _Construct, absent: list[Entry], slots: list[int]
 ) -> Callable[[bytes], object]:
-    """Add checks of what a signature does not say: the current device, attached pointers, and what is absent."""
+    """Add checks of what a signature does not say: the current device, the pointers, and what is absent."""
     location, device, entries, is_openacc, *_ = construct
     table, is_current = device.table, is_openacc and construct.number == 0
     pointers, checked_at = maps.pointers_state(table, entries), -1
+    scalars, harmless = [ctypes.c_uint64.from_address(slot) for slot in slots], [0] * len(slots)
 
     def replay(first: bytes) -> object:
         nonlocal checked_at
@@ -179,21 +183,15 @@ def _replay(
                 return NotImplemented
             if any(table.is_present(entry.address) for entry in absent):
                 return NotImplemented
-            checked_at = changes
+            checked_at, harmless[:] = changes, [0] * len(slots)
+        for k, scalar in enumerate(scalars):
+            if (value := scalar.value) != harmless[k] and value in host_pointers.ADDRESSES:
+                if host_pointers.reached(table, slots[k : k + 1]):
+                    return NotImplemented
+                harmless[k] = value
         return repeat(first, None)
 
     return replay
-
-
-def _check_pointers(construct: _Construct, scalars: list[Entry]) -> None:
-    """A virtual device can follow a host's pointer, and the copy back would then undo what it wrote."""
-    if pointer := maps.untranslated_pointer(construct.device.table, scalars):
-        _warned.add(construct.location)
-        warn_once(
-            construct.location,
-            f"the region gets the host's pointer {pointer:#x}, and not its device copy, so it would fault on a GPU. "
-            "Name the pointer in a clause, as in 'present(p[0:n])'.",
-        )
 
 
 def _openmp_geometry(construct: _Construct) -> tuple[int | None, int | None, tuple[int, int, int]]:

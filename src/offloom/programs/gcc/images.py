@@ -1,6 +1,7 @@
 """Each device's code for a region, and its copies of `declare target` and `acc declare` variables."""
 
 import ctypes
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from offloom.errors import ImageError
 from offloom.location import printable
 from offloom.plugins.locks import fork_safe_lock
 from offloom.programs import native
-from offloom.programs.gcc import modules
+from offloom.programs.gcc import folding, modules
 from offloom.programs.gcc.modules import Module, Variable
 from offloom.programs.refusal import Refusal
 from offloom.runtime import devices
@@ -41,6 +42,19 @@ class _Image:
                 return address - module.base + twin.base
         return address
 
+    def copies(self) -> dict[Variable, int]:
+        return {each: self.translate(each.address) for each in self._declared if not each.is_link}
+
+    def construct(self, variable: Variable, value: bytes) -> None:
+        """Give a variable the value that the host's constructor gave it. Its pointers lead to the twins."""
+        if variable in self._declared:
+            whole = len(value) & -8
+            words = memoryview(bytearray(value[:whole])).cast("Q")
+            for k, word in enumerate(words):
+                if word:
+                    words[k] = self.translate(word)
+            ctypes.memmove(self.translate(variable.address), bytes(words) + value[whole:], len(value))
+
     def unload(self, module: Module) -> None:
         for variable in [variable for variable, holder in self._declared.items() if holder is module]:
             self._device.table.undeclare(section(variable.address, variable.nbytes), module.name)
@@ -66,12 +80,18 @@ class _Image:
                 item = Item(section(address, nbytes), f"{address:#x}", False, False, None)
                 self._device.table.declare(item, self.translate(address), module.name, link=is_link)
                 self._declared[variable] = module
+                if value := _constructed.get(module.identity, {}).get(variable):
+                    self.construct(variable, value)
 
 
 _lock = fork_safe_lock()
 _loads = 0
 _modules: list[Module] = []
 _images: dict[Device, _Image] = {}
+# By a module's identity: its variables' checksums while its constructors run, and the values that those changed.
+_unconstructed: dict[object, dict[Variable, int]] = {}
+_constructed: dict[object, dict[Variable, bytes]] = {}
+_unfolded: set[object] = set()
 
 
 def require(mask: int) -> None:
@@ -94,8 +114,10 @@ def refresh(loads: int) -> None:
             return
         known = {module.identity: module for module in _modules}
         _modules = [known.pop(module.identity, module) for module in listed]
-        for image in _images.values():
-            for module in known.values():
+        for module in known.values():
+            _constructed.pop(module.identity, None)
+            _unfolded.discard(module.identity)
+            for image in _images.values():
                 image.unload(module)
         if variables := {
             each: _holder(each.address) for module in _modules for each in module.tables.variables
@@ -107,12 +129,43 @@ def refresh(loads: int) -> None:
         _loads = loads
 
 
+def before_constructors(address: int) -> None:
+    """No constructor runs in a twin, so the shim brackets those of a C++ file that has variables."""
+    module = next(each for each in modules.loaded() if each.holds(address))
+    _unconstructed[module.identity] = {each: _checksum(each) for each in module.tables.variables}
+
+
+def after_constructors(address: int) -> None:
+    module = next(each for each in modules.loaded() if each.holds(address))
+    changed = [each for each, old in _unconstructed.pop(module.identity).items() if _checksum(each) != old]
+    with _lock:
+        values = _constructed[module.identity] = {each: ctypes.string_at(*each[:2]) for each in changed}
+        for image in _images.values():
+            for variable, value in values.items():
+                image.construct(variable, value)
+
+
+def _checksum(variable: Variable) -> int:
+    return zlib.crc32((ctypes.c_char * variable.nbytes).from_address(variable.address))
+
+
+def copies(device: Device) -> dict[Variable, int]:
+    """Return the device's address of each variable that is always present."""
+    with _lock:
+        return _images[device].copies() if device in _images else {}
+
+
 def code_of(region: int, device: Device, location: str) -> int:
     """Return the device's version of an outlined function."""
+    if device.is_host:
+        return region
+    if (module := _holder(region)).identity not in _unfolded:
+        folding.check(module, location)
+        _unfolded.add(module.identity)
     if device.shares_memory:
         return region
     with _lock:
-        if region not in (module := _holder(region)).tables.regions:
+        if region not in module.tables.regions:
             raise Refusal(
                 f"{location}: {printable(module.name)} has lost GCC's tables of regions and 'declare target' "
                 "variables, so those cannot be told from the host's. Link it without --gc-sections, keep its "

@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from offloom.errors import MappingError
@@ -125,14 +125,6 @@ def temporaries(table: PresentTable, entries: Sequence[Entry], *, openacc: bool)
 def pointer_value(table: PresentTable, slot: int, bias: int) -> int:
     """Return what the pointer at `slot` should hold on the device. With no target there, it is the host's."""
     return _target(table, slot, bias) or word(slot)
-
-
-def untranslated_pointer(table: PresentTable, scalars: Iterable[Entry]) -> int | None:
-    """Return the value of a scalar that a region gets as it is, though it points into mapped data."""
-    values = (
-        word(e.address) for e in scalars if e.size == POINTER_NBYTES and table.attachment(e.address) is None
-    )
-    return next((value for value in values if table.lookup(section(value, 1)) not in (None, value)), None)
 
 
 def pointers_state(table: PresentTable, entries: Sequence[Entry]) -> list[object]:

@@ -1,0 +1,57 @@
+"""The variables that GCC leaves out of OpenACC's `update`: those that `declare` lists, when they are named whole.
+
+On a GPU such an update does nothing either. It is harmless while the variable's two copies agree.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+
+from offloom.programs import native, texts
+from offloom.programs.gcc import images
+from offloom.programs.gcc.kinds import Entry, Role
+from offloom.programs.gcc.modules import Variable
+from offloom.programs.refusal import Refusal
+from offloom.runtime.devices import Device
+
+_CLAUSE = r"\b(?:device|self|host)\s*\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"
+_SUBSCRIPTS = r"\((?:[^()]|\([^()]*\))*\)|\[[^]]*\]"
+
+
+def check(device: Device, entries: Sequence[Entry], caller: int, location: str) -> None:
+    """Refuse an update, once it is done, that has lost a variable which it should have changed."""
+    if not (copies := images.copies(device)):
+        return
+    suspects = _left_out(caller, sum(entry.kind.role is Role.DATA for entry in entries), tuple(copies))
+    if not (entries or suspects):  # nothing says which it was
+        suspects = [(variable, location) for variable in copies]
+    for variable, where in suspects:
+        address, nbytes, _ = variable
+        is_descriptor = entries and nbytes >= 8 and device.table.is_present(native.word(address))
+        if not is_descriptor and native.differ(address, copies[variable], nbytes):
+            raise Refusal(
+                f"{where}: GCC leaves a variable of 'acc declare' out of an 'update' that names it whole, and "
+                f"'{_name(variable)}' now differs between the host and the device. Name a section of it, or "
+                "call acc_update_device or acc_update_self."
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def _left_out(caller: int, count: int, variables: tuple[Variable, ...]) -> list[tuple[Variable, str]]:
+    """Return those of the source's directives that would be left with `count` items, with their locations."""
+    found = []
+    for source in texts.of(native.path_at(caller)):
+        for directive in source.directives(r"acc\s+update") if source.mentions("update") else ():
+            lists = (re.sub(_SUBSCRIPTS, "()", each) for each in re.findall(_CLAUSE, directive[1]))
+            items = [item.strip().rpartition("::")[2] for each in lists for item in each.split(",")]
+            lost = [variable for variable in variables if _name(variable) in items]
+            if len(items) - len(lost) <= count < len(items):
+                found += [(variable, source.locations(*directive.span())[0]) for variable in lost]
+    return found
+
+
+def _name(variable: Variable) -> str:
+    from offloom.programs import sources
+
+    symbol = sources.static_at(variable.address)
+    return symbol.name if symbol else f"{variable.address:#x}"
