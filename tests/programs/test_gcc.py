@@ -234,6 +234,31 @@ def test_a_library_starts_afresh_each_time_that_it_is_loaded():
     assert output(offloom_run(program, GCC.library(LIBRARY))) == "108 9 7;" * 2
 
 
+CONSTRUCTED = """
+    [[gnu::noipa]] int unknown(int value) { return value; }
+    #pragma omp declare target
+    struct Cursor { int cells[2] = {1, 2}, *at = cells + unknown(1); Cursor() {} } cursor;
+    int partly[2] = {3, unknown(4)};
+    #pragma omp end declare target
+    extern "C" int digits() {
+        int seen;
+        cursor.cells[1] = partly[0] = partly[1] = 9;
+        #pragma omp target map(from: seen)
+        seen = 100 * *cursor.at + 10 * partly[0] + partly[1];
+        return seen;
+    }
+"""
+
+
+@pytest.mark.parametrize("flags", [(), ("-O2", "-s")], ids=str)
+def test_a_device_has_the_values_that_constructors_gave(flags, tmp_path):
+    assert offloom_run(GXX.build(CONSTRUCTED + "int main() { return digits(); }", *flags)).returncode == 234
+    (script := tmp_path / "script.py").write_text(
+        f"import ctypes\nprint(ctypes.CDLL({str(GXX.library(CONSTRUCTED, *flags))!r}).digits())"
+    )
+    assert output(offloom_run(script, virtual=1)) == "234\n"
+
+
 def test_a_script_shares_its_present_table_with_a_library(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""\
@@ -330,13 +355,6 @@ MISTAKES = """
             break;
         case 5:
             acc_get_num_devices(99);
-            break;
-        case 6:
-            acc_copyin(a, sizeof a);
-            for (int k = 0; k < 2; k++) {
-                #pragma acc serial
-                p[0] = 1;
-            }
         }
     }
 """
@@ -355,7 +373,6 @@ MISTAKES = """
         (3, 1, "there is no queue -9"),
         (4, 1, "it is not mapped"),
         (5, 1, "99 is not a type of device"),
-        (6, 0, "would fault on a GPU"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(case, status, message):

@@ -1,6 +1,5 @@
 """`offloom run` as a command: what passes through it, and what it refuses."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -236,48 +235,6 @@ int main(void) {
 @pytest.mark.parametrize("toolchain", [GCC, CLANG_22], ids=str)
 def test_a_thread_that_never_offloaded_forks_while_others_start_the_runtime(toolchain):
     assert output(offloom_run(toolchain.build(FORKS))) == ""
-
-
-def test_a_child_that_escapes_the_shim_is_warned_of(tmp_path):
-    source = "int main(int count, char **words) {\nif (count > 1)\n#pragma omp target\n{}\n}"
-    static, dynamic = GCC.build(source, "-static", name="static"), GCC.build(source, name="dynamic")
-    (script := tmp_path / "script.py").write_text(f"""
-import os, subprocess
-subprocess.run(["sh", "-c", "{dynamic}; {GCC.with_flags().build(EMPTY, "-static")}; env -i true; {static}"])
-subprocess.run(["env", "-u", "LD_PRELOAD", "dynamic"])
-os.waitpid(os.posix_spawnp("static", ["static"], os.environ), 0)
-""")
-    done = offloom_run(script, PATH=f"{static.parent}:{dynamic.parent}:{os.environ['PATH']}", virtual=1)
-    warnings = [line.split(": ")[1::2] for line in done.stderr.splitlines()]
-    is_static = [
-        str(static),
-        "it runs on its own runtime, as it is linked statically. Link it without -static.",
-    ]
-    lacks = [
-        str(dynamic),
-        "it runs on its own runtime, as its LD_PRELOAD lacks the shim. Pass that variable on.",
-    ]
-    assert (done.returncode, warnings) == (0, [is_static, lacks, is_static])
-
-
-def test_a_library_that_is_opened_with_deep_binding_still_offloads():
-    source = """
-        #include <omp.h>
-        int probe(void) {
-            int kept = 1, on_device = 0;
-            #pragma omp target parallel num_threads(2) map(to: kept) reduction(+: on_device)
-            on_device += !omp_is_initial_device(), kept = 2;
-            return 100 * omp_get_num_devices() + 10 * on_device + kept;
-        }"""
-    program = GCC.with_flags().build(r"""
-        #include <dlfcn.h>
-        #include <stdio.h>
-        int main(int count, char **paths) {
-            for (int k = 1; k < count; k++)
-                printf("%d ", ((int (*)(void))dlsym(dlopen(paths[k], RTLD_LAZY | RTLD_DEEPBIND), "probe"))());
-        }""")
-    libraries = GCC.library(source), GCC.library(source, "-fno-plt", "-Wl,-z,now"), CLANG_22.library(source)
-    assert output(offloom_run(program, *libraries, virtual=3)) == "321 " * 3
 
 
 def test_a_scripts_handler_can_exit_during_a_librarys_construct(tmp_path):

@@ -33,6 +33,7 @@ class _Listed(ctypes.Structure):
         ("segments", c_uint64),
         ("count", c_size_t),
         ("tenant", c_size_t),
+        ("is_deep", c_size_t),
     )
 
 
@@ -69,6 +70,7 @@ class Module:
     def __init__(self, listed: _Listed) -> None:
         self.base: int = listed.base
         self._soname: bytes | None = listed.name or None
+        self._is_deep = bool(listed.is_deep)  # opened with RTLD_DEEPBIND
         self.file = os.fsdecode(listed.name or b"/proc/self/exe")
         self.name = self.file if listed.name else os.readlink(self.file)
         headers = list(_SEGMENT.iter_unpack(ctypes.string_at(listed.segments, listed.count * _SEGMENT.size)))
@@ -95,6 +97,8 @@ class Module:
     def find(self, name: str, *, own: bool = False) -> int:
         """Return the address that its code would get for a symbol, or with `own` its own definition. Else 0."""
         symbol = os.fsencode(name)
+        if not own and self._is_deep and (found := self.find(name, own=True)):
+            return found
         if not own and (found := libc.dlsym(libc._handle, symbol)):
             return int(found)
         if not (handle := libc.dlopen(self._soname, os.RTLD_LAZY | os.RTLD_NOLOAD)):

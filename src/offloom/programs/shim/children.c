@@ -1,120 +1,230 @@
-/* Warns of a child that offloads and that the shim will not be in. This may run after `vfork`, so it allocates nothing. */
+/* Keeps the shim in every child, and refuses one that has regions and cannot take it.
+ * This may run after `vfork`, so it allocates nothing. */
 #include "shim.h"
 
 #include <dlfcn.h>
-#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <spawn.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define READ(file, into, offset) (pread(file, &(into), sizeof(into), offset) == sizeof(into))
+/* Which children are refused */
 
-static bool is_static(int file, const Elf64_Ehdr *header)
-{
-    Elf64_Phdr segment;
-    for (int k = 0; k < header->e_phnum; k++)
-        if (!READ(file, segment, header->e_phoff + k * sizeof segment) || segment.p_type == PT_INTERP)
-            return false;
-    return true;
-}
-
-static bool has_regions(int file, const Elf64_Ehdr *header)
-{
-    Elf64_Shdr names, section;
-    if (!READ(file, names, header->e_shoff + header->e_shstrndx * sizeof names))
-        return false;
-    for (int k = 0; k < header->e_shnum && READ(file, section, header->e_shoff + k * sizeof section); k++) {
-        char name[24] = "";
-        if (section.sh_size && pread(file, name, sizeof name - 1, names.sh_offset + section.sh_name) > 0 &&
-            (!strcmp(name, ".gnu.offload_funcs") || !strcmp(name, ".llvm.offloading")))
-            return true;
-    }
-    return false;
-}
-
-static const char *shim_name = "";
-
-__attribute__((constructor)) static void find_name(void)
-{
-    Dl_info shim;
-    if (dladdr(find_name, &shim))
-        shim_name = basename(shim.dli_fname);
-}
-
-static bool preloads_shim(char *const *environment)
-{
-    for (; environment && *environment; environment++)
-        if (!strncmp(*environment, "LD_PRELOAD=", 11) && strstr(*environment, shim_name))
-            return true;
-    return false;
-}
-
-/* Tells whether it is a program. */
-static bool examine(const char *path, char *const *environment)
+static const char *obstacle(const char *path, struct elf_file file)
 {
     struct stat status;
-    if (stat(path, &status) || !S_ISREG(status.st_mode) || access(path, X_OK))
-        return false;
-    Elf64_Ehdr header;
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
-        return true;
-    if (READ(file, header, 0) && !memcmp(header.e_ident, ELFMAG "\2", SELFMAG + 1)) {
-        const char *cause = is_static(file, &header)      ? "it is linked statically. Link it without -static"
-                            : !preloads_shim(environment) ? "its LD_PRELOAD lacks the shim. Pass that variable on"
-                                                          : NULL;
-        if (cause && has_regions(file, &header)) {
-            char name[160] = "", line[320];
-            for (size_t k = 0; k < sizeof name - 1 && path[k]; k++)
-                name[k] = path[k] >= ' ' && path[k] <= '~' ? path[k] : '?';
-            int nbytes = snprintf(line, sizeof line, "offloom: %s: warning: it runs on its own runtime, as %s.\n", name, cause);
-            (void)!write(STDERR_FILENO, line, nbytes);
-        }
-    }
-    close(file);
-    return true;
+    if (!offloom_has_regions(file) || stat(path, &status))
+        return NULL;
+    if (offloom_elf_is_static(file))
+        return "it is linked statically, so its runtime cannot be replaced. Link it without -static.";
+    if (offloom_has_own_libgomp(file))
+        return "libgomp is linked into it, and so cannot be replaced. Link it with -fopenmp, and not libgomp.a.";
+    if ((status.st_mode & S_ISUID && status.st_uid != getuid()) || (status.st_mode & S_ISGID && status.st_gid != getgid()))
+        return "it is setuid or setgid, so the loader would leave out the shim. Run a copy of it.";
+    return NULL;
 }
 
-static void search(const char *name, char *const *environment)
+static bool is_program(const char *path)
+{
+    struct stat status;
+    return !stat(path, &status) && S_ISREG(status.st_mode) && !access(path, X_OK);
+}
+
+/* Says why, if it is. */
+static bool is_refused(const char *path)
+{
+    struct elf_file file = is_program(path) ? offloom_elf_open(path) : (struct elf_file){0};
+    const char *cause = obstacle(path, file);
+    offloom_elf_close(file);
+    if (cause) {
+        char name[160] = "", line[320];
+        for (size_t k = 0; k < sizeof name - 1 && path[k]; k++)
+            name[k] = path[k] >= ' ' && path[k] <= '~' ? path[k] : '?';
+        (void)!write(STDERR_FILENO, line, snprintf(line, sizeof line, "offloom: cannot run '%s': %s\n", name, cause));
+    }
+    return cause;
+}
+
+static bool is_refused_on_path(const char *name)
 {
     const char *folder = strchr(name, '/') ? "" : getenv("PATH") ?: "/bin:/usr/bin";
     for (int length;; folder += length + 1) {
         char path[PATH_MAX];
         length = strcspn(folder, ":");
         snprintf(path, sizeof path, "%.*s%s%s", length, folder, length ? "/" : "", name);
-        if (examine(path, environment) || !folder[length])
-            return;
+        if (is_program(path) || !folder[length])
+            return is_refused(path);
     }
 }
 
+static bool is_refused_at(int folder, const char *name)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "/proc/self/fd/%d%s%s", folder, *name ? "/" : "", name);
+    return is_refused(folder == AT_FDCWD || *name == '/' ? name : path);
+}
+
+/* The environment */
+
+#define PRELOAD "LD_PRELOAD="
+enum { MOST_SETTINGS = 64 };
+static const char *shim_name = "";
+static char *libraries, *settings[MOST_SETTINGS]; /* offloom's part of LD_PRELOAD, and its variables, at the start */
+
+__attribute__((constructor)) static void remember(void)
+{
+    Dl_info shim;
+    const char *preloaded = getenv("LD_PRELOAD"), *own;
+    if (!dladdr(remember, &shim) || !preloaded || !(own = strstr(preloaded, shim.dli_fname)) || !(libraries = strdup(own)))
+        return;
+    shim_name = basename(shim.dli_fname);
+    size_t count = 0;
+    for (char **each = environ; *each && count < MOST_SETTINGS - 1; each++)
+        if (!strncmp(*each, "OFFLOOM_", 8) && (settings[count] = strdup(*each)))
+            count++;
+}
+
+/* `entry` starts with the name and its '='. Like the loader, this takes the last of several. */
+static const char *value_in(char *const *environment, const char *entry)
+{
+    size_t length = strcspn(entry, "=") + 1;
+    const char *found = NULL;
+    for (; environment && *environment; environment++)
+        found = strncmp(*environment, entry, length) ? found : *environment + length;
+    return found;
+}
+
+static bool has_shim(char *const *environment)
+{
+    return !libraries || strstr(value_in(environment, PRELOAD) ?: "", shim_name);
+}
+
+static size_t length_of(char *const *list)
+{
+    size_t count = 0;
+    while (list && list[count])
+        count++;
+    return count;
+}
+
+static size_t preload_nbytes(char *const *environment)
+{
+    return sizeof PRELOAD + strlen(value_in(environment, PRELOAD) ?: "") + 1 + strlen(libraries ?: "");
+}
+
+/* Gives `given`, or if that has lost the shim, `room` filled with it and with what it has lost. */
+static char *const *with_shim(char *const *given, char **room, char *preload)
+{
+    if (has_shim(given))
+        return given;
+    const char *others = value_in(given, PRELOAD) ?: "";
+    stpcpy(stpcpy(stpcpy(stpcpy(preload, PRELOAD), others), *others ? ":" : ""), libraries);
+    char **next = room;
+    *next++ = preload;
+    for (char **each = settings; *each; each++)
+        if (!value_in(given, *each))
+            *next++ = *each;
+    for (; given && *given; given++)
+        if (strncmp(*given, PRELOAD, strlen(PRELOAD)))
+            *next++ = *given;
+    *next = NULL;
+    return room;
+}
+
+/* The C library's ways to start a child */
+
 /* Each is looked up at the start if it can be, since `dlsym` takes a lock. */
-#define STARTING(name, look, environment, parameters, ...)                                            \
+#define NEXT(name)                                                                                    \
     static __typeof__(name) *next_##name;                                                             \
-    __attribute__((constructor)) static void find_##name(void) { next_##name = dlsym(RTLD_NEXT, #name); } \
-    OFFLOOM_EXPORT int name parameters                                                                \
+    __attribute__((constructor)) static void find_##name(void) { next_##name = dlsym(RTLD_NEXT, #name); }
+
+#define STARTING(name, parameters, test, refusal, ...)                                                \
+    OFFLOOM_EXPORT int name parameters;                                                               \
+    NEXT(name)                                                                                        \
+    int name parameters                                                                               \
     {                                                                                                 \
         int error = errno;                                                                            \
         if (!next_##name)                                                                             \
             find_##name();                                                                            \
-        look(path, environment);                                                                      \
+        if (test)                                                                                     \
+            refusal;                                                                                  \
+        char *room[length_of(given) + MOST_SETTINGS + 1], preload[preload_nbytes(given)];             \
+        given = with_shim(given, room, preload);                                                      \
         errno = error;                                                                                \
         return next_##name(__VA_ARGS__);                                                              \
     }
-#define SPAWNING(name, look)                                                                          \
-    STARTING(name, look, given,                                                                       \
-             (pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,              \
-              const posix_spawnattr_t *attributes, char *const words[], char *const given[]),         \
-             child, path, actions, attributes, words, given)
+#define LISTS char *const words[], char *const given[]
 
-STARTING(execv, examine, environ, (const char *path, char *const words[]), path, words)
-STARTING(execvp, search, environ, (const char *path, char *const words[]), path, words)
-STARTING(execve, examine, given, (const char *path, char *const words[], char *const given[]), path, words, given)
-STARTING(execvpe, search, given, (const char *path, char *const words[], char *const given[]), path, words, given)
-SPAWNING(posix_spawn, examine)
-SPAWNING(posix_spawnp, search)
+STARTING(execve, (const char *path, LISTS), is_refused(path), _exit(OFFLOOM_REFUSED), path, words, given)
+STARTING(execvpe, (const char *path, LISTS), is_refused_on_path(path), _exit(OFFLOOM_REFUSED), path, words, given)
+STARTING(fexecve, (int file, LISTS), is_refused_at(file, ""), _exit(OFFLOOM_REFUSED), file, words, given)
+STARTING(execveat, (int folder, const char *path, LISTS, int flags), is_refused_at(folder, path), _exit(OFFLOOM_REFUSED),
+         folder, path, words, given, flags)
+
+/* A refused child still starts and ends, so that its parent sees the same status by every route. */
+#define SPAWNING(name, test)                                                                          \
+    STARTING(name,                                                                                    \
+             (pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,              \
+              const posix_spawnattr_t *attributes, LISTS),                                            \
+             test(path), (path = "/bin/sh", words = stand_in), child, path, actions, attributes, words, given)
+
+static char *const stand_in[] = {"sh", "-c", "exit 2", NULL};
+SPAWNING(posix_spawn, is_refused)
+SPAWNING(posix_spawnp, is_refused_on_path)
+
+OFFLOOM_EXPORT int execv(const char *path, char *const words[]) { return execve(path, words, environ); }
+OFFLOOM_EXPORT int execvp(const char *path, char *const words[]) { return execvpe(path, words, environ); }
+
+#define LISTING(name, start, environment)                                                             \
+    OFFLOOM_EXPORT int name(const char *path, const char *first, ...)                                 \
+    {                                                                                                 \
+        size_t count = 1;                                                                             \
+        va_list rest;                                                                                 \
+        va_start(rest, first);                                                                        \
+        while (va_arg(rest, char *))                                                                  \
+            count++;                                                                                  \
+        va_end(rest);                                                                                 \
+        char *words[count + 1];                                                                       \
+        words[0] = (char *)first;                                                                     \
+        va_start(rest, first);                                                                        \
+        for (size_t k = 1; k <= count; k++)                                                           \
+            words[k] = va_arg(rest, char *);                                                          \
+        char **given = environment;                                                                   \
+        va_end(rest);                                                                                 \
+        return start(path, words, given);                                                             \
+    }
+
+LISTING(execl, execve, environ)
+LISTING(execlp, execvpe, environ)
+LISTING(execle, execve, va_arg(rest, char **))
+
+/* These start their shell inside the C library, with the process's own environment. The shell does the rest. */
+static void restore_environment(void)
+{
+    if (has_shim(environ))
+        return;
+    char *room[length_of(environ) + MOST_SETTINGS + 1], preload[preload_nbytes(environ)];
+    with_shim(environ, room, preload);
+    setenv("LD_PRELOAD", preload + strlen(PRELOAD), true);
+    for (char **each = settings; *each; each++)
+        if (!value_in(environ, *each))
+            putenv(*each);
+}
+
+OFFLOOM_EXPORT int system(const char *command)
+{
+    restore_environment();
+    return ((__typeof__(system) *)dlsym(RTLD_NEXT, "system"))(command);
+}
+
+OFFLOOM_EXPORT FILE *popen(const char *command, const char *mode)
+{
+    restore_environment();
+    return ((__typeof__(popen) *)dlsym(RTLD_NEXT, "popen"))(command, mode);
+}

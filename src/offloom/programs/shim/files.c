@@ -36,6 +36,7 @@ void offloom_gcc_declare_variables(void)
 static struct tenancy {
     uintptr_t base;
     uint64_t count;
+    bool is_deep;
     struct tenancy *next;
 } *tenancies;
 
@@ -52,10 +53,50 @@ static void note_tenant(uintptr_t base)
     struct tenancy *tenancy = tenancy_at(base);
     if (tenancy) {
         tenancy->count++;
+        tenancy->is_deep = offloom_is_binding_deeply;
     } else if ((tenancy = malloc(sizeof *tenancy))) {
-        *tenancy = (struct tenancy){base, 0, tenancies};
+        *tenancy = (struct tenancy){base, 0, offloom_is_binding_deeply, tenancies};
         __atomic_store_n(&tenancies, tenancy, __ATOMIC_RELEASE);
     }
+}
+
+void offloom_note_deep_file(const struct link_map *file)
+{
+    if (!tenancy_at(file->l_addr))
+        note_tenant(file->l_addr);
+}
+
+/* The files whose constructors are running, innermost first. The loader's lock orders the threads. */
+static struct constructing {
+    offloom_constructor *last;
+    const void *header;
+    struct constructing *outer;
+} *constructing;
+
+static void last_constructor(int count, char **words, char **environment)
+{
+    struct constructing *own = constructing;
+    own->last(count, words, environment);
+    constructing = own->outer;
+    OFFLOOM_CALL("gcc.images", "after_constructors", own->header);
+    free(own);
+}
+
+/* C++ may initialise a `declare target` variable at run time, and the devices' copies need that value too. */
+static void watch_constructors(const struct link_map *file, const void *header, struct elf_file disk)
+{
+    bool is_needed = offloom_elf_section(disk, ".gnu.offload_vars").nbytes &&
+                     (offloom_elf_section(disk, ".strtab").nbytes
+                          ? offloom_elf_has_text(disk, ".strtab", "_GLOBAL__sub_I_")
+                          : offloom_elf_section(disk, ".init_array").nbytes > sizeof(void *));
+    if (!is_needed)
+        return;
+    struct constructing *own = malloc(sizeof *own);
+    if (!own)
+        offloom_fatal(OFFLOOM_FAILED, "out of memory.");
+    OFFLOOM_CALL("gcc.images", "before_constructors", header);
+    *own = (struct constructing){offloom_replace_last_constructor(file, header, last_constructor), header, constructing};
+    constructing = own;
 }
 
 /* Every library calls this hook of gprof's as it is loaded. A script's own directives do not pass through
@@ -69,7 +110,15 @@ OFFLOOM_EXPORT void __gmon_start__(void)
     note_tenant(file->l_addr);
     if (file->l_name[0])
         offloom_bind(file, info.dli_fbase);
-    if (!offloom_names_library(file, DT_NEEDED, "libgomp.so.1"))
+    struct elf_file disk = offloom_elf_open(file->l_name[0] ? file->l_name : "/proc/self/exe");
+    if (offloom_elf_section(disk, ".gnu.offload_funcs").nbytes && offloom_has_own_libgomp(disk))
+        offloom_fatal(OFFLOOM_REFUSED, "cannot run %s: libgomp is linked into it, and so cannot be replaced. "
+                                       "Link it with -fopenmp, and not libgomp.a.", info.dli_fname);
+    bool needs_libgomp = offloom_names_library(file, DT_NEEDED, "libgomp.so.1");
+    if (needs_libgomp)
+        watch_constructors(file, info.dli_fbase, disk);
+    offloom_elf_close(disk);
+    if (!needs_libgomp)
         return;
     int (*is_running)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
     int (*holds_gil)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Check");
@@ -82,7 +131,7 @@ struct file {
     uintptr_t base;
     const char *name;
     const void *segments;
-    size_t segment_count, tenant;
+    size_t segment_count, tenant, is_deep;
 };
 
 struct listing {
@@ -97,7 +146,8 @@ static int list_file(struct dl_phdr_info *info, size_t size, void *data)
     struct tenancy *tenancy = tenancy_at(info->dlpi_addr);
     if (listing->count < listing->room)
         listing->files[listing->count] =
-            (struct file){info->dlpi_addr, info->dlpi_name, info->dlpi_phdr, info->dlpi_phnum, tenancy ? tenancy->count : 0};
+            (struct file){info->dlpi_addr, info->dlpi_name, info->dlpi_phdr, info->dlpi_phnum,
+                          tenancy ? tenancy->count : 0, tenancy && tenancy->is_deep};
     listing->count++;
     return 0;
 }

@@ -74,10 +74,27 @@ void offloom_set_depth(unsigned depth);
 void offloom_close_gate(void), offloom_open_gate(void), offloom_reset_gate(void);
 bool offloom_holds_gil(void);
 
-/* For a file that is being loaded. `kind` is DT_NEEDED or DT_SONAME, and `header` the file's first byte. */
+/* For a file that is being loaded. `kind` is a tag that has a name, such as DT_NEEDED, and `header` the file's first byte. */
 struct link_map;
+extern OFFLOOM_THREAD_LOCAL bool offloom_is_binding_deeply;
 bool offloom_names_library(const struct link_map *file, int kind, const char *prefix);
 void offloom_bind(const struct link_map *file, const void *header);
+void offloom_note_deep_file(const struct link_map *file); /* for one that `__gmon_start__` may have missed */
+typedef void offloom_constructor(int, char **, char **);
+offloom_constructor *offloom_replace_last_constructor(const struct link_map *file, const void *header,
+                                                      offloom_constructor *replacement);
+
+/* A file on disk, mapped for reading. Nothing here allocates. `start` is null unless it is a 64-bit ELF file. */
+struct elf_file {
+    const char *start;
+    size_t nbytes;
+};
+struct elf_file offloom_elf_open(const char *path);
+void offloom_elf_close(struct elf_file file);
+struct elf_file offloom_elf_section(struct elf_file file, const char *name); /* empty if it is absent */
+bool offloom_elf_is_static(struct elf_file file);
+bool offloom_elf_has_text(struct elf_file file, const char *section, const char *text);
+bool offloom_has_own_libgomp(struct elf_file file), offloom_has_regions(struct elf_file file);
 
 /* What the macros above are made of. */
 
