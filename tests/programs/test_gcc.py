@@ -355,6 +355,13 @@ MISTAKES = """
             break;
         case 5:
             acc_get_num_devices(99);
+            break;
+        case 6:
+            acc_copyin(a, sizeof a);
+            for (int k = 0; k < 2; k++) {
+                #pragma acc serial
+                p[0] = 1;
+            }
         }
     }
 """
@@ -373,6 +380,7 @@ MISTAKES = """
         (3, 1, "there is no queue -9"),
         (4, 1, "it is not mapped"),
         (5, 1, "99 is not a type of device"),
+        (6, 0, "would fault on a GPU"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(case, status, message):

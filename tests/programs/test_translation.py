@@ -35,26 +35,62 @@ def test_the_base_of_a_section_leads_to_it_while_it_is_mapped(toolchain):
     assert output(offloom_run(program)) == "1 2 3 4 1"
 
 
-UNNAMED = r"""
-    #include <stdio.h>
-    int kept[1];
-    int touch(int *p, int stores) {
-        #pragma acc serial present(kept)
-        kept[0] = stores ? ++*p : *p;
-        #pragma acc update self(kept)
-        return kept[0];
-    }
-    int main(int count, char **words) {
-        int mapped[1] = {1}, unmapped[1] = {2};
-        #pragma acc enter data copyin(mapped, kept)
-        for (int k = 0; k < 3; k++) touch(unmapped, 0);
-        mapped[0] += *words[1] == 's';
-        printf("%d", touch(mapped, *words[1] == 'w'));
-    }"""
+def test_an_openacc_pointer_in_no_clause_keeps_its_value_and_reaches_the_devices_data():
+    program = OPENACC.build(r"""
+        #include <stdio.h>
+        int *seen[1];
+        void increment(int *p) {
+            #pragma acc serial present(seen)
+            ++*p, seen[0] = p;
+        }
+        int main(void) {
+            int mapped[1] = {1}, unmapped[1] = {0};
+            #pragma acc enter data copyin(mapped, seen)
+            for (int k = 0; k < 3; k++) increment(unmapped); /* so that the launch is a replay */
+            mapped[0] = 7;
+            increment(mapped), increment(mapped);
+            printf("%d ", mapped[0]);
+            #pragma acc exit data copyout(mapped, seen)
+            printf("%d %d", mapped[0], seen[0] == mapped);
+        }""")
+    done = offloom_run(program)
+    assert (done.returncode, done.stdout, done.stderr.count("would fault on a GPU")) == (0, "7 3 1", 1)
 
 
-@pytest.mark.parametrize(("use", "status", "printed"), [("read", 0, "1"), ("stale", 1, ""), ("write", 1, "")])
-def test_an_openacc_pointer_in_no_clause_is_an_error_once_the_copies_differ(use, status, printed):
-    done = offloom_run(OPENACC.build(UNNAMED), use)
-    assert (done.returncode, done.stdout) == (status, printed)
-    assert done.stderr.count("would fault on a GPU") == 1
+@pytest.mark.parametrize("body", ["a[0] = 1, a[1] = *p", "*p = 1, seen = a[0]"])
+def test_it_is_an_error_if_the_region_also_names_that_data_and_stores_to_it(body):
+    source = (
+        f"int main(void) {{\nint a[2] = {{0}}, *p = a, seen;\n#pragma acc serial copy(a, seen)\n{body};\n}}"
+    )
+    done = offloom_run(OPENACC.build(source))
+    assert done.returncode == 1 and "Name the pointer in a clause" in done.stderr
+
+
+@each_compiler
+def test_a_pointer_just_past_a_mapping_keeps_its_value(toolchain):
+    program = toolchain.build(r"""
+        #include <stdint.h>
+        #include <stdio.h>
+        int main(void) {
+            int arena[8] = {1}, *mapped = arena, *neighbour = arena + 4;
+            uintptr_t seen;
+            #pragma omp target enter data map(to: mapped[:4])
+            #pragma omp target map(from: seen)
+            seen = (uintptr_t)neighbour, mapped[0] = 2;
+            #pragma omp target exit data map(release: neighbour[:0])
+            #pragma omp target exit data map(from: mapped[:4])
+            printf("%d %d", seen == (uintptr_t)neighbour, arena[0]);
+        }""")
+    assert output(offloom_run(program)) == "1 2"
+
+
+def test_gcc_gives_the_device_address_of_an_end():
+    program = GCC.build("""
+        int main(void) {
+            int a[4], *begin = a, *end = a + 4, length;
+            #pragma omp target data map(alloc: a)
+            #pragma omp target data use_device_ptr(begin, end)
+            length = end - begin;
+            return length;
+        }""")
+    assert offloom_run(program).returncode == 4

@@ -122,7 +122,6 @@ def _region(signature: bytes, address: int) -> None:
     mapped = maps.begin(table, entries, location, openacc=is_openacc)
     slots = host_pointers.slots(device, temporaries, entries) if is_openacc else []
     reached = host_pointers.reached(table, slots)
-    host_pointers.check(reached, location, has_run=False)
 
     changes = [(position, _REPLACE, address) for position, address in mapped.addresses.items()]
     for position, kind, start, bias, *_ in temporaries:
@@ -142,8 +141,8 @@ def _region(signature: bytes, address: int) -> None:
             _replays.clear()
         repeat = table.repeater(held, location, _launcher(launch, rest))
         _replays[signature] = _replay(repeat, construct, temporaries, slots)
-    launches.run(launch, _RUN, _POINTER(address) + rest)
-    host_pointers.check(reached, location, has_run=True)
+    with host_pointers.lending(table, reached, held, location):
+        launches.run(launch, _RUN, _POINTER(address) + rest)
     mapped.end(location)
 
 

@@ -1,21 +1,27 @@
 """An OpenACC pointer that is in no clause, for which GCC gives a region the host's value.
 
-A GPU would fault on it. A virtual device follows it to the host's data, which is harmless only while the two
-copies of that agree.
+A GPU would fault on it, and a virtual device would follow it to the host's data. It cannot be translated, as it
+may be an integer, or be used only for its value. So the device's data moves to it while the region runs.
 """
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from offloom.errors import MappingError
+from offloom.plugins.locks import fork_safe_lock
 from offloom.programs import native
+from offloom.programs.gcc import images
 from offloom.programs.gcc.kinds import TO, Entry
 from offloom.programs.refusal import warn_once
 from offloom.runtime.devices import Device
-from offloom.runtime.mappings import Mapping
+from offloom.runtime.mappings import Held, Item, Mapping
 from offloom.runtime.pointers import POINTER_NBYTES, section
 from offloom.runtime.present import PresentTable
 
 ADDRESSES = range(1 << 16, 1 << 47)  # which leaves out most integers and doubles
+
+_lock = fork_safe_lock()  # two threads' regions may be given the same data
 
 
 def slots(device: Device, temporaries: Sequence[Entry], entries: Sequence[Entry]) -> list[int]:
@@ -38,16 +44,46 @@ def reached(table: PresentTable, slots: Sequence[int]) -> dict[int, Mapping]:
     return {value: mapping for value, copy in copies.items() if copy and (mapping := table.mapping_at(copy))}
 
 
-def check(mappings: dict[int, Mapping], location: str, *, has_run: bool) -> None:
-    for pointer, mapping in mappings.items():
-        problem = (
-            f"the region gets the host's pointer {pointer:#x}, and not its device copy, so it would fault on a GPU. "
-            "Name the pointer in a clause, as in 'present(p[0:n])'."
-        )
-        runs = (row for piece in mapping.pieces for row in piece.rows())
-        for first, width, rows, pitch in runs:
-            starts = (first + row * pitch for row in range(rows))
-            if any(native.differ(start, start + mapping.offset, width) for start in starts):
+@contextmanager
+def lending(table: PresentTable, mappings: dict[int, Mapping], held: Held, location: str) -> Iterator[None]:
+    """Run a region with the device's data at the host's addresses, and then put each copy back in its place."""
+    if not mappings:
+        yield
+        return
+    problem = (
+        f"the region gets the host's pointer {next(iter(mappings)):#x}, and not its device copy, so it would fault "
+        "on a GPU. Name the pointer in a clause, as in 'present(p[0:n])'."
+    )
+    runs = {
+        (first + row * pitch, width): mapping
+        for mapping in mappings.values()
+        for piece in mapping.pieces
+        for first, width, rows, pitch in piece.rows()
+        for row in range(rows)
+        if not images.is_constant(first)
+    }
+
+    def copy(run: tuple[int, int], to_device: bool) -> None:
+        table.update([Item(section(*run), runs[run].name, to_device, not to_device, None)], location)
+
+    def both_copies(run: tuple[int, int]) -> tuple[bytes, bytes]:
+        return ctypes.string_at(*run), ctypes.string_at(run[0] + runs[run].offset, run[1])
+
+    with _lock:
+        own = {run: ctypes.string_at(*run) for run in runs}
+        for run in runs:
+            copy(run, to_device=False)
+        lent = {run: both_copies(run) for run in runs}
+        yield
+        for run, mapping in runs.items():
+            by_pointer, by_name = (
+                now != before for now, before in zip(both_copies(run), lent[run], strict=True)
+            )
+            if by_name or (
+                by_pointer and mapping in held.mappings
+            ):  # a store by one route is hidden from the other
                 raise MappingError(f"{location}: {problem}")
-        if has_run:
-            warn_once(location, problem)
+            if by_pointer:
+                copy(run, to_device=True)
+            ctypes.memmove(run[0], own[run], run[1])
+    warn_once(location, problem)
