@@ -141,7 +141,7 @@ def _region(signature: bytes, address: int) -> None:
             _replays.clear()
         repeat = table.repeater(held, location, _launcher(launch, rest))
         _replays[signature] = _replay(repeat, construct, temporaries, slots)
-    with host_pointers.lending(table, reached, held, location):
+    with host_pointers.lending(reached, held, location):
         launches.run(launch, _RUN, _POINTER(address) + rest)
     mapped.end(location)
 

@@ -92,6 +92,8 @@ def _folded(builtin: _Builtin, module: Module, strings: bytes, sources: list[Sou
                 elif unit.declares:
                     yield printable(os.path.basename(unit.name))
             return
+    elif producers or is_imported:
+        return
     for source in sources:
         assumed = f"GNU {'Fortran' if source.is_fortran else 'C'} {_version(module)}."
         if any(map(folds, producers or [assumed])):

@@ -15,7 +15,7 @@ from offloom.programs.gcc import images
 from offloom.programs.gcc.kinds import TO, Entry
 from offloom.programs.refusal import warn_once
 from offloom.runtime.devices import Device
-from offloom.runtime.mappings import Held, Item, Mapping
+from offloom.runtime.mappings import Held, Mapping
 from offloom.runtime.pointers import POINTER_NBYTES, section
 from offloom.runtime.present import PresentTable
 
@@ -45,7 +45,7 @@ def reached(table: PresentTable, slots: Sequence[int]) -> dict[int, Mapping]:
 
 
 @contextmanager
-def lending(table: PresentTable, mappings: dict[int, Mapping], held: Held, location: str) -> Iterator[None]:
+def lending(mappings: dict[int, Mapping], held: Held, location: str) -> Iterator[None]:
     """Run a region with the device's data at the host's addresses, and then put each copy back in its place."""
     if not mappings:
         yield
@@ -62,28 +62,24 @@ def lending(table: PresentTable, mappings: dict[int, Mapping], held: Held, locat
         for row in range(rows)
         if not images.is_constant(first)
     }
-
-    def copy(run: tuple[int, int], to_device: bool) -> None:
-        table.update([Item(section(*run), runs[run].name, to_device, not to_device, None)], location)
-
-    def both_copies(run: tuple[int, int]) -> tuple[bytes, bytes]:
-        return ctypes.string_at(*run), ctypes.string_at(run[0] + runs[run].offset, run[1])
-
     with _lock:
         own = {run: ctypes.string_at(*run) for run in runs}
-        for run in runs:
-            copy(run, to_device=False)
-        lent = {run: both_copies(run) for run in runs}
+        lent = {
+            (start, nbytes): ctypes.string_at(start + each.offset, nbytes)
+            for (start, nbytes), each in runs.items()
+        }
+        for (start, nbytes), data in lent.items():
+            ctypes.memmove(start, data, nbytes)
         yield
         for run, mapping in runs.items():
+            start, nbytes = run
             by_pointer, by_name = (
-                now != before for now, before in zip(both_copies(run), lent[run], strict=True)
+                ctypes.string_at(at, nbytes) != lent[run] for at in (start, start + mapping.offset)
             )
-            if by_name or (
-                by_pointer and mapping in held.mappings
-            ):  # a store by one route is hidden from the other
+            # A store by one route is hidden from the other.
+            if by_name or (by_pointer and mapping in held.mappings):
                 raise MappingError(f"{location}: {problem}")
             if by_pointer:
-                copy(run, to_device=True)
-            ctypes.memmove(run[0], own[run], run[1])
+                ctypes.memmove(start + mapping.offset, start, nbytes)
+            ctypes.memmove(start, own[run], nbytes)
     warn_once(location, problem)
