@@ -105,8 +105,8 @@ def test_a_zero_length_section_finds_what_it_points_into(device):
     pointers = pointer(start + 8), pointer(start + 32), pointer(start + 40), pointer(0)
     with record() as events, data(device, *pointers, words(a[:4])) as held:
         base = held.addresses[-1]
-        assert held.addresses == [base + 8, base + 32, start + 40, 0, base]
-        assert [held.is_mapped(k) for k in range(4)] == [True, True, False, False]
+        assert held.addresses == [base + 8, start + 32, start + 40, 0, base]
+        assert [held.is_mapped(k) for k in range(4)] == [True, False, False, False]
         with data(device, words(a[4:], "alloc")) as after:
             assert table.pointee(start + 32) == after.addresses[0]
     assert [event.nbytes for event in events if event.kind.endswith("device")] == [32, 32]

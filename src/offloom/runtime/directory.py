@@ -77,7 +77,7 @@ class Directory:
             return None if item.view.footprint() else item.view.address
 
     def pointee(self, address: int, *, to_attach: bool = False) -> int | None:
-        """Translate a pointer into a mapping, or just past the end of one. Watchers hear of `attach` itself."""
+        """Translate a pointer into a mapping. Watchers hear of `attach` itself."""
         with self._lock:
             place = self._memo.get(section(address, 0)) or self._pointed_into(address)
             if place and to_attach:
@@ -158,11 +158,8 @@ class Directory:
         raise complaints.overlap(item, touched, verb, self._number, location)
 
     def _pointed_into(self, address: int) -> Place | None:
-        """A pointer past the end has an empty box, so it is not remembered: a mapping may yet begin there."""
-        if place := self._covering(run_of(address, address + 1)):
-            return place
-        place = self._covering(run_of(address - 1, address)) if address else None
-        return place and place._replace(box=())
+        """A pointer just past a mapping's end is not in it: it may be a neighbour's start."""
+        return self._covering(run_of(address, address + 1))
 
     def _holder(self, slot: int) -> Mapping | None:
         view = section(slot, POINTER_NBYTES)
