@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from offloom import jit, omp
 
 
@@ -50,7 +52,7 @@ def nbody(x, y, z, m, acc):
             ax = ay = az = 0.0
             for j in range(n):
                 dx, dy, dz = x[j] - x[i], y[j] - y[i], z[j] - z[i]
-                inv = 1.0 / math.sqrt(dx * dx + dy * dy + dz * dz + 0.01)
+                inv = 1.0 / np.sqrt(dx * dx + dy * dy + dz * dz + 0.01)  # sqrtf; math.sqrt is a double
                 w = m[j] * inv * inv * inv
                 ax += w * dx
                 ay += w * dy

@@ -45,6 +45,7 @@ class Sharing(Statements):
                 stack.enter_context(self.under(f"if {self.term()} {self.relation()} {self.term()}:"))
             first = self.place()
             second = self.pick(first, f"{first} + {self.term()}", self.place())
+            self.updates |= first == second
             self.emit(
                 f"a[{first}] += 1; a[{second}] += 2" if self.updates else f"a[{first}] = a[{second}] + i"
             )
@@ -114,4 +115,4 @@ def test_no_shared_update_is_left_plain_and_no_race_is_made_up(on_host, monkeypa
             counts[case.kernel.updates, case.is_shared, case.is_taken] += 1
     # Neither is sound only by always giving up.
     assert counts[True, False, False] >= 15
-    assert counts[False, True, True] > 2 * counts[False, True, False]
+    assert counts[False, True, True] > 9 * counts[False, True, False]

@@ -11,6 +11,7 @@ import pytest
 
 from offloom import CompileError
 from tests.oracle import agrees, agrees_or_raises_alike, assert_same, loop_over, random
+from tests.runtime.support import REAL_GPU
 
 FLOATS = [
     0.5,
@@ -106,6 +107,17 @@ def test_math_that_is_rounded_at_once_stays_in_float32(on_host, tmp_path):
     kernel = loop_over(tmp_path, "a", "a[i] = a[i] * math.exp(a[i])")
     agrees(kernel, random(40, "f4"), ulps=8)
     assert "expf" in str(kernel.explain(code=True))
+
+
+def test_an_inverse_root_in_float32_has_the_doubles_bits(anywhere, tmp_path):
+    """Scaling by 4 changes no rounding, so the numbers from 1 to 4 stand for all that are normal."""
+    step = 1 if anywhere.kind != "nvidia" or REAL_GPU else 9973
+    bits = np.concatenate([np.arange(0, 1 << 23, 7 * step), np.arange(127 << 23, 129 << 23, step)])
+    edges = np.array([-0.0, -1, np.inf, np.nan, np.finfo("f4").max, np.finfo("f4").tiny], "f4")
+    x = np.concatenate([bits.astype("u4").view("f4"), edges])
+    loop_over(tmp_path, "x, out", "out[i] = 1.0 / math.sqrt(x[i])")(x, out := np.zeros_like(x))
+    with np.errstate(all="ignore"):
+        assert_same(out, (1 / np.sqrt(x.astype("f8"))).astype("f4"))
 
 
 def test_a_power_that_would_be_complex_raises(anywhere, tmp_path):

@@ -202,7 +202,7 @@ class Emitter(ABC):
                 case ir.Parallel():
                     self.parallel(statement)
                 case ir.Check():
-                    self.fail_if(self.f.invert(self[statement.holds]), statement.site)
+                    self.check(statement)
                 case ir.Raise():
                     self.fail(statement.site)
                 case ir.If():
@@ -223,6 +223,20 @@ class Emitter(ABC):
         if op.name in ir.LIBRARY_MATH:
             return self.library_call(op.name, args)
         return operations.compute(self.f, op, args, self.flags)
+
+    def check(self, check: ir.Check) -> None:
+        f, fails = self.f, self.f.invert(self[check.holds])
+        if not check.converted:
+            return self.fail_if(fails, check.site)
+        # One branch serves both errors. Where it can, it is the one that vectors take to convert 64 bits.
+        x = self[check.converted]
+        is_wide = isinstance(check.holds, ir.Op) and check.holds.args[-1].type.is_int64
+        with f.when(
+            self.active_anywhere(operations.is_beyond_32_bits(f, x) if is_wide else fails), likely=False
+        ):
+            nan = check.site._replace(error=ValueError, message="cannot convert float NaN to integer")
+            self.fail_if(f.compare("uno", x, x), nan)
+            self.fail_if(fails, check.site)
 
     def active_anywhere(self, condition: Reg) -> Reg:
         return condition

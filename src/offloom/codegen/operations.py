@@ -85,6 +85,13 @@ def _fits(f: Function, name: str, types: Sequence[Scalar], args: Sequence[Reg]) 
     """The last of the arguments is the result that the operation gave for the others."""
     x, y, result = args[0], args[-2], args[-1]
     is_signed = all(type_.kind == "i" for type_ in types)
+    if name == "cast" and types[0].is_float:
+        least, greatest = types[-1].limits
+        is_rounded = least.bit_length() > (
+            24 if types[0].bits == 32 else 53
+        )  # so that `least - 1` is `least`
+        is_above = f.compare("oge" if is_rounded else "ogt", x, constant(x.element, least - (not is_rounded)))
+        return f.binary("and", is_above, f.compare("olt", x, constant(x.element, greatest + 1)))
     if name == "cast":
         (low, high), (least, greatest) = (type_.limits for type_ in types)
         low, high = max(low, least), min(high, greatest)
@@ -115,6 +122,11 @@ def _fits(f: Function, name: str, types: Sequence[Scalar], args: Sequence[Reg]) 
         for type_, arg in zip(types, args, strict=True)
     )
     return f.compare("eq", f.binary("mul", x, y), result)
+
+
+def is_beyond_32_bits(f: Function, x: Reg) -> Reg:
+    """Of a float. NaN is."""
+    return f.compare("uge", f.intrinsic("fabs", x), constant(x.element, 1 << 31))
 
 
 def _trips(f: Function, start: Reg, stop: Reg, step: Reg) -> Reg:

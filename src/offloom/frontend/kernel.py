@@ -20,6 +20,7 @@ from offloom.frontend.parallelism.places import Hindsight, NeedsTeams, Place, Re
 from offloom.frontend.reading import liveness
 from offloom.frontend.regions import sharing
 from offloom.frontend.regions.region import Region
+from offloom.frontend.sequential import mixed
 from offloom.frontend.sequential.expressions import Frame
 from offloom.ir import overflow, teams
 from offloom.ir.prune import prune
@@ -103,6 +104,7 @@ class _Outermost:
         )
         present = set(ir.walk(parallel.body))
         kernel.forks = [(asked, _meets(fork)) for fork, asked in b.forks.items() if fork in present]
+        mixed.take_shortcuts(b, kernel.body)
         prune(kernel)
         _check_ranges(kernel)
         for array in kernel.written_arrays().intersection(b.kept_slices):

@@ -122,7 +122,7 @@ class Op(Value):
     - `trips(start, stop, step)` is `len(range(start, stop, step))`.
     - `bits` is the same bit pattern in another type of the same size.
     - `fits_add(x, y, result)` tells whether `add` gave its result without wrapping, and likewise for the other
-      operations that can be `Exact`. Each operand has the sign that its own type gives it.
+      operations that can be `Exact`, and for a float's `cast`. Each operand has the sign that its own type gives it.
     - `provable(condition)` is the condition. It nearly always holds, and each launch tries to prove that.
     """
 
@@ -215,6 +215,9 @@ class Guarded:
 class Check:
     holds: Value
     site: Site
+    converted: Value | None = (
+        None  # the float, if it checks a conversion to an integer. NaN is a `ValueError`
+    )
 
 
 @dataclass(eq=False)

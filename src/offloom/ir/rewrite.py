@@ -173,7 +173,7 @@ class Rewriter:
                 self._era += 1
             case ir.Check():
                 if not (isinstance(holds := self[s.holds], ir.Const) and holds.value):
-                    self.out.append(ir.Check(holds, s.site))
+                    self.out.append(ir.Check(holds, s.site, s.converted and self[s.converted]))
             case ir.If():
                 self.out.append(ir.If(self[s.condition], self.block(s.then), self.block(s.orelse)))
             case ir.Scope():

@@ -94,7 +94,7 @@ def operands(statement: Statement) -> tuple[Value, ...]:
         case Atomic():
             return *statement.indices, *statement.args
         case Check():
-            return (statement.holds,)
+            return statement.holds, *filter(None, [statement.converted])
         case If():
             return (statement.condition,)
         case Loop() | Parallel():

@@ -1,7 +1,6 @@
 """Decides, for a launch, which updates must be atomic and which loops must run in order. Refuses a certain race."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from offloom.ir.divergence import Divergence
 from offloom.runtime.geometry import Geometry, Request
 from offloom.runtime.views import View
 
-_FREE_SEARCHES = 8  # for a pair that have found nothing. After those, only ever fewer launches search
+_FREE_SEARCHES = 4  # for a pair that have found nothing. After those, only ever fewer launches search
 
 
 class Arrays(NamedTuple):
@@ -150,7 +149,7 @@ class Conflicts:
             return
         self._searches[suspect] = count + 1, max(length, longest)
         is_read = isinstance(other, ir.Load) or store in updates or other in updates
-        for first, second in itertools.islice(search.meetings(store, other, where) if length > 1 else (), 8):
+        for first, second in search.meetings(store, other, where) if length > 1 else ():
             # Two statements may well store one value in two ways, as in filling a symmetric matrix.
             are_comparable = (
                 is_read or other is store or all(isinstance(i.value, int) for i in (first, second))

@@ -3,6 +3,7 @@
 What it finds is a fact about the launch, whatever the arrays hold. It tries only likely places, so it can miss.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -14,9 +15,10 @@ from offloom.ir.folding import ON_INTEGERS, computed
 from offloom.runtime.views import View
 
 Counters: TypeAlias = dict[ir.Range, int]
+Choice: TypeAlias = Callable[[ir.Range, int], int]  # from a range and its number of trips to a counter
 _DEEPEST = 64  # of an expression
-# From a range's number of trips to a counter worth trying.
-_SAMPLES: tuple[Callable[[int], int], ...] = (lambda n: 0, lambda n: 1 % n, lambda n: n // 2, lambda n: n - 1)
+_SAMPLES: tuple[Choice, ...] = (lambda _, n: 0, lambda _, n: 1 % n, lambda _, n: n // 2, lambda _, n: n - 1)
+_FIRST = 64  # iterations that are all tried
 
 
 class Instance(NamedTuple):
@@ -38,6 +40,7 @@ class Search:
         views: Mapping[ir.Array, View],
     ) -> None:
         self._contexts, self._parameters, self._views = contexts, parameters, views
+        self._first_instances = functools.cache(self._enumerated)
 
     def length(self, access: ir.Access, where: Concurrency) -> int:
         """Roughly how many iterations of the loop can run at the same time."""
@@ -50,22 +53,43 @@ class Search:
 
     def meetings(self, x: ir.Access, y: ir.Access, where: Concurrency) -> Iterator[tuple[Instance, Instance]]:
         """Instances of the two in different iterations of a loop that they share, which touch the same bytes."""
+        around = self._contexts[x].ranges_around(where.loop)
+        for first, second in itertools.chain(self._solved(x, y, where), self._early(x, y)):
+            apart = second.address - first.address
+            overlap = -y.array.element.nbytes < apart < x.array.element.nbytes
+            is_other = any(first.counters[r] != second.counters[r] for r in where.ranges)
+            if overlap and is_other and all(first.counters[r] == second.counters[r] for r in around):
+                yield first, second
+
+    def _solved(self, x: ir.Access, y: ir.Access, where: Concurrency) -> Iterator[tuple[Instance, Instance]]:
+        """Pairs at any distance, if the indices are linear."""
         for (known, sought), sample in itertools.product(((x, y), (y, x)), _SAMPLES):
-            if first := self._instance(known, lambda _, trips: sample(trips)):  # noqa: B023
+            if first := self._instance(known, sample):
                 for second in self._solutions(first, sought, where):
-                    apart = second.address - first.address
-                    is_other = any(first.counters[r] != second.counters[r] for r in where.ranges)
-                    if is_other and -sought.array.element.nbytes < apart < known.array.element.nbytes:
-                        yield (first, second) if known is x else (second, first)
+                    yield (first, second) if known is x else (second, first)
+
+    def _early(self, x: ir.Access, y: ir.Access) -> Iterator[tuple[Instance, Instance]]:
+        """Pairs among the first iterations, whatever the indices."""
+        firsts, seconds = self._first_instances(x), self._first_instances(y)
+        for address in sorted(firsts.keys() & seconds.keys()):
+            yield from itertools.product(firsts[address], seconds[address])
+
+    def _enumerated(self, access: ir.Access) -> dict[int, list[Instance]]:
+        ranges, found = self._contexts[access].ranges, dict[int, list[Instance]]()
+        for counters in itertools.product(range(int(_FIRST ** (1 / len(ranges)))), repeat=len(ranges)):
+            if instance := self._at(access, dict(zip(ranges, counters, strict=True)), is_run=True):
+                found.setdefault(instance.address, []).append(instance)
+        return found
+
+    def _at(self, access: ir.Access, counters: Counters, is_run: bool = False) -> Instance | None:
+        return self._instance(access, lambda r, trips: max(0, min(counters.get(r, 0), trips - 1)), is_run)
 
     def _solutions(self, first: Instance, access: ir.Access, where: Concurrency) -> Iterator[Instance]:
         """Takes the address as linear in the counters, and moves each as far towards the first's as it will go."""
         context = self._contexts[access]
         free = [range_ for range_ in context.ranges if range_ not in context.ranges_around(where.loop)]
 
-        def at(counters: Counters, is_run: bool = False) -> Instance | None:
-            return self._instance(access, lambda r, trips: max(0, min(counters.get(r, 0), trips - 1)), is_run)
-
+        at = functools.partial(self._at, access)
         if not (start := at(first.counters)):
             return
         strides: dict[ir.Range, int] = {}
@@ -85,9 +109,7 @@ class Search:
             if near and (found := at(near.counters, is_run=True)):
                 yield found
 
-    def _instance(
-        self, access: ir.Access, choose: Callable[[ir.Range, int], int], is_run: bool = True
-    ) -> Instance | None:
+    def _instance(self, access: ir.Access, choose: Choice, is_run: bool = True) -> Instance | None:
         """With `is_run`, only one that the kernel certainly runs. `choose` gives each range's counter."""
         context, values = self._contexts[access], _Values(self._parameters)
         counters, indices = Counters(), Counters()

@@ -153,6 +153,10 @@ class _Tally:
                 return _ATOMIC * width
             case ir.Load() | ir.Store():
                 return self.access(s)
+            case ir.Op(name="fits_cast", args=(x, _)) | ir.Check(converted=ir.Value() as x) if (
+                x.type.is_float
+            ):
+                return 0  # it shares the conversion's own test
             case ir.Op():
                 return self.operation(s)
             case ir.Index() | ir.Check():

@@ -38,7 +38,7 @@ def compute(
     if op.name != "cast" or processor.converts_64_bits:
         return None
     if source.is_float and target.is_integer and target.bits == 64:
-        is_large = f.compare("uge", f.intrinsic("fabs", x), constant(x.element, _LIMIT))
+        is_large = operations.is_beyond_32_bits(f, x)
         return unless(is_large, lambda: f.convert("sext", operations.cast(f, x, source, INT32), I64))
     if source.is_int64 and target.is_float:
         element = register_type(target)

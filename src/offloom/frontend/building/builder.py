@@ -11,7 +11,7 @@ from offloom import ir
 from offloom.errors import CompileError
 from offloom.frontend.limits import MAX_OPERATIONS, MAX_STEPS
 from offloom.ir.folding import folded
-from offloom.ir.types import FLOAT32, PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
+from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, Scalar
 from offloom.location import Location
 
 S = TypeVar("S", bound=ir.Statement)
@@ -52,20 +52,6 @@ def const(value: bool | int | float, type_: Scalar = PY_INT) -> ir.Const:
 def counted(length: ir.Value) -> ir.Range:
     """`range(length)`, for a length that is not negative."""
     return ir.Range(ir.Phi(PY_INT), ir.Phi(PY_INT), const(0), length, const(1), length)
-
-
-def _float32_arguments(op: ir.Op) -> list[ir.Value] | None:
-    """Those of a function of `math`, if all are `float32`. A result that is rounded to that needs no double."""
-    if op.type != PY_FLOAT or op.name not in ir.LIBRARY_MATH | {"sqrt"} or op.name == "nextafter":
-        return None
-    found: list[ir.Value] = []
-    for arg in op.args:
-        if isinstance(arg, ir.Op) and arg.name == "cast" and arg.args[0].type == FLOAT32:
-            found.append(arg.args[0])
-        elif isinstance(arg, ir.Const) and (narrow := const(arg.value, FLOAT32)).value == arg.value:
-            found.append(narrow)
-    has_variable = not all(isinstance(arg, ir.Const) for arg in found)
-    return found if has_variable and len(found) == len(op.args) else None
 
 
 class Builder:
@@ -165,8 +151,6 @@ class Builder:
             return const(value.exact, type_)
         if isinstance(value, ir.Const) and not (type_.is_integer and not np.isfinite(float(value.value))):
             return const(value.value, type_)
-        if type_ == FLOAT32 and isinstance(value, ir.Op) and (args := _float32_arguments(value)):
-            return self.op(value.name, type_, *args)
         return self.op("cast", type_, value)
 
     def site(self, error: type[BaseException], message: str) -> ir.Site:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from offloom import ir
+from offloom.frontend.building import single_precision
 from offloom.frontend.building.builder import Builder, Wide, const
 from offloom.ir.bounds import bounds, fits
-from offloom.ir.types import FLOAT64, INT32, INT64, PY_BOOL, PY_INT, PY_UINT, UINT64, Scalar
+from offloom.ir.types import FLOAT32, FLOAT64, INT32, INT64, PY_BOOL, PY_INT, PY_UINT, UINT64, Scalar
 
 Rule: TypeAlias = Callable[[Builder, ir.Value, Scalar], ir.Value]
 TOO_LARGE = "this integer does not fit in 64 bits. Use a float, or mask it with & 0xFFFFFFFFFFFFFFFF"
@@ -51,17 +52,12 @@ def to_integer(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
     """As `int()` converts, and then only if the result is one of the type's."""
     if not value.type.is_float:
         return exactly(b, value, type_)
-    least, greatest = type_.limits
-    b.check(b.test("eq", value, value), ValueError, "cannot convert float NaN to integer")
-    below = const(least - 1, value.type)  # or the least itself, if that rounds to it
-    holds = b.op(
-        "and",
-        PY_BOOL,
-        b.test("ge" if below.value == least else "gt", value, below),
-        b.test("lt", value, const(greatest + 1, value.type)),
-    )
-    b.check(holds, OverflowError, f"this float is infinite, or out of bounds for {type_.strong}")
-    return b.cast(value, type_)
+    if isinstance(value, ir.Const) and math.isfinite(value.value):
+        return exactly(b, b.literal(int(value.value)), type_)
+    result = b.op("cast", type_, value)
+    site = b.site(OverflowError, f"this float is infinite, or out of bounds for {type_.strong}")
+    b.add(ir.Check(b.op("fits_cast", PY_BOOL, value, result), site, converted=value))
+    return result
 
 
 def to_python_integer(b: Builder, value: ir.Value) -> ir.Value:
@@ -73,6 +69,8 @@ def converted(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
     """As `np.uint8(value)` converts: Python's numbers must fit, and NumPy's are cast as in C."""
     if type_.is_float and isinstance(value, Wide) and abs(value.exact) > sys.float_info.max:
         b.fail(OverflowError, "int too large to convert to float")
+    if type_ == FLOAT32 and (quicker := single_precision.rounded(b, value)):
+        return quicker
     if not type_.is_integer:
         is_long = value.type.weak and value.type.is_integer and type_.is_float
         return b.cast(b.cast(value, FLOAT64) if is_long else value, type_)  # NumPy rounds twice too

@@ -71,6 +71,8 @@ class Flow(Builder):
         self._depth = 0
         self.alternatives: dict[Number, tuple[Alternative, ...]] = {}
         self.keeps_alternatives = True
+        # Each copies a value. It may copy the quicker one instead if the others prove to be `float32` numbers.
+        self.shortcuts: list[tuple[ir.Op, ir.Value, list[ir.Value]]] = []
 
     @contextlib.contextmanager
     def with_one_type(self) -> Iterator[None]:

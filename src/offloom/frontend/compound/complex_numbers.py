@@ -13,7 +13,7 @@ import numpy as np
 from offloom import ir
 from offloom.frontend.building import conversions
 from offloom.frontend.building.builder import const
-from offloom.frontend.building.dtypes import dtype_of, part_type, scalar_type
+from offloom.frontend.building.dtypes import dtype_of, numpy_type, part_type, scalar_type
 from offloom.frontend.building.values import (
     Bound,
     Complex,
@@ -69,6 +69,8 @@ class ComplexNumbers(Calls):
         self, number: Number, dtype: np.dtype[Any], rule: conversions.Rule = conversions.converted
     ) -> Number:
         part, type_ = part_type(dtype), scalar_type(dtype)
+        if part and isinstance(number, ir.Value):
+            return self.as_complex(self.convert(number, numpy_type(part)), part)
 
         def one(number: Number) -> Number:
             if part:
@@ -215,7 +217,7 @@ class ComplexNumbers(Calls):
         takes_numbers = library.rule_for(function) or self.rule_for_any(function) or function in _METHODS
         if not takes_numbers or function in (min, max, np.real, np.imag):
             return call(*args)
-        return mixed.call(self, call, args, is_operator=function in (abs, pow, divmod, round))
+        return mixed.call(self, function, call, args)
 
     def rule_for_any(self, function: object) -> Callable[..., Bound] | None:
         """Functions that take real arguments as well, and are not in the real library."""

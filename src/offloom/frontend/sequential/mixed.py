@@ -7,16 +7,19 @@ are translated once for each type, under a branch.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from offloom import ir
 from offloom.frontend.building.builder import const, exact
+from offloom.frontend.building.conversions import converted
 from offloom.frontend.building.forms import Alternative
 from offloom.frontend.building.joins import RESULT, Flow
 from offloom.frontend.building.values import Bound, Complex, Number, complex_part, parts
-from offloom.ir.types import FLOAT64, PY_BOOL, Scalar, promote
+from offloom.ir.types import FLOAT32, FLOAT64, PY_BOOL, PY_FLOAT, Scalar, promote
 
 Function = Callable[..., Bound]
+_ON_DOUBLES = [float, *(getattr(math, name) for name in ir.LIBRARY_MATH - {"tgamma"} | {"sqrt", "fabs"})]
 
 
 def operator(b: Flow, function: Function, name: str, *numbers: Number) -> Bound:
@@ -34,20 +37,34 @@ def operator(b: Flow, function: Function, name: str, *numbers: Number) -> Bound:
         is_alike = name in ir.COMPARISONS or all(_promoted(choice) == joined for choice in choices)
     for number in numbers:  # converting it to the joined type must not be an extra step that loses something
         is_alike &= (joined.is_float and parts(number)[0].type.strong == joined.strong) or _is_kept(b, number)
-    if not is_alike:
+    if is_alike:
+        result = _once(b, function, numbers)
+    elif name in ir.COMPARISONS and joined == FLOAT32 and not _has_complex(numbers):
+        result = _unless_exact(b, function, numbers)
+    else:
         return _for_each_type(b, function, numbers)
-    result = _once(b, function, numbers)
     assert isinstance(result, ir.Value | Complex)
     return result if parts(result)[0].type.weak else _weak_with(b, result, numbers)
 
 
-def call(b: Flow, function: Function, args: Sequence[Bound], is_operator: bool) -> Bound:
-    """A function of the library. That of an operator, such as `abs`, is Python's number if its operands are."""
+def call(b: Flow, callee: object, function: Function, args: Sequence[Bound]) -> Bound:
+    """A function of the library. `function` translates a call of it."""
     numbers = [arg for arg in args if isinstance(arg, Number)]
-    all_cases = (parts(case)[0].type for number in numbers for case in cases(b, number))
-    if _has_alternatives(b, numbers) and (is_operator or any(t.strong != FLOAT64 for t in all_cases)):
-        return _for_each_type(b, function, args)
-    return _once(b, function, args)
+    types = {parts(case)[0].type.strong for number in numbers for case in cases(b, number)}
+    if not _has_alternatives(b, numbers) or (types == {FLOAT64} and callee not in (abs, pow, divmod, round)):
+        return _once(b, function, args)
+    if callee in _ON_DOUBLES and not _has_complex(numbers):
+        args = [
+            _as_double(b, arg) if isinstance(arg, ir.Value) and arg in b.alternatives else arg for arg in args
+        ]
+        return _once(b, function, args)
+    return _for_each_type(b, function, args)
+
+
+def _as_double(b: Flow, number: ir.Value) -> Bound:
+    if number.type == FLOAT32 and _is_kept(b, number):
+        return number  # as the function may yet work in that
+    return conversion(b, lambda x: converted(b, x, PY_FLOAT), number, PY_FLOAT)
 
 
 def conversion(b: Flow, function: Function, number: Number, type_: Scalar | None) -> Bound:
@@ -56,7 +73,42 @@ def conversion(b: Flow, function: Function, number: Number, type_: Scalar | None
         return _once(b, function, [number])
     if type_ and joined.is_int64 and type_.is_int64 and _is_kept(b, number):
         return _once(b, function, [number])
+    if type_ and type_.is_float and joined == FLOAT32 and isinstance(number, ir.Value):
+        return _unless_exact(b, function, [number])
     return _for_each_type(b, function, [number])
+
+
+def _unless_exact(b: Flow, function: Function, numbers: Sequence[Number]) -> ir.Value:
+    """For what depends only on the values, and so not on the types if `float32` holds every alternative."""
+    with b.uncounted():
+        slow = _for_each_type(b, function, numbers)
+    quick = _once(b, function, numbers)
+    assert isinstance(slow, ir.Value) and isinstance(quick, ir.Value)
+    with b.uncounted():
+        copy = b.add(ir.Op(quick.type, "cast", (slow,)))
+    others = [case for number in numbers for case in cases(b, number) if isinstance(case, ir.Value)]
+    b.shortcuts.append((copy, quick, [case for case in others if case.type != FLOAT32]))
+    return copy
+
+
+def take_shortcuts(b: Flow, body: ir.Block) -> None:
+    """Once the kernel is complete, it shows which alternatives can only be constants such as 0.0 and infinity."""
+    inputs = ir.phi_inputs(body) if b.shortcuts else {}
+    for copy, quick, pending in b.shortcuts:
+        seen, sources = set(pending), []
+        for value in pending:
+            is_choice = isinstance(value, ir.Op) and value.name == "select"
+            is_copy = isinstance(value, ir.Op) and value.name == "cast" and value.type.is_float
+            earlier = (
+                value.args[is_choice:]
+                if isinstance(value, ir.Op) and (is_choice or is_copy)
+                else inputs.get(value)
+            )
+            sources += [] if earlier else [value]
+            pending += [each for each in earlier or () if each not in seen]
+            seen.update(earlier or ())
+        if all(_holds(FLOAT32, source) for source in sources):
+            copy.args = (quick,)
 
 
 def _has_alternatives(b: Flow, numbers: Sequence[Bound]) -> bool:
@@ -81,14 +133,15 @@ def _is_kept(b: Flow, number: Number) -> bool:
     """Whether the joined type holds the very value of each alternative."""
     joined = parts(number)[0].type
 
-    def is_kept(part: ir.Value) -> bool:
-        if isinstance(part, ir.Const):
-            return const(part.value, joined).value == exact(part) or part.value != part.value
-        if joined.is_float:
-            return part.type.is_bool or part.type.bits < joined.bits + part.type.is_float
-        return joined.limits[0] <= part.type.limits[0] and part.type.limits[1] <= joined.limits[1]
+    return all(_holds(joined, part) for case in cases(b, number)[1:] for part in parts(case))
 
-    return all(is_kept(part) for case in cases(b, number)[1:] for part in parts(case))
+
+def _holds(type_: Scalar, value: ir.Value) -> bool:
+    if isinstance(value, ir.Const):
+        return const(value.value, type_).value == exact(value) or value.value != value.value
+    if type_.is_float:
+        return value.type.is_bool or value.type.bits < type_.bits + value.type.is_float
+    return type_.limits[0] <= value.type.limits[0] and value.type.limits[1] <= type_.limits[1]
 
 
 def _once(b: Flow, function: Function, args: Sequence[Bound]) -> Bound:
