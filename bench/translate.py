@@ -113,5 +113,5 @@ class Taichi(Translation):
         function = ast.unparse(node.func)
         if function == "len":
             return expression(f"{ast.unparse(node.args[0])}.shape[0]")
-        node.func = expression(function.replace("math.", "ti.").replace("np.rint", "ti.round"))
+        node.func = expression(re.sub(r"^(math|np)\.", "ti.", function.replace("np.rint", "np.round")))
         return node

@@ -111,8 +111,8 @@ class _NumbaCuda(translate.Numba):
     decorator = "(lambda kernel: kernel)"  # it is compiled ahead of time
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        is_rint = ast.unparse(node) == "np.rint"
-        return translate.expression("libdevice.rint") if is_rint else super().visit_Attribute(node)
+        own = {"np.rint": "libdevice.rint", "np.sqrt": "math.sqrt"}.get(ast.unparse(node))
+        return translate.expression(own) if own else super().visit_Attribute(node)
 
     def visit_With(self, node: ast.With) -> list[ast.stmt]:
         directive, loop = ast.unparse(node.items[0]), self.visit(node.body[0])

@@ -265,7 +265,7 @@ class Statements(Expressions):
         def element():
             i = self.axis()
             along = (i, f"{SCRATCH - 1} - {i}", f"{i} - 2", f"{i} % 10", f"2 * {i} % {SCRATCH}")
-            return f"{self.scratch}[{self.pick(self.index(10), self.rng.randrange(10), self.pick(*along))}]"
+            return f"{self.scratch}[{self.pick(self.index(10), self.rng.randrange(10), *along)}]"
 
         if self.chance(0.5):
             with self.under(f"for {(k := self.fresh('k'))} in range({self.pick(10, SCRATCH)}):", k):

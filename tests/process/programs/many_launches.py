@@ -22,7 +22,7 @@ x, y = np.ones(4096), np.zeros(4096)
 def shifted(a, k):
     with omp(LOOP):
         for i in range(2):
-            a[i] = a[i + k]
+            a[i] = a[i + 2 + k]
 
 
 def same_arrays(k):
