@@ -7,6 +7,7 @@ import offloom
 from offloom import acc, jit, omp
 from offloom.analysis.findings import Findings
 from offloom.analysis.python.checker import Checker
+from tests.oracle import loop_over
 
 LOOP = "target teams distribute parallel for"
 
@@ -421,3 +422,19 @@ def test_advice_never_has_a_copy_destroy_other_elements(found):
         a[0] = 7
         total(a, 0, 50)
     assert found() == ["stale-read a"] and found.text.endswith("as kernels have written to it.")
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("a[k[i]] += 1", []),
+        ("if out[i] > a[k[i]]: a[k[i]] = out[i]", []),
+        ("a[k[i]] = min(a[k[i]] + 1, 9)", []),
+        ("a[k[i]] = max(a[k[i]] + out[i], 0)", ["race a"]),
+        ("old = a[k[i]]\na[k[i]] = old + 1\nout[i] = old", ["race a"]),
+        ("if out[i] > a[k[i]]:\n    a[k[i]] = out[i]\n    k[i] = 0", ["race a"]),
+    ],
+)
+def test_an_update_is_a_race_only_if_its_order_can_show(found, tmp_path, body, expected):
+    loop_over(tmp_path, "k, a, out", body)(np.arange(50) % 5, np.zeros(5), np.arange(50.0))
+    assert found() == expected

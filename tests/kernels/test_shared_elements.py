@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from offloom import CompileError, jit, omp
+from offloom.api.planner import Planner
 from offloom.codegen.loops.workload import Workload
 from tests.kernels.forcing import force_lanes
 from tests.oracle import LOOP, agrees, loop_over, module_from
@@ -66,10 +67,27 @@ UPDATES = [
     ("a[k[i]], a[k[i - 1]] = a[k[i]] + 1, a[k[i - 1]] + 1", "i8"),
     ("for j in range(k[i]): a[j] += j", "i8"),
     ("a[k[i]] += 1\nwith omp('atomic'): a[i % 7] += 1", "i8"),
+    ("x = i * 7 % 1001\na[k[i]] = x if x > a[k[i]] else a[k[i]]", "i8"),
+    ("x = i * 7 % 1001\nif x <= a[k[i]]: continue\na[k[i]] = x", "i8"),
+    ("x = i * 7 % 1001 + 2\nif a[k[i]] == 1 or x < a[k[i]]: a[k[i]] = x", "i8"),
+    ("a[k[i]] = a[k[i]] or i == 77", "?"),
+    ("if a[k[i]] < 255: a[k[i]] += 1", "u1"),
+    ("a[k[i]] = min(a[k[i]] + 1, 500)", "i8"),
+    ("s = a[k[i]]\nfor j in range(i % 4): s += k[j]\na[k[i]] = s", "i8"),
+    ("old = a[k[i]]\nif k[i - 1]: a[k[i]] = old + 1\nelse: a[k[i]] = old - 3", "i8"),
+    ("a[k[i]] = -a[k[i]]", "f8"),
+    ("a[k[i]] <<= i % 97 == 0", "i8"),
+    ("a[k[i]] /= 1j", "c16"),
+    ("a[k[i] : k[i] + 3] += k[:3]", "i8"),
+    ("a[i % 4 : i % 4 + 2] += (1, i)", "i8"),
+    ("p = k[i]\na[p : p + 3] = a[p : p + 3] + k[:3]", "i8"),
+    ("a[k[i] : k[i] + 3] += a[17:]", "i8"),
+    ("a[np.uint64(i) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(60)] += 1", "i8"),
+    *(("h = np.int64(i)\n" + "h ^= 5\n" * depth + "a[h % 5] += 1", "i8") for depth in range(43, 47)),
 ]
 
 
-@pytest.mark.parametrize(("body", "dtype"), UPDATES)
+@pytest.mark.parametrize(("body", "dtype"), UPDATES, ids=lambda text: text[-50:])
 def test_no_update_is_lost(anywhere, atomically, tmp_path, body, dtype):
     kernel = loop_over(tmp_path, "k, a, out", body)
     agrees(
@@ -80,6 +98,65 @@ def test_no_update_is_lost(anywhere, atomically, tmp_path, body, dtype):
         ulps="1j" in body,
     )
     assert protected(kernel) == {"a"}
+
+
+@pytest.mark.offloom_allow("race")
+def test_nor_where_its_test_also_sets_a_flag(anywhere, atomically, tmp_path):
+    body = "if a[k[i]] + i % 9 < a[k[i] + 5]:\n    out[0] = 1\n    a[k[i] + 5] = a[k[i]] + i % 9"
+    agrees(loop_over(tmp_path, "k, a, out", body), keys(), np.arange(10.0) ** 3, np.zeros(1))
+
+
+def test_nor_among_very_many(anywhere, atomically, tmp_path):
+    body = "".join(f"a[i + {n}] += 1\n" for n in range(40)) + "if a[-1]: k[i] = 0"
+    kernel = loop_over(tmp_path, "k, a", body)
+    agrees(kernel, keys(100), np.zeros(200))
+    assert protected(kernel) == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("directive", "first", "second", "index", "is_shared"),
+    [
+        ("target parallel num_threads(32)", "for nowait", "for", "i + 1", True),
+        ("target parallel num_threads(32)", "for nowait", "for", "i", False),
+        ("target parallel num_threads(32)", "for nowait", "for schedule(static, 3)", "i", True),
+        ("target parallel num_threads(32)", "for nowait", "for", "i + 70", False),
+        ("target parallel num_threads(32)", "for", "for", "i + 1", False),
+        ("target teams num_teams(3)", "distribute", "distribute", "i + 1", True),
+        ("target teams num_teams(3)", "distribute parallel for", "distribute parallel for", "i", False),
+    ],
+)
+def test_nor_between_loops_that_do_not_wait(discrete, tmp_path, directive, first, second, index, is_shared):
+    body = f"""
+        with omp('{directive}'):
+            with omp('{first}'):
+                for i in range(n): a[i] += 1
+            with omp('{second}'):
+                for i in range(n): a[{index}] += 2
+    """
+    agrees(f := region(tmp_path, "a, n", body), np.zeros(200), 63)
+    assert bool(protected(f)) == is_shared
+
+
+def test_nor_between_the_passes_of_one(discrete, tmp_path):
+    body = """
+        with omp('target parallel num_threads(32)'):
+            for t in range(9):
+                with omp('for nowait'):
+                    for i in range(99): a[i + t] += 1
+    """
+    agrees(f := region(tmp_path, "a", body), np.zeros(200))
+    assert protected(f)
+
+
+def test_nor_inside_a_loop_that_is_proven_independent(anywhere, monkeypatch, tmp_path):
+    force_lanes(monkeypatch, "inner")
+    body = """
+        with acc('parallel loop auto'):
+            for i in range(len(a)):
+                with acc('loop vector'):
+                    for j in range(200): a[i] += k[j]
+    """
+    agrees(region(tmp_path, "k, a", body), keys(), np.zeros(50))
 
 
 def test_nor_among_the_cores(on_host, atomically, tmp_path):
@@ -172,6 +249,8 @@ OWN = [
     "a[i * m : (i + 1) * m] += 1",
     "a[k[0] + i] += 1",
     "grid[i // m, i % m] += 1",
+    "r = i // m; grid[r, i - r * m] += 1",
+    "a[i // (2 * m) * 100 + i // m % 2 * 10 + i % m] += 1",
     "grid[i, k[i]] += 1",
     "low = i >> 2 << 3 | i & 3; a[low] += a[low | 4]; a[low | 4] *= 2",
     "if i == m: a[0] += 1",
@@ -211,6 +290,38 @@ def test_ownership_is_judged_at_each_launch(on_host, atomically, tmp_path):
     assert protected(kernel) == {"a"}
 
 
+def test_so_is_a_condition(on_host, atomically, tmp_path):
+    kernel = loop_over(tmp_path, "k, a, every", "if i % every == 0: a[0] += 1")
+    for every in N, N, N, 2:
+        agrees(kernel, keys(), np.zeros(1), every)
+    assert protected(kernel) == {"a"}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "j = k[i]\nif a[j] > a[j + 1]: a[j], a[j + 1] = a[j + 1], a[j]",
+        "j = k[i]\np, q = a[j], a[j + 1]\na[j] = p + q\na[j + 1] = p - q",
+        "if a[k[i]] < 0.5: a[k[i]] = i",
+        "a[k[i]] = a[k[i]] ** 2 + 1",
+    ],
+)
+def test_a_swap_or_a_butterfly_is_no_update(anywhere, atomically, tmp_path, body):
+    kernel = loop_over(tmp_path, "k, a", body)
+    agrees(kernel, np.arange(0, 80, 2), np.random.default_rng(0).random(80))
+    assert not protected(kernel)
+
+
+def test_a_time_step_soon_needs_no_new_plan(on_host, monkeypatch, tmp_path):
+    kernel = loop_over(tmp_path, "k, u, t", "u[(t + 1) % 2, i] = u[t % 2, i - 1] + 1")
+    plans, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *args: plans.append(1) or plan(*args))
+    k, u = keys(50), np.zeros((2, 50))
+    for t in range(500):
+        kernel(k, u, t)
+    assert (u[0] == 500).all() and len(plans) < 40
+
+
 RACES = [
     ("a[i] = a[i - 1] + 1", r"i = 0 writes a\[0\] on line 10, and iteration i = 1 reads a\[0\] on line 10"),
     ("x = a[i + 1]\na[i] = x", r"writes a\[1\] on line 11, and iteration i = 0 reads a\[1\] on line 10"),
@@ -221,6 +332,9 @@ RACES = [
     ("a[i] = a[(i + 1) % n]", "reads"),
     ("a[i] /= a[17]", r"reads a\[17\]"),
     ("a[0] = a[0] / 2 + i", "reads"),
+    ("a[0] = i - a[0]", "reads"),
+    ("a[0] = max(a[0] + k[i], 0)", "reads"),
+    ("s = a[0] + 1\na[0] = s\nk[i] = s", "reads"),
     ("a[0] = k[i]", r"writes a\[0\] .* writes a\[0\]"),
     ("a[i // 2] = i", "writes"),
     ("a[0] += 1\na[0] *= 2", "writes"),
@@ -254,6 +368,10 @@ def test_a_certain_race_is_refused(anywhere, tmp_path, body, message):
         "if n < 0: a[i] = a[i - 1] + 1",
         "for j in range(n): grid[i, j] = grid[j, i] = k[i] * k[j]",
         "for j in range(n): grid[i, j] = min(grid[i, j], grid[i, 3] + grid[3, j])",
+        "for j in range(n):\n    t = grid[i, 3] + grid[3, j]\n    grid[i, j] = t if t < grid[i, j] else grid[i, j]",
+        "new = a[i - 1] + a[i + 1]\nif i % 2: a[i] = new",
+        "a[i] = a[i - 1] + a[i + 1] if i % 2 else a[i]",
+        "a[i // 2] = i // 2\nk[i] = a[i // 2]",
         "for j in range(3): a[j] = j\nk[i] = a[1]",
         "for j in range(9):\n    if j == 1: break\n    a[i + j] = i",
     ],

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from offloom import ir, log
+from offloom.api import checking
 from offloom.api.arrays import Sections, extent
 from offloom.api.fields import with_fields
 from offloom.codegen import abi, variants
@@ -16,7 +17,7 @@ from offloom.codegen.cpu.workers import MAX_WORKERS
 from offloom.codegen.gpu import batches, scratch, tallies
 from offloom.codegen.image import Image
 from offloom.codegen.loops import dependence, proofs
-from offloom.codegen.loops.workload import Workload
+from offloom.codegen.loops.workload import Trips, Workload
 from offloom.errors import CompileError, LaunchError
 from offloom.frontend.kernel import Translation
 from offloom.frontend.limits import deep_stack
@@ -119,7 +120,8 @@ class Planner:
             except (CompileError, LaunchError) as error:
                 raise type(error)(self.region.location.describe(str(error))) from None
 
-        if not (suspects := conflicts.suspects(arrays, scalars, scalars)):
+        seeks = conflicts.count_launch(arrays, proof[1] or 0)
+        if not (suspects := conflicts.suspects(arrays, scalars, scalars, seeks)):
             return plan_with(None)
         if not conflicts.needs_geometry:
             facts = self._facts(launch, sections, arrays.are_disjoint, proof[0])
@@ -128,7 +130,7 @@ class Planner:
         # The geometry follows from the compiled kernel, so an atomic one may need the question asked again.
         plan = plan_with(None)
         while not (known := plan.facts.remedies).in_order:
-            suspects = conflicts.suspects(arrays, scalars, scalars, Geometry(plan.teams, plan.threads))
+            suspects = conflicts.suspects(arrays, scalars, scalars, seeks, Geometry(plan.teams, plan.threads))
             new = conflicts.remedies(suspects, arrays, scalars, plan.request, plan.facts)
             both = Remedies(known.atomic | new.atomic, known.without_lanes | new.without_lanes, new.in_order)
             if both == known:
@@ -136,15 +138,17 @@ class Planner:
             plan = plan_with(both)
         return plan
 
-    def prover(self, launch: Launch) -> Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]:
-        """From bounds on the scalars to all that a plan knows of them. So equal proofs can share a plan."""
+    def prover(self, launch: Launch, plan: Plan) -> Callable[[Sequence[Any], Sequence[Any]], tuple[Any, ...]]:
+        """From bounds on the scalars to all that a plan knows of them. So equal proofs can share this plan."""
         launch, sections = self._with_fields(launch)
         arrays, shapes = self._arrays(launch.views, sections), [view.shape for view in launch.views]
+        seeks = self._conflicts.is_new(arrays)
+        shape = Geometry(plan.teams, plan.threads) if self._conflicts.needs_geometry else None
 
         def prove(least: Sequence[Any], greatest: Sequence[Any]) -> tuple[Any, ...]:
-            suspects = self._conflicts.suspects(arrays, least, greatest)
-            # What becomes of a possible race, or depends on the geometry, holds only for the very same scalars.
-            is_open = any(self._conflicts.needs_geometry or not each.accumulates for each in suspects)
+            suspects = self._conflicts.suspects(arrays, least, greatest, seeks, shape)
+            # What becomes of a possible race holds only for the very same scalars.
+            is_open = not all(suspect.accumulates for suspect in suspects)
             ends = [(least[k], greatest[k]) for k in self.deciding] if is_open else None
             return self._prove(shapes, least, greatest), suspects, ends
 
@@ -202,16 +206,14 @@ class Planner:
         large = self._workload.specialised(facts, lengths, views, 0 if gpu else backend.info.compute_units)
         if large in self._granted or len(self._granted) < _MAX_VARIANTS:
             self._granted.add(facts := large)
-        elif (proven, conditions) not in [
-            (f.proven, f.conditions) for f in self._granted.copy()
-        ]:  # threads add to it
+        # It is copied, as other threads add to it.
+        elif (proven, conditions) not in [(f.proven, f.conditions) for f in self._granted.copy()]:
             facts = facts._replace(proven=(False,) * len(proven), conditions=(False,) * len(conditions))
-        may_order = remedies.atomic and not gpu and not self._conflicts.needs_geometry
-        if may_order and self._workload.is_quicker_in_order(
-            remedies.atomic, lengths, views, backend.info.compute_units
-        ):
+        if remedies.atomic and not gpu and self._is_quicker_in_order(remedies, lengths, launch):
             stores = sorted(remedies.atomic, key=lambda store: (store.location, store.array.name))
             remedies = Remedies(in_order=tuple((store, _QUICKER) for store in stores))
+        if remedies.atomic:
+            facts = facts._replace(trips=())
         request, facts = self._request(launch.request, facts._replace(remedies=remedies), sizes)
         kernel = self.kernel_for(facts)
         each = self._copy_nbytes(launch.views)
@@ -285,6 +287,13 @@ class Planner:
             request,
             total,
         )
+
+    def _is_quicker_in_order(self, remedies: Remedies, lengths: Trips, launch: Launch) -> bool:
+        """Never under `check`, as that would hide the races that the loop has on a GPU."""
+        if self._conflicts.needs_geometry or checking.checker:
+            return False
+        cores = launch.backend.info.compute_units
+        return self._workload.is_quicker_in_order(remedies.atomic, lengths, launch.views, cores)
 
     def _request(
         self, request: Request, facts: Facts, sizes: list[tuple[int, int] | None]

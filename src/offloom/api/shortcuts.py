@@ -58,6 +58,7 @@ class Shortcuts:
         )
         self._seen: dict[tuple[bool, bytes], object] = {}
         self._points = 0  # new values in a row for which no range was found, as for a loop's length
+        self._previous: tuple[Any, ...] = ()  # the scalars of the last launch that had new values
 
     def learn(self, call: Call, launch: Launch, held: Held | None, uses: Sequence[Use]) -> None:
         """Takes note of a launch that has succeeded. It is worth a replay once its like has come before."""
@@ -74,8 +75,9 @@ class Shortcuts:
                 self._ranged.replays.pop(key, None)  # they are for mappings that have ended
                 return
             self._points += 1
+            previous, self._previous = self._previous, call.scalars
             is_worth_a_look = self._points < _PATIENCE or not self._points % _PATIENCE
-            bounds = is_worth_a_look and self._bounds(launch, call.scalars)
+            bounds = is_worth_a_look and self._bounds(launch, call.scalars, previous)
             if bounds and (replay := self._replay(call, values, launch, held, uses)):
                 earlier, self._points = _first(self._ranged.replays.get(key), _RANGES - 1), 0
                 self._ranged.replays[key] = replay._replace(bounds=bounds, otherwise=earlier)
@@ -89,17 +91,20 @@ class Shortcuts:
         self._seen[key] = mappings
         return False
 
-    def _bounds(self, launch: Launch, scalars: tuple[Any, ...]) -> bytes | None:
-        """Ranges around the deciding scalars, over which the same is proven. None if there is only this point."""
+    def _bounds(self, launch: Launch, scalars: tuple[Any, ...], previous: tuple[Any, ...]) -> bytes | None:
+        """Ranges around the deciding scalars, over which the same is proven. None if one that changes has none."""
         program, ends = self._program, (list(scalars), list(scalars))
         if not all(isinstance(scalars[k], int) and scalars[k] < 1 << 63 for k in program.deciding):
             return None
-        prove = program.prover(launch)
+        prove = program.prover(launch, program.plan(launch, scalars))
         proof = prove(*ends)
-        for k in program.deciding:
+        changing = [k for k in program.deciding if previous and previous[k] != scalars[k]]
+        for k in dict.fromkeys([*changing, *program.deciding]):
             least, greatest = program.kernel.scalars[k].type.limits
             for end, limit in zip(ends, (least, min(greatest, (1 << 63) - 1)), strict=True):
                 _stretch(end, k, limit, lambda: prove(*ends) == proof)
+            if k in changing and ends[0][k] == ends[1][k]:
+                return None
         triples = ((self._scalars[k], ends[0][k], ends[1][k]) for k in program.deciding)
         is_point = all(ends[0][k] == ends[1][k] for k in program.deciding)
         return None if is_point else pack(*(word for triple in triples for word in triple))

@@ -71,7 +71,7 @@ class Facts(NamedTuple):
 
 
 def provable(kernel: ir.Kernel) -> list[ir.Index]:
-    return [statement for statement in ir.walk(kernel.body) if isinstance(statement, ir.Index)]
+    return [s for s in ir.walk(kernel.body) if isinstance(s, ir.Index) and not s.is_copy]
 
 
 def proven(kernel: ir.Kernel, facts: Facts) -> dict[ir.Value, ir.Value]:

@@ -1,14 +1,14 @@
 """Rewrites a kernel for what a launch has established: proven checks go, and updates become atomic.
 
-Every index and range stays, in order, so the launch's other facts hold for the new kernel too.
+Every index stays, in order, so the launch's proofs hold for the new kernel too. Only an atomic update adds loops.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import replace
 
 from offloom import ir
 from offloom.codegen.abi import Facts
-from offloom.codegen.conflicts.updates import Update, uncast
+from offloom.codegen.conflicts.updates import Update
 from offloom.ir.atomics import as_instruction
 from offloom.ir.divergence import Divergence
 from offloom.ir.prune import prune
@@ -31,27 +31,44 @@ def provable_conditions(kernel: ir.Kernel) -> list[ir.Op]:
     return [s for s in ir.walk(kernel.body) if isinstance(s, ir.Op) and s.name == "provable"]
 
 
-class _Variant(Rewriter):
-    def __init__(self, kernel: ir.Kernel, facts: Facts, updates: Mapping[ir.Store, Update]) -> None:
+class _Copier(Rewriter):
+    """Shares no values, so that each index stays."""
+
+    def __init__(self, proven: Container[ir.Op]) -> None:
         super().__init__(set())
-        pairs = zip(provable_conditions(kernel), facts.conditions, strict=True)
-        self._proven = {condition for condition, holds in pairs if holds}
-        self._remedies, self._updates = facts.remedies, updates
+        self._proven = proven
 
     def _shared(self, key: Hashable, value: V) -> ir.Value:
         self.out.append(value)
         return value
 
     def op(self, name: str, like: ir.Value, *args: ir.Value) -> ir.Value:
+        if like in self._proven:
+            return ir.Const(PY_BOOL, True)
         if name == "select" and isinstance(args[0], ir.Const):
             return args[1 if args[0].value else 2]
         return self._shared(None, ir.Op(like.type, name, args))
 
+
+class _Variant(_Copier):
+    def __init__(self, kernel: ir.Kernel, facts: Facts, updates: Mapping[ir.Store, Update]) -> None:
+        pairs = zip(provable_conditions(kernel), facts.conditions, strict=True)
+        super().__init__({condition for condition, holds in pairs if holds})
+        self._remedies, self._updates = facts.remedies, updates
+        # These loads still decide whether to try. They are no race, so `check` must not take them for one.
+        self._tested = {
+            load
+            for update in map(updates.__getitem__, facts.remedies.atomic)
+            if not update.shows_order and not _is_straight(update)
+            for load in update.loads
+        }
+
     def statement(self, s: ir.Statement) -> None:
-        if s in self._proven and isinstance(s, ir.Op):
-            self.values[s] = ir.Const(PY_BOOL, True)
-        elif s in self._remedies.atomic and isinstance(s, ir.Store):
+        if s in self._remedies.atomic and isinstance(s, ir.Store):
             self._atomic(self._updates[s])
+        elif s in self._tested and isinstance(s, ir.Load):
+            self.values[s] = load = ir.Atomic(s.type, s.array, self.each(s.indices), s.location)
+            self.out.append(load)
         else:
             super().statement(s)
         has_no_promise = s in self._remedies.without_lanes or self._remedies.in_order
@@ -62,44 +79,52 @@ class _Variant(Rewriter):
 
     def _atomic(self, update: Update) -> None:
         store, old = update.store, update.loads[0]
-        first = ir.Atomic(old.type, store.array, self.each(store.indices), store.location)
+        atomic = ir.Atomic(old.type, store.array, self.each(store.indices), store.location)
         dependent = {*update.loads, *(step for step in update.steps if isinstance(step, ir.Op))}
         operator, operand = as_instruction(store.value, old, dependent)
-        if (
-            update.guard
-            or not operand
-            or operator == "xchg"
-            or any(isinstance(s, ir.Check) for s in update.steps)
-        ):
-            return self._retry(update, first)
+        if not _is_straight(update) or not operand or operator == "xchg":
+            return self._retry(update, atomic)
         amount = self.op("neg", operand, self[operand]) if operator == "sub" else self[operand]
-        self.out.append(replace(first, operator="add" if operator == "sub" else operator, args=(amount,)))
+        self.out.append(replace(atomic, operator="add" if operator == "sub" else operator, args=(amount,)))
 
-    def _retry(self, update: Update, first: ir.Atomic) -> None:
+    def _retry(self, update: Update, atomic: ir.Atomic) -> None:
         """Computes the new value from the old, and stores it if the old is still there."""
-        scope, seen, outer = ir.Scope(), ir.Phi(first.type), self.values
-        self.values = outer | dict.fromkeys(update.loads, seen)
-
-        def leave_if_seen(value: ir.Value) -> None:
-            word = ir.Const(Scalar("u", seen.type.bits), 0)
-            sides = [self.op("bits", word, side) if seen.type.is_float else side for side in (value, seen)]
-            self.out.append(ir.If(self.op("eq", ir.Const(PY_BOOL, 0), *sides), [ir.Leave(scope, [])], []))
-
-        with self.nested() as body:
-            self.extend(update.steps)
-            new = self[update.store.value]
-            if guard := update.guard:  # its own operands may be out of reach
-                offered = self[uncast(update.store.value)]
-                sides = (
-                    self.op("cast", x, seen if uncast(x) in update.loads else offered) for x in guard.args
-                )
-                new = self.op("select", new, self.op(guard.name, guard, *sides), new, seen)
-            leave_if_seen(new)
-            self.out.append(found := replace(first, operator="cas", args=(seen, new)))
-            leave_if_seen(found)
-        self.values = outer
-        scope.body = [first, ir.Loop(None, [ir.Carried(seen, first, found, ir.Phi(seen.type))], body)]
+        scope, seen = ir.Scope(), ir.Phi(atomic.type)
+        attempt = _Attempt(self._proven, update.loads, scope)
+        attempt.values = self.values | dict.fromkeys(update.loads, seen)
+        attempt.extend(list(update.steps))
+        attempt.leave_if_same(new := attempt[update.store.value], seen)
+        attempt.out.append(found := replace(atomic, operator="cas", args=(seen, new)))
+        attempt.leave_if_same(found, seen)
+        first = replace(update.loads[0], indices=atomic.indices) if update.shows_order else atomic
+        scope.body = [first, ir.Loop(None, [ir.Carried(seen, first, found, ir.Phi(seen.type))], attempt.out)]
         self.out.append(scope)
+
+
+class _Attempt(_Copier):
+    """Repeats an update's steps for another old value. Every way out of them leads to the end of `scope`."""
+
+    def __init__(self, proven: Container[ir.Op], old: Container[ir.Load], scope: ir.Scope) -> None:
+        super().__init__(proven)
+        self._old, self._scope = old, scope
+
+    def statement(self, s: ir.Statement) -> None:
+        if isinstance(s, ir.Leave) and s.scope not in self.scopes:
+            self.out.append(ir.Leave(self._scope, []))
+        elif isinstance(s, ir.Index):
+            self.values[s] = index = replace(s, raw=self[s.raw], extent=self[s.extent], is_copy=True)
+            self.out.append(index)
+        elif s not in self._old:
+            super().statement(s)
+
+    def leave_if_same(self, x: ir.Value, y: ir.Value) -> None:
+        word = ir.Const(Scalar("u", y.type.bits), 0)
+        sides = [self.op("bits", word, side) if y.type.is_float else side for side in (x, y)]
+        self.out.append(ir.If(self.op("eq", ir.Const(PY_BOOL, 0), *sides), [ir.Leave(self._scope, [])], []))
+
+
+def _is_straight(update: Update) -> bool:
+    return all(isinstance(step, ir.Op) for step in update.steps)
 
 
 def _integer_totals(kernel: ir.Kernel) -> list[tuple[ir.Loop | ir.Parallel, ir.Carried]]:

@@ -150,6 +150,7 @@ class Index(Value):
     extent: Value
     wraps: bool
     site: Site | None  # None: not checked
+    is_copy: bool = False  # made after the launch's proofs, which do not count it
 
 
 @dataclass(eq=False)

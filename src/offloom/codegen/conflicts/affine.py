@@ -14,6 +14,7 @@ from offloom.ir.folding import ON_INTEGERS, computed
 UNBOUNDED = 1 << 200
 Bounds = tuple[int, int]
 _DEEPEST = 48  # of the expression of an index
+_MODULAR = "add", "sub", "mul", "neg", "shl", "cast"
 
 
 @dataclass(eq=False)
@@ -57,7 +58,10 @@ _ZERO = Affine(0)
 
 
 class Indices:
-    """The affine forms of a kernel's integers. `known` bounds parameters, `num_teams` and `num_threads`."""
+    """The affine forms of a kernel's integers. `known` bounds parameters, `num_teams` and `num_threads`.
+
+    `ranges` has each loop's variable. Those that it gives one range share a counter.
+    """
 
     def __init__(
         self,
@@ -69,19 +73,21 @@ class Indices:
         self._number, self._ranges, self._steady, self._known = number, ranges, steady, known
         self._forms: dict[int, Affine] = {}
         self._variables: dict[Hashable, Variable] = {}
-        self._identities: list[
-            Affine
-        ] = []  # each is always zero: a dividend, less its quotient and its remainder
+        self._divisors: dict[Hashable, list[int]] = {}  # of each dividend
+        # Each is always zero, as a dividend less its quotient and its remainder is.
+        self._identities: list[Affine] = []
 
     def of(self, value: ir.Value, depth: int = _DEEPEST) -> Affine:
         if (number := self._number(value)) not in self._forms:
-            self._forms[number] = self._derive(value, depth - 1) if depth else self._opaque(value, None)
+            if not depth:
+                return self._opaque(value, None)
+            self._forms[number] = self._derive(value, depth - 1)
         return self._forms[number]
 
     def counter(self, range_: ir.Range) -> Variable:
         """Tells its iterations apart."""
         self.of(range_.index)
-        return self._variables[range_]
+        return self._variable(self._ranges[range_.index], (-UNBOUNDED, UNBOUNDED), None)
 
     def member(self, query: str, size: str) -> Variable:
         """The number of a team or a thread."""
@@ -151,7 +157,7 @@ class Indices:
                 return self._opaque(value, (raw, extent), (0, extent.bounds[1] - 1))
             case ir.Load() if value.array in self._steady:
                 return self._opaque(value, [self.of(index, depth) for index in value.indices])
-            case ir.Phi() if value in self._ranges and value is self._ranges[value].index:
+            case ir.Phi() if value in self._ranges:
                 return self._index(self._ranges[value], depth)
         return self._opaque(value, None)
 
@@ -191,11 +197,19 @@ class Indices:
             return self._opaque(
                 op, args, (0, self._trips(op.args[0], op.args[1], args[2].constant, depth)[0])
             )
+        # Forms are exact modulo 2**64. That will do for an index, which is out of range if it has wrapped.
+        if op.name not in _MODULAR and not all(map(_fits, args, op.args)):
+            return self._opaque(op, args)
         if (form := self._linear(op.name, *args)) is None:
             return self._opaque(op, args, _bounds(op.name, [arg.bounds for arg in args]))
-        # An index that has wrapped in 64 bits is checked for that, or else far out of range.
-        (least, greatest), (low, high) = op.type.limits, form.bounds
-        return form if op.type.bits == 64 or (least <= low and high <= greatest) else self._opaque(op, args)
+        if op.type.bits < 64 and not _fits(form, op):
+            return self._opaque(op, args)
+        return self._shortest(form) if op.name == "sub" else form
+
+    def _shortest(self, form: Affine) -> Affine:
+        """It is `i % m` for `i - i // m * m`."""
+        others = (form.plus(zero, -1) for zero in self._identities if len(form.terms) > 1)
+        return min([form, *others], key=lambda each: len(each.terms))
 
     def _linear(self, name: str, x: Affine, y: Affine = _ZERO, z: Affine = _ZERO) -> Affine | None:
         if name in ("mul", "and") and y.terms:
@@ -232,13 +246,22 @@ class Indices:
         low, high = (end // divisor for end in x.bounds)
         if low == high:
             return Affine(low), x.plus(Affine(low * divisor), -1)
-        key = x.constant, frozenset(x.terms.items()), divisor
-        is_new = ("quotient", key) not in self._variables
-        quotient = Affine(0, {self._variable(("quotient", key), (low, high), [x]): 1})
-        remainder = Affine(0, {self._variable(("remainder", key), (0, divisor - 1), [x]): 1})
-        if is_new:
+        key = x.constant, frozenset(x.terms.items())
+        quotient = Affine(0, {self._variable(("quotient", key, divisor), (low, high), [x]): 1})
+        remainder = Affine(0, {self._variable(("remainder", key, divisor), (0, divisor - 1), [x]): 1})
+        if divisor not in (divisors := self._divisors.setdefault(key, [])):
+            divisors.append(divisor)
             self._identities.append(x.plus(quotient, -divisor).plus(remainder, -1))
+            for less, more in (sorted((divisor, other)) for other in divisors[:-1]):
+                if not more % less:  # `i // (m * n)` is `i // m // n`
+                    twice = self._divided(self._divided(x, less)[0], more // less)[0]
+                    self._identities.append(twice.plus(self._divided(x, more)[0], -1))
         return quotient, remainder
+
+
+def _fits(form: Affine, value: ir.Value) -> bool:
+    (least, greatest), (low, high) = value.type.limits, form.bounds
+    return least <= low and high <= greatest
 
 
 def _bounds(name: str, operands: list[Bounds]) -> Bounds | None:

@@ -53,5 +53,5 @@ def repeated(update: Update, level: Level) -> str:
 def not_atomic(store: ir.Store, why: str) -> str:
     return store.location.describe(
         f"threads may update one element of '{store.array.name}' at the same time, and {why}. "
-        "Put the update under 'critical'."
+        "If each has its own, index them by the variable of a 'for' directive. If not, use 'critical'."
     )

@@ -1,7 +1,7 @@
 """Decides, for a launch, which updates must be atomic and which loops must run in order. Refuses a certain race."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from offloom import ir
@@ -17,7 +17,7 @@ from offloom.ir.divergence import Divergence
 from offloom.runtime.geometry import Geometry, Request
 from offloom.runtime.views import View
 
-_FREE_SEARCHES = 4  # for a pair that have found nothing. After those, only ever fewer launches search
+_FREE_SEARCHES = 8  # that find no race. After those, ever fewer launches search
 
 
 class Arrays(NamedTuple):
@@ -31,11 +31,10 @@ class Arrays(NamedTuple):
 class Conflicts:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._kernel = kernel
-        self._contexts = {} if kernel.unproven else contexts.contexts(kernel)  # that one needs a proof anyway
+        self._contexts = contexts.contexts(kernel)
         self._suspects = functools.cache(functools.partial(Suspects, kernel, self._contexts))
-        self._searches: dict[
-            Suspect, tuple[int, int]
-        ] = {}  # how many there could have been, and the longest loop
+        # For each way in which arrays overlap: the launches since a race was found, and the longest loop searched.
+        self._history: dict[Hashable, tuple[int, int]] = {}
         # Otherwise the number of teams and threads makes no difference, once there are several.
         self.needs_geometry = not kernel.parallel.ranges or ir.asks_identity(kernel.body)
 
@@ -45,8 +44,24 @@ class Conflicts:
     def updates(self, are_disjoint: bool) -> Mapping[ir.Store, Update]:
         return self._suspects(are_disjoint).updates
 
+    def count_launch(self, arrays: Arrays, trips: int) -> bool:
+        """Gives whether this one is to look for races."""
+        count, longest = self._history.get(key := tuple(arrays.overlaps), (0, 0))
+        seeks = count < _FREE_SEARCHES or not count & count - 1 or trips > 2 * longest
+        self._history[key] = count + 1, max(trips * seeks, longest)
+        return seeks
+
+    def is_new(self, arrays: Arrays) -> bool:
+        """Whether every launch still looks for races."""
+        return self._history.get(tuple(arrays.overlaps), (0, 0))[0] < _FREE_SEARCHES
+
     def suspects(
-        self, arrays: Arrays, least: Sequence[Any], greatest: Sequence[Any], shape: Geometry | None = None
+        self,
+        arrays: Arrays,
+        least: Sequence[Any],
+        greatest: Sequence[Any],
+        seeks_races: bool,
+        shape: Geometry | None = None,
     ) -> list[Suspect]:
         """For scalars between these bounds."""
         own = self._suspects(arrays.are_disjoint)
@@ -56,7 +71,7 @@ class Conflicts:
         known: dict[ir.Value | str, Bounds] = {value: (low[value], high[value]) for value in low}
         if shape:
             known |= {"num_teams": (shape.teams,) * 2, "num_threads": (shape.threads,) * 2}
-        return own.at(known, arrays.overlaps)
+        return own.at(known, arrays.overlaps, seeks_races)
 
     def _parameters(self, arrays: Arrays, scalars: Sequence[Any]) -> dict[ir.Value, int]:
         pairs = zip(self._kernel.scalars, scalars, strict=True)
@@ -80,7 +95,7 @@ class Conflicts:
         atomic: dict[ir.Store, None] = {}
         without_lanes: set[ir.Loop | ir.Parallel] = set()
         for suspect in sorted(suspects, key=lambda suspect: suspect.where.level is Level.LANES):
-            store, other, (level, loop), accumulates = suspect
+            store, other, (level, loop, _), accumulates = suspect
             if not (is_active[level] or (level is Level.LANES and isinstance(loop, ir.Loop))):
                 continue
             stores = [s for s in (store, other) if isinstance(s, ir.Store)]
@@ -92,6 +107,7 @@ class Conflicts:
             elif loop and loop not in without_lanes:
                 search = search or Search(self._contexts, self._parameters(arrays, scalars), arrays.views)
                 for first, second in self._races(suspect, search, updates):
+                    self._history.pop(tuple(arrays.overlaps), None)
                     if level is not Level.LANES:
                         raise CompileError(messages.race(first, second, suspect.where))
                     # In lanes alone, as under `simd`, the loop can simply keep its order.
@@ -118,7 +134,7 @@ class Conflicts:
 
     def _refuse_repeated(self, suspect: Suspect, update: Update) -> None:
         """An update that every team or thread makes alike is made several times, where Python makes it once."""
-        store, other, (level, loop), _ = suspect
+        store, other, (level, loop, _), _ = suspect
         if loop or other is not store or update.family == PICK or self._contexts[store].locks:
             return
         own = Divergence(self._kernel.parallel.body, set(self._personal(level)).difference(update.loads))
@@ -142,18 +158,11 @@ class Conflicts:
         self, suspect: Suspect, search: Search, updates: Mapping[ir.Store, Update]
     ) -> Iterator[tuple[Instance, Instance]]:
         store, other, where, _ = suspect
-        count, longest = self._searches.get(suspect, (0, 0))
-        length = search.length(store, where)
-        self._searches[suspect] = count + 1, longest
-        if count >= _FREE_SEARCHES and count & count - 1 and length <= 2 * longest:
-            return
-        self._searches[suspect] = count + 1, max(length, longest)
         is_read = isinstance(other, ir.Load) or store in updates or other in updates
-        for first, second in search.meetings(store, other, where) if length > 1 else ():
+        for first, second in search.meetings(store, other, where) if search.is_shared(where) else ():
             # Two statements may well store one value in two ways, as in filling a symmetric matrix.
             are_comparable = (
                 is_read or other is store or all(isinstance(i.value, int) for i in (first, second))
             )
             if are_comparable and first.value != second.value:
-                self._searches.pop(suspect, None)
                 yield first, second

@@ -1,12 +1,12 @@
 """Finds the pairs of accesses that a launch cannot prove to stay apart."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from offloom import ir
 from offloom.codegen.conflicts import updates
-from offloom.codegen.conflicts.affine import Affine, Bounds, Indices, Variable
+from offloom.codegen.conflicts.affine import Affine, Bounds, Indices
 from offloom.codegen.conflicts.contexts import Concurrency, Context, Level
 from offloom.codegen.loops.numbering import Numbering
 from offloom.ir.divergence import Divergence
@@ -29,7 +29,7 @@ class Suspects:
         self._kernel, self._contexts = kernel, contexts
         self._steady = set(kernel.arrays) - kernel.written_arrays() if are_disjoint else set()
         self._number = Numbering(kernel.body, steady=self._steady)
-        self._ranges: dict[ir.Value, ir.Range] = {r.index: r for r in ir.all_ranges(kernel.body)}
+        self._ranges = _ranges(kernel, self._number)
         self.updates = updates.find(kernel, contexts, self._number, are_disjoint)
         self._extents: dict[ir.Value | str, Bounds] = {
             n: (0, _LONGEST) for a in kernel.arrays for n in a.shape if isinstance(n, ir.Param)
@@ -45,14 +45,17 @@ class Suspects:
         self.has_open = bool(self._open)
 
     def _distinct(self) -> dict[ir.Array, list[ir.Access]]:
-        """Each array's accesses. An update stands for its own loads, and one load for all that are like it."""
-        own = {load for update in self.updates.values() if update.accumulates for load in update.loads}
-        found: dict[ir.Array, dict[object, ir.Access]] = {}
+        """Each array's accesses. An update stands for its own loads, and a store or a load for later loads like it."""
+        whole = (update for update in self.updates.values() if update.accumulates and not update.shows_order)
+        own = {load for update in whole for load in update.loads}
+        found: dict[ir.Array, list[ir.Access]] = {}
+        seen = set[object]()
         for access, context in self._contexts.items():
-            key = (context, *map(self._number, access.indices)) if isinstance(access, ir.Load) else access
-            if access not in own:
-                found.setdefault(access.array, {}).setdefault(key, access)
-        return {array: list(accesses.values()) for array, accesses in found.items()}
+            key = access.array, context, *map(self._number, access.indices)
+            if access not in own and not (isinstance(access, ir.Load) and key in seen):
+                found.setdefault(access.array, []).append(access)
+                seen.update([] if access in self.updates or isinstance(access, ir.Atomic) else [key])
+        return found
 
     def scalars(self) -> set[ir.Value]:
         """The values that can decide what `at` gives, among others."""
@@ -60,6 +63,7 @@ class Suspects:
         pending = [value for access in accesses for value in access.indices]
         for context in map(self._contexts.__getitem__, accesses):
             pending += [value for r in context.ranges for value in (r.start, r.stop, r.step)]
+            pending += [condition for condition, _ in context.conditions]
         found: set[ir.Value] = set()
         while pending:
             if (value := pending.pop()) not in found:
@@ -68,17 +72,27 @@ class Suspects:
         return found
 
     def at(
-        self, known: Mapping[ir.Value | str, Bounds], overlaps: Sequence[tuple[ir.Array, ir.Array, bool]]
+        self,
+        known: Mapping[ir.Value | str, Bounds],
+        overlaps: Sequence[tuple[ir.Array, ir.Array, bool]],
+        seeks_races: bool,
     ) -> list[Suspect]:
         """Each of `overlaps` has two arrays that share memory, and says whether their indices mean the same."""
-        indices = self._indices(known)
-        found = [s for group in self._open for s in self._unproven(indices, _accesses_of(group), group)]
+        indices, found = self._indices(known), list[Suspect]()
+
+        def wanted(suspects: Iterable[Suspect]) -> list[Suspect]:
+            return [suspect for suspect in suspects if seeks_races or suspect.accumulates]
+
+        for pairs in map(wanted, self._open):
+            found += self._unproven(indices, _accesses_of(pairs), pairs)
         for first, second, are_alike in overlaps:
             group = [
                 *self.accesses.get(first, ()),
                 *(self.accesses.get(second, ()) if second is not first else ()),
             ]
-            pairs = [s for s in self._pairs(group) if (s.store.array is not s.other.array) or first is second]
+            pairs = wanted(
+                s for s in self._pairs(group) if s.store.array is not s.other.array or first is second
+            )
             found += self._unproven(indices, group, pairs) if are_alike else pairs
         return found
 
@@ -106,7 +120,8 @@ class Suspects:
         for where in dict.fromkeys((*mine.concurrency, *theirs.concurrency)):
             is_common = where in mine.concurrency and where in theirs.concurrency
             is_repeated = where.loop is None and where.level is not Level.LANES
-            if (both_accumulate and (is_common or is_repeated)) or (first and other is store and is_repeated):
+            can_meet = is_common or is_repeated or where.runs_on
+            if (both_accumulate and can_meet) or (first and other is store and is_repeated):
                 yield Suspect(store, other, where, True)
             commute = both_accumulate and (not second or (first and first.family == second.family))
             if is_common and where.loop and not commute and self._can_be_certain(store, other, where):
@@ -131,7 +146,7 @@ class Suspects:
     def _may_change_nothing(self, store: ir.Store, where: Concurrency, is_updated: bool) -> bool:
         """As when Floyd and Warshall's algorithm rewrites the row that all read, or all iterations store the same."""
         if update := self.updates.get(store):
-            return update.family == updates.PICK
+            return update.may_keep
         if where not in self._varying:
             seeds = (value for range_ in where.ranges for value in (range_.counter, range_.index))
             self._varying[where] = Divergence(self._kernel.parallel.body, seeds).varying
@@ -146,19 +161,23 @@ class Suspects:
         pairs = list(self._pairs(group)) if pairs is None else pairs
         forms = {access: [indices.of(index) for index in access.indices] for access in group} if pairs else {}
         hull = [(form, form) for axis in zip(*forms.values(), strict=True) if (form := indices.hull(axis))]
-        some = {suspect.where: suspect.store for suspect in pairs}
-        settled = {where for where, store in some.items() if self._are_apart(indices, hull, where, store)}
+        some = {self._loops(suspect): suspect for suspect in pairs}
+        settled = {loops for loops, suspect in some.items() if self._are_apart(indices, hull, suspect)}
         return [
             suspect
             for suspect in pairs
-            if suspect.where not in settled
+            if self._loops(suspect) not in settled
             and (
-                len(group) > _MOST_ACCESSES
-                or not self._are_apart(
-                    indices, self._equations(indices, suspect, forms), suspect.where, suspect.store
-                )
+                len(self.accesses[suspect.store.array]) > _MOST_ACCESSES
+                or not self._are_apart(indices, self._equations(indices, suspect, forms), suspect)
             )
         ]
+
+    def _loops(self, suspect: Suspect) -> tuple[Concurrency, ...]:
+        """The way in which the two can run at the same time. If they are in two loops, it has both."""
+        where = suspect.where
+        both = (c for access in suspect[:2] for c in self._contexts[access].concurrency)
+        return tuple(dict.fromkeys([where, *(c for c in both if where.runs_on and c.level is where.level)]))
 
     def _equations(
         self, indices: Indices, suspect: Suspect, forms: Mapping[ir.Access, list[Affine]]
@@ -172,23 +191,34 @@ class Suspects:
                 equations.append((left.plus(right, -1),) * 2)
         return equations
 
-    def _are_apart(
-        self, indices: Indices, equations: list[tuple[Affine, Affine]], where: Concurrency, store: ir.Store
-    ) -> bool:
+    def _are_apart(self, indices: Indices, equations: list[tuple[Affine, Affine]], suspect: Suspect) -> bool:
         """Whether one element can only be reached from one iteration, or from one team or thread."""
         team, thread = indices.member("team_num", "num_teams"), indices.member("thread_num", "num_threads")
-        equal: list[Variable] = {Level.TEAMS: [], Level.THREADS: [team], Level.LANES: [team, thread]}[
-            where.level
-        ]
-        if where.level is not Level.TEAMS:  # teams never wait for each other, so they can be at any iteration
-            context = self._contexts[store]
-            around = context.ranges_around(where.loop) if where.loop in context.loops else []
-            equal += map(indices.counter, around)
-        counters = [indices.counter(range_) for range_ in where.ranges]
+        where, context = suspect.where, self._contexts[suspect.store]
+        equal = {Level.TEAMS: [], Level.THREADS: [team], Level.LANES: [team, thread]}[where.level]
+        # Those that do not wait for each other can be at any iteration of the loops around.
+        if not where.runs_on and where.loop in context.loops:
+            equal += map(indices.counter, context.ranges_around(where.loop))
+        loops = self._loops(suspect)
+        counters = [indices.counter(range_) for each in loops for range_ in each.ranges]
         if (found := indices.forced_equal(equations, equal)) is None:
             return True
         member = {Level.TEAMS: team, Level.THREADS: thread}.get(where.level)
-        return member in found or (bool(counters) and found.issuperset(counters))
+        return member in found or (all(each.ranges for each in loops) and found.issuperset(counters))
+
+
+def _ranges(kernel: ir.Kernel, number: Numbering) -> dict[ir.Value, ir.Range]:
+    """Each loop's variable with its range. Loops that are shared out alike have those of the first of them."""
+    found: dict[ir.Value, ir.Range] = {}
+    firsts: dict[object, list[ir.Range]] = {}
+    for loop in (s for s in ir.walk(kernel.body) if isinstance(s, ir.Loop | ir.Parallel)):
+        ranges = ir.ranges(loop)
+        if isinstance(loop, ir.Parallel) and (loop.teams or loop.threads):
+            sizes = (size and number(size) for size in (loop.size, loop.team_chunk, loop.thread_chunk))
+            bounds = (number(value) for r in ranges for value in (r.start, r.stop, r.step))
+            ranges = firsts.setdefault((loop.teams, loop.threads, *sizes, *bounds), ranges)
+        found.update(zip((r.index for r in ir.ranges(loop)), ranges, strict=True))
+    return found
 
 
 def _accesses_of(suspects: Sequence[Suspect]) -> list[ir.Access]:

@@ -1,34 +1,41 @@
-"""Finds the stores that accumulate into their own element, as `a[e] += x` and `if x > a[e]: a[e] = x` do."""
+"""Finds the stores that depend on their own element, as `a[e] += x` and `if x > a[e]: a[e] = x` do."""
 
 import bisect
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeGuard
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 from offloom import ir
 from offloom.codegen.conflicts.contexts import Context
+from offloom.codegen.conflicts.flow import Flow, Node, closure
 from offloom.codegen.loops.numbering import Numbering
 
-PICK = "pick"  # a minimum, a maximum, `and` or `or`, which may well leave the element as it is
+PICK = "pick"  # a minimum, a maximum, `and` or `or`
+_EXTREMES = "min", "max", "minimum", "maximum", "fmin", "fmax"
+_PICKS = *_EXTREMES, "and", "or", "select", "cast"  # these can give an operand back
 _FAMILIES = {
     **dict.fromkeys(("add", "sub"), "add"),
-    **dict.fromkeys(("mul", "div"), "mul"),
-    "xor": "xor",
-    # These may also wrap one of the above, as in `min(a[e] + 1, 255)`.
-    **dict.fromkeys(("min", "max", "minimum", "maximum", "fmin", "fmax", "and", "or", "select"), PICK),
-    **dict.fromkeys(("cast", "mod", "not", "provable", *ir.COMPARISONS), ""),
+    **dict.fromkeys(("mul", "div", "neg"), "mul"),
+    **dict.fromkeys(("xor", "not"), "xor"),
+    **{name: name for name in ("floordiv", "shl", "shr")},
+    # These may also wrap one of the above, as in `min(a[e] + 1, 255)` and `(a[e] + x) % m`.
+    **dict.fromkeys((*_PICKS, "mod", *ir.COMPARISONS), PICK),
 }
+_FROM_THE_LEFT = "sub", "div", "floordiv", "shl", "shr", "mod"  # the old value must be the first operand
+_LINEAR = {"add": 2, "sub": 2, "select": 2, "mul": 1, "div": 1, "neg": 1, "cast": 1}  # operands that vary
 _ORDERS = "lt", "le", "gt", "ge"
-_DEEPEST = 32  # operations between the load and the store
+_REPEATABLE = ir.Op | ir.Index | ir.Load | ir.Check | ir.Raise | ir.If | ir.Scope | ir.Leave | ir.Loop
 
 
 class Update(NamedTuple):
     loads: list[ir.Load]  # of the old value
     store: ir.Store
-    steps: ir.Block  # the operations and checks before the store that depend on the old value
-    guard: ir.Op | None  # a comparison of the old value with the new, without which there is no store
-    family: str  # updates of one family commute. Empty: it has none, as `a[e] = a[e] / 2 + x`
-    obstacle: str  # why it cannot be made atomic, if so
+    family: str  # updates of one family commute. Empty: it has none, as `a[e] = a[e] / 2 + x` or a swap
+    may_keep: bool  # it may well leave the element as it is
+    # What computes the new value from the old. A `Leave` out of these means that nothing is stored.
+    steps: tuple[ir.Statement, ...] = ()
+    shows_order: bool = False  # the old value has other uses, or a sum is clamped
+    obstacle: str = ""  # why it cannot be made atomic, if so
 
     @property
     def accumulates(self) -> bool:
@@ -50,105 +57,95 @@ class _Finder:
         self, kernel: ir.Kernel, contexts: Mapping[ir.Access, Context], number: Numbering, are_disjoint: bool
     ) -> None:
         self._contexts, self._number, self._are_disjoint = contexts, number, are_disjoint
-        self._statements = list(ir.walk(kernel.body))
-        results: set[ir.Value] = {
-            result for s in self._statements if isinstance(s, ir.Scope) for result in s.results
-        }
-        self._inputs = {phi: inputs for phi, inputs in ir.phi_inputs(kernel.body).items() if phi in results}
-        self._position = {statement: k for k, statement in enumerate(self._statements)}
-        self._writes = [
-            k for k, s in enumerate(self._statements) if isinstance(s, ir.Access) and ir.writes(s)
-        ]
-        blocks = (block for s in self._statements for block in ir.blocks(s))
-        self._block = {statement: block for block in blocks for statement in block}
+        self._flow = flow = Flow(kernel.body, contexts)
+        self._position = flow.position.__getitem__
+        self._writes = [s for s in flow.statements if isinstance(s, ir.Access) and ir.writes(s)]
+        self._loads: dict[Hashable, list[ir.Load]] = defaultdict(list)
+        for access in contexts:
+            if isinstance(access, ir.Load):
+                self._loads[self._element(access)].append(access)
+
+    def _element(self, access: ir.Access) -> tuple[Hashable, ...]:
+        context = self._contexts.get(access)
+        return access.array, context and context.loops, *map(self._number, access.indices)
 
     def update(self, store: ir.Store) -> Update | None:
-        sources = self._sources(store.value)
-        loads = [x for operands in sources.values() for x in operands if self._is_same_index(x, store)]
-        own = sorted({load for load in loads if load.array is store.array}, key=self._position.__getitem__)
-        if not own or self._contexts.get(own[0], Context()).loops != self._contexts[store].loops:
-            return self._guarded(store)
-        chain = set[ir.Value](own)
-        for value in sorted(sources, key=lambda value: value.serial):
-            chain.update([] if chain.isdisjoint(sources[value]) else [value])
-        families = {_FAMILIES.get(op.name, op.name) for op in chain if isinstance(op, ir.Op)} - {""}
-        families = families - {PICK} or {PICK}
-        if families == {"add", "mul"} and _is_complex_product(store, loads):
-            return Update(own, store, [], None, "mul", "a complex product cannot be atomic")
-        family = families.pop() if len(families) == 1 and families <= {*_FAMILIES.values()} else ""
-        if any(isinstance(value, ir.Phi) for value in chain):
-            # Most such picks only filter the element's own value, as in `a[e] = a[e] if test else 0`.
-            why = "an update with a branch in it cannot be atomic"
-            return None if family == PICK else Update(own, store, [], None, family, why)
-        return Update(own, store, self._steps(own, store, chain), None, family, self._obstacle(own[0], store))
+        flow, end = self._flow, self._position(store)
+        same = self._loads.get(self._element(store), [])
+        same = same[: bisect.bisect(same, end, key=self._position)]
+        sources = flow.sources_since(same[0], store) if same else set()
+        if not (loads := [load for load in same if load in sources]):
+            return None
+        dependent = closure(loads, flow.users)
+        own = dependent & sources
 
-    def _sources(self, value: ir.Value) -> dict[ir.Value, Sequence[ir.Value]]:
-        """The operations and the results of branches that lead to a value, each with what it is made from."""
-        found: dict[ir.Value, Sequence[ir.Value]] = {}
-        level = [value]
-        for _ in range(_DEEPEST):
-            new = {
-                v: v.args if isinstance(v, ir.Op) else self._inputs.get(v, ())
-                for v in level
-                if v not in found
-            }
-            found |= new
-            level = [source for sources in new.values() for source in sources]
-        return found
+        def in_value(follow: Callable[[Node], Iterable[Node]]) -> set[Node]:
+            return closure(own & {store.value}, lambda value: own.intersection(follow(value)))
 
-    def _guarded(self, store: ir.Store) -> Update | None:
-        """A store that is made only if its value is greater than the element's, or less."""
-        stored, context = self._number(uncast(store.value)), self._contexts[store]
-        for test in (
-            test for condition, truth in context.conditions if truth for test in self._conjuncts(condition)
-        ):
-            for old, new in itertools.permutations(map(uncast, test.args)) if test.name in _ORDERS else ():
-                if (
-                    self._is_same_index(old, store)
-                    and old.array is store.array
-                    and self._number(new) == stored
-                ):
-                    is_beside = self._contexts.get(old, Context()).loops == context.loops
-                    return (
-                        Update([old], store, [], test, PICK, self._obstacle(old, store))
-                        if is_beside
-                        else None
-                    )
-        return None
-
-    def _conjuncts(self, condition: ir.Value) -> Iterator[ir.Op]:
-        """Operations that are true if it is."""
-        pending = [condition]
-        for value in itertools.islice(pending, _DEEPEST):
-            if isinstance(value, ir.Op):
-                pending += value.args if value.name in ("and", "cast") and value.type.is_bool else ()
-                yield value
-            elif len(open_ := [v for v in self._inputs.get(value, ()) if getattr(v, "value", True)]) == 1:
-                pending += open_
-
-    def _is_same_index(self, load: ir.Value, store: ir.Store) -> TypeGuard[ir.Load]:
-        return isinstance(load, ir.Load) and list(map(self._number, load.indices)) == list(
-            map(self._number, store.indices)
+        chain = in_value(flow.data_sources)
+        if not chain and not any(_is_search(each) for each in own):
+            return None  # as in `if a[e] < 0: a[e] = x`
+        kept = in_value(lambda v: flow.data_sources(v) if getattr(v, "name", "cast") in _PICKS else ())
+        family = _family(chain, own, loads)
+        update = Update(loads, store, family, family == PICK or not kept.isdisjoint(loads))
+        if self._moves_old_value(same[same.index(loads[0]) :], store):
+            return update._replace(family="")
+        if not family:
+            obstacle = "a complex product cannot be atomic"
+            is_product = self._is_complex_product(store, sources)
+            return update._replace(family="mul", obstacle=obstacle) if is_product else update
+        steps = flow.between(loads, store, dependent, own)
+        effects = (s for s in dependent if isinstance(s, ir.Store | ir.Atomic))
+        is_used = flow.is_carried_on(dependent, store) or any(
+            self._element(s) != self._element(store) for s in effects
+        )
+        shows_order = is_used or (family != PICK and _is_clamped(own))
+        return update._replace(
+            steps=steps, shows_order=shows_order, obstacle=self._obstacle(loads, steps, store)
         )
 
-    def _steps(self, loads: list[ir.Load], store: ir.Store, needed: set[ir.Value]) -> ir.Block:
-        dependent, steps = set[ir.Value](loads), ir.Block()
-        for s in self._statements[self._position[loads[0]] : self._position[store]]:
-            is_on_the_way = s in needed or self._block[s] is self._block[store]
-            if isinstance(s, ir.Op | ir.Check) and is_on_the_way and not dependent.isdisjoint(ir.operands(s)):
-                steps.append(s)
-                dependent.update(ir.defined(s))
-        return steps
+    def _moves_old_value(self, loads: list[ir.Load], store: ir.Store) -> bool:
+        """Whether it also goes into another element of the array, as in a swap or a butterfly."""
+        return any(
+            isinstance(s, ir.Store) and s.array is store.array and self._element(s) != self._element(store)
+            for s in closure(loads, self._flow.data_users)
+        )
 
-    def _obstacle(self, old: ir.Load, store: ir.Store) -> str:
-        """An atomic update reads the element again, so the thread itself must not have changed it meanwhile."""
-        first, last = (bisect.bisect_left(self._writes, self._position[s]) for s in (old, store))
-        for position in self._writes[first:last]:
-            other = self._statements[position]
-            assert isinstance(other, ir.Access)
-            if self._may_be_same(other, store):
-                return f"line {other.location.line} may store to the element between its load and its store"
+    def _is_complex_product(self, store: ir.Store, sources: set[Node]) -> bool:
+        """Whether one part of an element is a linear combination of both."""
+        _, *place = self._element(store)
+        loads = [
+            s
+            for s in closure([store.value], self._flow.data_sources)
+            if isinstance(s, ir.Load)
+            and s.array.whole is store.array.whole
+            and [*self._element(s)[1:]] == place
+        ]
+        chain = closure(loads, self._flow.data_users) & sources
+        return len({load.array for load in loads}) == 2 and all(
+            sum(arg in chain for arg in op.args) == _LINEAR.get(op.name)
+            for op in chain
+            if isinstance(op, ir.Op)
+        )
+
+    def _obstacle(self, loads: list[ir.Load], steps: Iterable[ir.Statement], store: ir.Store) -> str:
+        """An atomic update repeats its steps, so the thread itself must not have changed what they read."""
+        repeated = list(ir.walk(list(steps)))
+        if not all(isinstance(s, _REPEATABLE) for s in repeated):
+            return "the branch or loop that computes it also stores, or waits"
+        read: list[ir.Access] = [store, *(s for s in repeated if isinstance(s, ir.Load) and s not in loads)]
+        first, last = (
+            bisect.bisect_left(self._writes, self._position(s), key=self._position) for s in (loads[0], store)
+        )
+        for other in self._writes[first:last]:
+            if any(self._may_be_same(other, each) for each in read) and not self._exclude(other, store):
+                return f"another store, on line {other.location.line}, may change what it has read"
         return ""
+
+    def _exclude(self, x: ir.Access, y: ir.Access) -> bool:
+        """Whether they are on two sides of a branch."""
+        mine, theirs = (self._contexts.get(access, Context()).conditions for access in (x, y))
+        return any((condition, not truth) in theirs for condition, truth in mine)
 
     def _may_be_same(self, x: ir.Access, y: ir.Access) -> bool:
         if x.array is not y.array:
@@ -161,13 +158,32 @@ class _Finder:
         return not any(gap.constant and not gap.terms for gap in gaps)
 
 
-def uncast(value: ir.Value) -> ir.Value:
-    return uncast(value.args[0]) if isinstance(value, ir.Op) and value.name == "cast" else value
-
-
-def _is_complex_product(store: ir.Store, loads: list[ir.Load]) -> bool:
-    """Whether one part of an element is computed from both."""
+def _is_search(node: Node) -> bool:
+    """Whether it compares two variables by size."""
     return (
-        len({load.array for load in loads if load.array.within and load.array.whole is store.array.whole})
-        == 2
+        isinstance(node, ir.Op)
+        and node.name in _ORDERS
+        and not any(isinstance(arg, ir.Const) for arg in node.args)
     )
+
+
+def _family(chain: set[Node], dependent: set[Node], loads: list[ir.Load]) -> str:
+    """Of the operations that lead from the old value to the new."""
+    families = set()
+    for value in chain.difference(loads):
+        if isinstance(value, ir.Op):
+            is_reversed = value.name in _FROM_THE_LEFT and value.args[1] in dependent
+            families.add("" if is_reversed else _FAMILIES.get(value.name, ""))
+        elif not isinstance(value, ir.Phi):
+            return ""
+    families = families - {PICK} or {PICK}
+    return families.pop() if len(families) == 1 else ""
+
+
+def _is_clamped(dependent: set[Node]) -> bool:
+    """Whether a test of the element decides the result, unless all iterations do the same, as in `min(a[e] + 1, 9)`."""
+    ops = [op for op in dependent if isinstance(op, ir.Op)]
+    if not any(op.name in (*_EXTREMES, *ir.COMPARISONS) for op in ops):
+        return False
+    operands = (arg for op in ops for arg in op.args if arg not in dependent)
+    return not all(isinstance(operand, ir.Const) for operand in operands)

@@ -5,7 +5,6 @@ What it finds is a fact about the launch, whatever the arrays hold. It tries onl
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -40,16 +39,14 @@ class Search:
         views: Mapping[ir.Array, View],
     ) -> None:
         self._contexts, self._parameters, self._views = contexts, parameters, views
-        self._first_instances = functools.cache(self._enumerated)
+        self._first_instances, self._exits = functools.cache(self._enumerated), functools.cache(ir.exits)
 
-    def length(self, access: ir.Access, where: Concurrency) -> int:
-        """Roughly how many iterations of the loop can run at the same time."""
-        last = self._instance(access, lambda _, trips: trips - 1, is_run=False)
-        count = math.prod(last.counters[range_] + 1 for range_ in where.ranges) if last else 2
+    def is_shared(self, where: Concurrency) -> bool:
+        """Whether it is certain that a clause does not leave the loop to one thread."""
         if where.level is Level.THREADS and isinstance(where.loop, ir.Parallel) and (size := where.loop.size):
             asked = _Values(self._parameters).integer(size.args[0]) if isinstance(size, ir.Op) else None
-            return count if asked and asked > 1 else 1
-        return max(2, count)
+            return asked is not None and asked > 1
+        return True
 
     def meetings(self, x: ir.Access, y: ir.Access, where: Concurrency) -> Iterator[tuple[Instance, Instance]]:
         """Instances of the two in different iterations of a loop that they share, which touch the same bytes."""
@@ -118,7 +115,7 @@ class Search:
                 start, step, trips = (values.integer(v) for v in (range_.start, range_.step, range_.trips))
                 if start is None or step is None or not trips:
                     return None
-                counters[range_] = 0 if ir.exits(loop) else choose(range_, trips)
+                counters[range_] = 0 if self._exits(loop) else choose(range_, trips)
                 indices[range_] = start + step * counters[range_]
                 values.known |= {range_.counter: counters[range_], range_.index: indices[range_]}
         element = tuple(index for value in access.indices if (index := values.integer(value)) is not None)

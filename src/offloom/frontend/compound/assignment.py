@@ -30,7 +30,7 @@ from offloom.frontend.parallelism.places import NeedsTeams
 from offloom.frontend.reading import liveness
 from offloom.frontend.reading.liveness import Names
 from offloom.frontend.regions.region import Region
-from offloom.frontend.sequential.expressions import is_tuple
+from offloom.frontend.sequential.expressions import OPERATORS, is_tuple
 from offloom.location import Location
 
 
@@ -120,18 +120,20 @@ class Assignment(Elementwise):
     def assign_part(self, target: ast.expr, value: Bound) -> None:
         self._change(target, lambda _: value)
 
-    def update(self, node: ast.AugAssign) -> None:
+    def update(self, node: ast.AugAssign, is_in_place: bool = True) -> None:
         def updated(old: Bound) -> Bound:
-            new = self.operate(node.op, old, self.expression(node.value))
+            operand = self.expression(node.value)
             self.locate(node)
-            if is_array(old):
+            is_view = isinstance(old, View) and old.spans and not isinstance(node.op, ast.MatMult)
+            new = (self._operate_in_view if is_view else self.operate)(node.op, old, operand)
+            if is_array(old) and is_in_place:
                 source, target = self.elements(new), self.elements(old)
                 result, wanted = self.dtype(source), self.dtype(target)
                 if not np.can_cast(result, wanted, "same_kind"):
                     self.refuse(
                         f"NumPy does not update an array of {wanted} in place with {result}. Use '='."
                     )
-                if len(source.shape) != len(target.shape):
+                if len((self.elements(operand) if is_view else source).shape) > len(target.shape):
                     self.fail(ValueError, "the result has more axes than the array that it updates in place")
             return new
 
@@ -197,6 +199,23 @@ class Assignment(Elementwise):
                 self.check(fits, ValueError, message)
         return self.stretched(source, shape)
 
+    def _operate_in_view(self, op: ast.operator, view: Bound, operand: Bound) -> Elements:
+        """The view is not broadcast, so each store can be seen to update the element that it has loaded."""
+        assert isinstance(view, View)
+        if isinstance(op, ast.Add | ast.Mult):
+            self._refuse_sequences(view, operand)
+        old, source = self.elements(view), self.elements(operand)
+        get, reads = self._fitted(source, old.shape), source.reads
+        if self._needs_temporary(view, source) and self.dtype(source) == self.dtype(old):
+            get, reads = self._in_temporary(view, get), ()
+
+        def at(indices: Indices) -> Number:
+            return self.strong(
+                self.numeric(self.calculate(OPERATORS[type(op)], old.at(indices), get(indices)))
+            )
+
+        return self.lazily(old.shape, at, reads)
+
     def _fill_view(self, view: View, value: Bound) -> None:
         if is_record(view):
             return self._fill_record(view, value)
@@ -207,19 +226,26 @@ class Assignment(Elementwise):
         source = self.elements(value, element_dtype(view.array))
         shape = tuple(span.length for span in view.spans)
         get = self._fitted(source, shape)
-
-        def element(of: View, at: Indices) -> View:
-            return indexing.unchecked(self, of, list(at))
-
         if fixed := self.fixed_shape(shape):
             for at, number in [(at, get(at)) for at in positions(fixed)]:
-                self.write(element(view, at), number)
-        elif any(self._interferes(view, read) for read in source.reads):
-            temporary = self._temporary(view)
-            self.for_each(shape, lambda at: self.write(element(temporary, at), get(at)))
-            self.for_each(shape, lambda at: self.write(element(view, at), self.read(element(temporary, at))))
+                self.write(indexing.unchecked(self, view, list(at)), number)
         else:
-            self.for_each(shape, lambda at: self.write(element(view, at), get(at)))
+            self._write_each(
+                view, self._in_temporary(view, get) if self._needs_temporary(view, source) else get
+            )
+
+    def _write_each(self, view: View, get: Callable[[Indices], Number]) -> None:
+        shape = tuple(span.length for span in view.spans)
+        self.for_each(shape, lambda at: self.write(indexing.unchecked(self, view, list(at)), get(at)))
+
+    def _needs_temporary(self, view: View, source: Elements) -> bool:
+        """A small view needs none, as all its elements are computed before any is stored."""
+        is_small = self.fixed_shape(tuple(span.length for span in view.spans))
+        return not is_small and any(self._interferes(view, read) for read in source.reads)
+
+    def _in_temporary(self, like: View, get: Callable[[Indices], Number]) -> Callable[[Indices], Number]:
+        self._write_each(temporary := self._temporary(like), get)
+        return lambda at: self.read(indexing.unchecked(self, temporary, list(at)))
 
     def _interferes(self, written: View, read: View) -> bool:
         """Whether storing an element can change one that is read for another."""

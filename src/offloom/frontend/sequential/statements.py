@@ -62,7 +62,7 @@ class Statements(Expressions):
     def unpack(self, targets: list[ast.expr], value: Bound) -> None: ...
 
     @abstractmethod
-    def update(self, node: ast.AugAssign) -> None: ...
+    def update(self, node: ast.AugAssign, is_in_place: bool = True) -> None: ...
 
     @abstractmethod
     def require(self, holds: ir.Value, error: type[Exception], message: ast.expr) -> None: ...
@@ -88,6 +88,10 @@ class Statements(Expressions):
                 pass
             case ast.Expr(value=value):
                 self.expression(value)
+            case ast.Assign([ast.Subscript() as target], ast.BinOp(left, op, right)) if _is_same_slice(
+                target, left
+            ):
+                self.update(ast.copy_location(ast.AugAssign(target, op, right), node), is_in_place=False)
             case ast.Assign(targets=targets, value=value):
                 result = self.expression(value)
                 if len(targets) > 1 or not isinstance(targets[0], ast.Subscript | ast.Attribute):
@@ -248,3 +252,9 @@ class Statements(Expressions):
             return finish(scope)
 
         frame.variables = self.scope(whole)
+
+
+def _is_same_slice(target: ast.Subscript, read: ast.expr) -> bool:
+    kinds = set(map(type, ast.walk(target)))
+    is_pure = kinds.isdisjoint((ast.Call, ast.NamedExpr))
+    return ast.Slice in kinds and is_pure and ast.unparse(target) == ast.unparse(read)
