@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from offloom import CompileError
-from tests.oracle import agrees, agrees_or_raises_alike, assert_same, loop_over, random
+from tests.oracle import LOOP, agrees, agrees_or_raises_alike, assert_same, loop_over, module_from, random
 from tests.runtime.support import REAL_GPU
 
 FLOATS = [
@@ -178,3 +178,25 @@ def test_a_store_into_a_buffer_raises_as_in_python(on_host, tmp_path, kind):
 def test_a_buffer_is_not_taken_for_an_array_where_python_differs(on_host, tmp_path, body, message):
     with pytest.raises(CompileError, match=message):
         loop_over(tmp_path, "one, out, data", body)(np.zeros(1), np.zeros(4), bytearray(4))
+
+
+@pytest.mark.parametrize(("code", "start"), [("B", 200), ("h", 32700), ("q", 2**63 - 50)])
+@pytest.mark.parametrize(("clause", "around"), [("", "with omp('atomic'): "), (" reduction(+: out)", "")])
+def test_a_shared_buffer_does_not_wrap(anywhere, tmp_path, code, start, clause, around):
+    source = f"""
+        @jit
+        def f(out, n):
+            with omp('{LOOP}{clause}'):
+                for i in range(n):
+                    {around}out[0] += 1
+    """
+    f = module_from(tmp_path, source).f
+    f(out := array.array(code, [start]), 40)
+    assert out[0] == start + 40
+    with pytest.raises(OverflowError):
+        f(out, 40)
+
+
+def test_a_buffer_of_integers_takes_no_float(on_host, tmp_path):
+    with pytest.raises(TypeError, match="cannot take a float"):
+        loop_over(tmp_path, "out", "out[i] = i / 2")(bytearray(3))

@@ -259,3 +259,48 @@ def test_a_replayed_launch_notices_a_scalar_that_grows(on_host, tmp_path):
     kernel = loop_over(tmp_path, "out, step", "out[i] = i * step")
     outcomes = [agrees_or_raises_alike(kernel, np.zeros(5, int), 2**k + 1) for k in range(63)]
     assert outcomes == [None] * 61 + [OverflowError] * 2
+
+
+@pytest.mark.parametrize(
+    "test", ["x + x >= 1 << 64", "x**3 > 10**20", "10**20 > x << 9", "min(x * x, 10**20) & 1"]
+)
+def test_what_is_compared_with_a_larger_constant_is_still_checked(anywhere, tmp_path, test):
+    kernel = loop_over(tmp_path, "out, a", f"x = int(a[i])\nout[i] = {test}")
+    agrees(kernel, np.zeros(3, bool), np.array([0, 5, 999], np.uint64))
+    with pytest.raises(OverflowError):
+        kernel(np.zeros(1, bool), np.array([MASK], np.uint64))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(x - (x >> 1 & 0x5555555555555555)) % 1009",
+        "(x - (x & -x)) >> 1",
+        "x & (1 << i % 64) != 0",
+        "x - 2**64 if x >= 2**63 else x",
+        "(x & 0xFFFFFFFF) * 0xD2511F53 >> 32",
+        "(x & n) * (i % 2 * 2 - 1)",
+        "np.maximum(x & n, 1) - 500",
+        "np.where(i % 2, x & n, -1)",
+        "np.negative(x & n)",
+        "(a[i] > 0) + (x & n) - 500",
+        "np.full(2, x & n)[0] - 500",
+    ],
+)
+def test_idioms_on_64_bit_words(anywhere, tmp_path, expression):
+    kernel = loop_over(tmp_path, "out, a, n", f"x = int(a[i])\nout[i] = {expression}")
+    agrees(kernel, np.zeros(200, int), random(200, "u8"), 255)
+
+
+def test_quotients_at_and_beside_a_tie(anywhere, tmp_path):
+    rng = np.random.default_rng(0)
+    ties, divisors = rng.integers(2**52, 2**53, 300) * 2 + 1, rng.integers(1, 1000, 300)
+    near = [
+        (int(t) * int(d) + off, int(d)) for t, d in zip(ties, divisors, strict=True) for off in (-1, 0, 1)
+    ]
+    # These miss a tie by the least that a 64-bit divisor allows.
+    nearest = [
+        (pow(2**54, -1, d), d) for d in (int(x) | 1 for x in rng.integers(2**63, 2**64, 300, np.uint64))
+    ]
+    pairs = np.concatenate([np.array(near + nearest, np.uint64), random((500, 2), "u8") | np.uint64(1)])
+    agrees(loop_over(tmp_path, "out, a", "out[i] = int(a[i, 0]) / int(a[i, 1])"), np.zeros(len(pairs)), pairs)

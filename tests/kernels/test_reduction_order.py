@@ -117,6 +117,6 @@ def test_logical_reductions_take_flags_and_refuse_other_numbers(anywhere, tmp_pa
     kernel = loop_over(tmp_path, "a, found", body, clause, after="return found")
     for flags in np.zeros(99, int), np.ones(99, int), np.arange(99) // 98:
         assert kernel(flags, start) == kernel.py_func(flags, start)
-    assert kernel(np.ones(99, int), 7) == (7 if word == "or" else 1)
-    with pytest.raises(CompileError, match=r"Use bool\(x\)"):
-        kernel(np.arange(1, 99), start)
+    for arguments in (np.arange(1, 99), start), (np.ones(99, int), 7):
+        with pytest.raises(CompileError, match=r"Use bool\(x\)"):
+            kernel(*arguments)

@@ -171,10 +171,9 @@ class Calls(Lookups):
     def _distance(self, p: Bound, q: Bound, /) -> Bound:
         if len(self.items(p)) != len(self.items(q)):
             self.refuse("math.dist() needs two tuples of one length.")
-        sides = zip(self.items(p), self.items(q), strict=True)
-        return self.apply(
-            Host(math.hypot, "math.dist"), [self.operate(ast.Sub(), *side) for side in sides], {}
-        )
+        doubles = ([self.apply(Host(float, "float"), [x], {}) for x in self.items(each)] for each in (p, q))
+        gaps = [self.operate(ast.Sub(), *side) for side in zip(*doubles, strict=True)]
+        return self.apply(Host(math.hypot, "math.dist"), gaps, {})
 
     def dtype_named(self, value: Bound) -> np.dtype[Any]:
         if not isinstance(value, Host) or not isinstance(value.value, type | np.dtype):

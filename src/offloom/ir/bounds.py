@@ -16,6 +16,8 @@ def bounds(value: ir.Value, depth: int = _DEPTH) -> tuple[int, int]:
     (low, high), (other_low, other_high) = operands[0], operands[-1]
     if value.name == "cast":
         return (low, high) if least <= low and high <= greatest else limits
+    if value.name == "select":
+        return min(operands[1][0], other_low), max(operands[1][1], other_high)
     if value.name == "and" and max(low, other_low) >= 0:
         return 0, min(end for start, end in operands if start >= 0)
     if value.name == "mod" and other_low > 0:

@@ -19,6 +19,7 @@ def prune(kernel: ir.Kernel) -> None:
         value = pending.pop()
         if value not in used:
             used.add(value)
+            pending += [condition for condition, _ in value.guards] if isinstance(value, ir.Exact) else ()
             pending += ir.operands(value) if isinstance(value, ir.Op | ir.Load) else inputs.get(value, ())
     _sweep(kernel.prologue, used)
     _sweep(kernel.parallel.body, used)

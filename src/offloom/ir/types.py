@@ -69,13 +69,18 @@ def python_scalar(type_: Scalar) -> Scalar:
     return {"b": PY_BOOL, "f": PY_FLOAT}.get(type_.kind, PY_UINT if type_.strong == UINT64 else PY_INT)
 
 
+def numpy_scalar(type_: Scalar) -> Scalar:
+    """The type that NumPy gives a number. A Python integer is an `int64`, however it is held."""
+    return INT64 if type_ == PY_UINT else type_.strong
+
+
 def promote(a: Scalar, b: Scalar) -> Scalar:
     """The type in which NumPy 2 computes a binary operation."""
     if a.weak and b.weak:
         return max(a, b, key=lambda t: "biuf".index(t.kind))
     if a.weak or b.weak:
         weak, strong = (a, b) if a.weak else (b, a)
-        return strong if _CATEGORY[weak.kind] <= _CATEGORY[strong.kind] else weak.strong
+        return strong if _CATEGORY[weak.kind] <= _CATEGORY[strong.kind] else numpy_scalar(weak)
     if a.kind == b.kind:
         return max(a, b)
     low, high = sorted((a, b), key=lambda t: "buif".index(t.kind))

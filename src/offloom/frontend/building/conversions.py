@@ -12,7 +12,13 @@ from offloom.ir.bounds import bounds, fits
 from offloom.ir.types import FLOAT32, FLOAT64, INT32, INT64, PY_BOOL, PY_INT, PY_UINT, UINT64, Scalar
 
 Rule: TypeAlias = Callable[[Builder, ir.Value, Scalar], ir.Value]
-TOO_LARGE = "this integer does not fit in 64 bits. Use a float, or mask it with & 0xFFFFFFFFFFFFFFFF"
+TOO_LARGE = (
+    "this integer does not fit in 64 bits with its sign. Use a float, or mask it with & 0xFFFFFFFFFFFFFFFF"
+)
+NOT_UNSIGNED = (
+    "this integer is held unsigned in 64 bits, like its operand. If it is negative, convert that with "
+    "int(np.int64(x)). If it is too large, mask it with & 0xFFFFFFFFFFFFFFFF"
+)
 
 
 def exactly(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
@@ -25,7 +31,9 @@ def exactly(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
         value = _unsigned(b, value)
     if fits(value, *type_.limits):
         return b.cast(value, type_)
-    message = TOO_LARGE if type_ == PY_INT else f"this integer is out of bounds for {type_.strong}"
+    message = {PY_INT: TOO_LARGE, PY_UINT: NOT_UNSIGNED}.get(
+        type_, f"this integer is out of bounds for {type_.strong}"
+    )
     return b.exact("cast", type_, message, value)
 
 

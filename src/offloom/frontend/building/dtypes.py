@@ -6,7 +6,7 @@ import numpy as np
 
 from offloom import ir
 from offloom.frontend.building.values import Bound, Complex, Composite, Number, View
-from offloom.ir.types import Scalar
+from offloom.ir.types import Scalar, numpy_scalar
 
 
 def scalar_type(dtype: np.dtype[Any]) -> Scalar | None:
@@ -34,10 +34,19 @@ def new_array(
     return None
 
 
+def own_type(value: ir.Value) -> Scalar:
+    """That of `np.array(value)`. A Python integer from 2**63 up has a type only if it is a constant."""
+    return (
+        value.type.strong
+        if isinstance(value, ir.Const) and value.value >= 1 << 63
+        else numpy_scalar(value.type)
+    )
+
+
 def dtype_of(number: Number) -> np.dtype[Any]:
     if isinstance(number, Complex):
         return np.dtype(f"c{2 * number.real.type.nbytes}")
-    return numpy_type(number.type)
+    return numpy_type(own_type(number))
 
 
 def element_dtype(array: ir.Array) -> np.dtype[Any]:

@@ -98,7 +98,7 @@ def every_type(joined: NumberForm, members: set[NumberForm]) -> Form:
     return MixedForm(joined, others) if others else joined
 
 
-def every_type_in_loop(joined: NumberForm, members: set[NumberForm]) -> Form:
+def accumulator(joined: NumberForm, members: set[NumberForm]) -> Form:
     """After `total = 0`, `total += pixel` does not wrap."""
     integers = [member for member in members if isinstance(member, Scalar) and member.is_integer]
     is_narrow = any(member.bits < 64 for member in integers)
@@ -119,7 +119,10 @@ def form_of(value: Bound | None, alternatives: Alternatives) -> Form:
                 return own
             return every_type(own, {number_form(other.number) for other in alternatives[value]})
         case Vector():
-            return VectorForm(value.shape, number_form(value.items[0]), value.origins)
+            items = dict.fromkeys(form_of(item, alternatives) for item in value.items)
+            return VectorForm(
+                value.shape, functools.reduce(functools.partial(unify, every_type), items), value.origins
+            )
         case tuple():
             return TupleForm(tuple(form_of(item, alternatives) for item in value))
         case View():
@@ -139,7 +142,11 @@ def unify(policy: Policy, a: Form, b: Form) -> Form:
         known = [f.form if isinstance(f, MaybeForm) else f for f in (a, b) if f is not None]
         return MaybeForm(unify(policy, known[0], known[-1]))
     if isinstance(a, VectorForm) and isinstance(b, VectorForm) and a.shape == b.shape:
-        return VectorForm(a.shape, unify(one_type, a.item, b.item), a.origins | b.origins)
+        return VectorForm(
+            a.shape,
+            unify(one_type if policy is one_type else every_type, a.item, b.item),
+            a.origins | b.origins,
+        )
     if isinstance(a, TupleForm) and isinstance(b, TupleForm) and len(a.items) == len(b.items):
         return TupleForm(tuple(map(functools.partial(unify, policy), a.items, b.items)))
     if a == b or (isinstance(a, Host) and isinstance(b, Host) and a.path == b.path and a.value is b.value):

@@ -35,7 +35,8 @@ from offloom.frontend.building.values import (
     parts,
 )
 from offloom.frontend.limits import MAX_NESTING
-from offloom.ir.types import PY_BOOL, Scalar
+from offloom.ir.bounds import fits
+from offloom.ir.types import FLOAT64, PY_BOOL, Scalar
 from offloom.location import Location
 
 _STEPS_OF_BLOCK = 8
@@ -123,10 +124,12 @@ class Flow(Builder):
             self._depth -= 1
 
     def _unified(
-        self, environments: list[Environment], policy: Policy = forms_.every_type
+        self, environments: list[Environment], policy: Callable[[str], Policy] = lambda _: forms_.every_type
     ) -> dict[str, Form]:
         names = sorted({name for environment in environments for name in environment})
-        return {name: self._form(name, [each.get(name) for each in environments], policy) for name in names}
+        return {
+            name: self._form(name, [each.get(name) for each in environments], policy(name)) for name in names
+        }
 
     def _form(self, name: str, values: list[Bound | None], policy: Policy, known: Form = None) -> Form:
         """`known` is a form that the first of the values was built from."""
@@ -170,6 +173,7 @@ class Flow(Builder):
             case _, MaybeForm(inner_form):
                 return [*self._flattened(value, inner_form), const(True, PY_BOOL)]
             case ir.Value() | Complex() as number, Scalar() | ComplexForm() as joined:
+                self.forbid_rounding(number, joined)
                 return self._as_type(number, joined, ())
             case ir.Value() | Complex() as number, MixedForm(joined, others):
                 flat = self._as_type(number, joined, others)
@@ -182,6 +186,18 @@ class Flow(Builder):
                 ]
         assert value is not None
         return list(leaves(value))
+
+    def forbid_rounding(self, number: Number, form: NumberForm) -> None:
+        """As where a reduction that starts at infinity finds the least of some 64-bit integers."""
+        cases = [number, *(each.number for each in self.alternatives.get(number, ()))]
+        is_double = isinstance(form, Scalar) and form.strong == FLOAT64
+        for x in cases if is_double and self.keeps_alternatives else ():
+            if isinstance(x, ir.Value) and x.type.is_integer and not fits(x, -(1 << 53), 1 << 53):
+                is_exact = self.test("eq", self.cast(self.cast(x, FLOAT64), x.type), x)
+                message = (
+                    "this integer would be rounded, as its variable is also a float. Start that as an integer"
+                )
+                self.check(is_exact, OverflowError, message)
 
     def as_type(self, number: ir.Value, type_: Scalar) -> ir.Value:
         return self._as_type(number, type_, ())[0]
@@ -314,7 +330,7 @@ class Flow(Builder):
         outer: Environment,
         entry: Environment,
         body: Callable[[Environment], Environment],
-        policy: Policy = forms_.one_type,
+        policy: Callable[[str], Policy] = lambda _: forms_.one_type,
     ) -> tuple[list[ir.Carried], ir.Block, Environment]:
         """Translates a loop's body until the types of the variables that it carries are settled.
 
@@ -338,7 +354,7 @@ class Flow(Builder):
                 end = body(top)
             self.location = location
             settled = {
-                name: self._form(name, [top.get(name), end.get(name)], policy, forms.get(name))
+                name: self._form(name, [top.get(name), end.get(name)], policy(name), forms.get(name))
                 for name in sorted({*top, *end})
             }
             if settled == forms:
@@ -350,11 +366,13 @@ class Flow(Builder):
         with self.into(block):
             following = self._conform(forms, end)
         carried, results, since = [], list[ir.Value](), ir.next_serial()
-        for phi, first, next_ in zip(phis, initial, following, strict=True):
+        are_own = (each for form in forms.values() for each in _is_own(form))
+        for phi, first, next_, is_own in zip(phis, initial, following, are_own, strict=True):
             carried.append(
                 ir.Carried(phi, first, phi if isinstance(next_, _Unused) else next_, ir.Phi(phi.type))
             )
-            results.append(first if isinstance(next_, _Unused) else carried[-1].result)
+            stays = isinstance(next_, _Unused) or (next_ is phi and not is_own)
+            results.append(first if stays else carried[-1].result)
         return carried, block, self._rebuild(forms, results, since)
 
 

@@ -1,6 +1,7 @@
 """NumPy's functions that make arrays, work on each element, or reduce them."""
 
 import ast
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -133,7 +134,10 @@ class ArrayFunctions(Assignment):
 
     def _full(self, shape: Bound, fill_value: Bound, dtype: Bound | None = None) -> Bound:
         fill = self.numeric(fill_value)
-        return self._new(fill, shape, dtype or Host(dtype_of(fill), "dtype"))
+        new = self._new(fill, shape, dtype or Host(dtype_of(fill), "dtype"))
+        if dtype is None and isinstance(new, Vector):  # its dtype can depend on the path
+            return dataclasses.replace(new, items=(self.strong(fill),) * len(new.items))
+        return new
 
     def _full_like(self, a: Bound, /, fill_value: Bound, dtype: Bound | None = None) -> Bound:
         return self._like(self.numeric(fill_value), a, dtype)

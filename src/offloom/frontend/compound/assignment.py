@@ -3,13 +3,12 @@
 import ast
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from offloom import ir
-from offloom.frontend.building import indexing
+from offloom.frontend.building import buffers, indexing
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.conversions import assigned, converted, to_integer
 from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, is_complex, is_record
@@ -24,7 +23,6 @@ from offloom.frontend.building.values import (
     View,
     describe,
 )
-from offloom.frontend.compound import buffers
 from offloom.frontend.compound.elementwise import Elementwise, Indices, equal, is_array, positions
 from offloom.frontend.parallelism.places import NeedsTeams
 from offloom.frontend.reading import liveness
@@ -177,15 +175,17 @@ class Assignment(Elementwise):
         self._fill_view(view, new(lambda: self.picked(view)))
 
     def _replaced(self, vector: Vector, places: object, value: Bound) -> Vector:
-        items, dtype = list(vector.items), dtype_of(vector.items[0])
+        items, model = list(vector.items), vector.items[0]
         if isinstance(places, ir.Value):
-            number = self.convert(self.numeric(value), dtype, assigned)
+            number = self.like(self.numeric(value), model, assigned)
             items = [self.pick(self.test("eq", places, k), number, item) for k, item in enumerate(items)]
         else:
             grid = np.asarray(places)
-            get = self._fitted(self.elements(value, dtype), tuple(map(const, grid.shape)))
+            value = self.like(value, model, assigned) if isinstance(value, Number) else value
+            source = self.elements(value, None if isinstance(value, Number) else dtype_of(model))
+            get = self._fitted(source, tuple(map(const, grid.shape)))
             for k, at in zip(grid.flat, positions(grid.shape), strict=True):
-                items[k] = self.convert(get(at), dtype)
+                items[k] = self.like(get(at), model)
         return dataclasses.replace(vector, items=tuple(items))
 
     # Views
@@ -220,8 +220,7 @@ class Assignment(Elementwise):
         if is_record(view):
             return self._fill_record(view, value)
         if not view.spans:
-            kind = self.captures.buffers.get(view.array)
-            rule = functools.partial(buffers.stored, kind=kind) if kind else assigned
+            rule = buffers.store_rule(self.captures.buffers.get(view.array))
             return self.write(view, self.convert(self.numeric(value), element_dtype(view.array), rule))
         source = self.elements(value, element_dtype(view.array))
         shape = tuple(span.length for span in view.spans)

@@ -14,6 +14,7 @@ from offloom import ir
 from offloom.frontend.building import conversions
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.dtypes import dtype_of, numpy_type, part_type, scalar_type
+from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import (
     Bound,
     Complex,
@@ -63,7 +64,17 @@ class ComplexNumbers(Calls):
         return Complex(conversions.converted(self, real, part), self.cast(imag, part))
 
     def strong(self, number: Number) -> Number:
-        return self.convert(number, dtype_of(number))
+        return self.like(number, number)
+
+    def like(self, number: Number, model: Number, rule: conversions.Rule = conversions.converted) -> Number:
+        """In the dtype that the model has, which can depend on the path."""
+
+        def one(own: Number, other: Number | None = None) -> Number:
+            return self.convert(own, dtype_of(other or own), rule)
+
+        if len(set(map(dtype_of, mixed.cases(self, model)))) == 1:
+            return one(number, model)
+        return self.numeric(mixed.for_each_type(self, one, [number] if number is model else [number, model]))
 
     def convert(
         self, number: Number, dtype: np.dtype[Any], rule: conversions.Rule = conversions.converted
@@ -85,6 +96,8 @@ class ComplexNumbers(Calls):
 
     def pick(self, condition: ir.Value, x: Number, y: Number) -> Number:
         """One of two numbers of the same type."""
+        if x in self.alternatives or y in self.alternatives:
+            return self.numeric(self.branch(condition, lambda: {RESULT: x}, lambda: {RESULT: y})[RESULT])
         picked = [self.select(condition, *pair) for pair in zip(parts(x), parts(y), strict=True)]
         return Complex(*picked) if isinstance(x, Complex) else picked[0]
 

@@ -15,15 +15,15 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from offloom import ir
-from offloom.frontend.building import indexing
+from offloom.frontend.building import buffers, indexing
 from offloom.frontend.building.builder import Unreachable, const
 from offloom.frontend.building.conversions import assigned
 from offloom.frontend.building.dtypes import complex_array, dtype_of, element_dtype, part_type, scalar_type
 from offloom.frontend.building.values import Bound, Elements, Host, Number, Vector, View, describe
-from offloom.frontend.compound import buffers
 from offloom.frontend.compound.composites import Composites
 from offloom.frontend.parallelism.memory import whole
 from offloom.frontend.parallelism.places import Revised
+from offloom.frontend.sequential import mixed
 from offloom.frontend.sequential.expressions import OPERATORS, is_tuple
 from offloom.ir.types import BOOL, PY_INT
 from offloom.location import Location
@@ -141,8 +141,12 @@ class Elementwise(Composites):
         if len(shapes) != 1 or (inner := shapes.pop()) is None:
             self.refuse("to be taken as an array, a tuple needs one or more items, all of one small shape.")
         numbers = [row.at(at) for row in rows for at in positions(inner)]
-        common = np.result_type(*map(dtype_of, numbers)) if dtype is None else dtype
-        converted = tuple(self.convert(number, common) for number in numbers)
+        if dtype is None and any(number in self.alternatives for number in numbers):
+            model = functools.reduce(functools.partial(self.calculate, "mul"), map(self.strong, numbers))
+            converted = tuple(self.like(number, model) for number in numbers)
+        else:
+            common = np.result_type(*map(dtype_of, numbers)) if dtype is None else dtype
+            converted = tuple(self.convert(number, common) for number in numbers)
         return self.elements(Vector((len(rows), *inner), converted, frozenset()))
 
     def flat_index(self, shape: Sequence[int], indices: Indices) -> ir.Value:
@@ -162,7 +166,11 @@ class Elementwise(Composites):
     def dtype(self, source: Elements) -> np.dtype[Any]:
         found = None
         with self.into([]):
-            found = dtype_of(source.at([ir.Phi(PY_INT) for _ in source.shape]))
+            found = dtype_of(element := source.at([ir.Phi(PY_INT) for _ in source.shape]))
+            if narrow := [
+                t for t in map(dtype_of, mixed.cases(self, element)) if t != found and t.kind in "biu"
+            ]:
+                self.refuse(f"this array is of {narrow[0]} on one path and {found} on another. Use astype().")
         if found is None:  # every element raises
             source.at([const(0) for _ in source.shape])
             raise Unreachable

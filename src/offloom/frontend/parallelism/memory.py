@@ -136,7 +136,9 @@ class Memory(Parallels):
             if name in construct.sharing[Sharing.LASTPRIVATE]:
                 self.refuse(f"'{name}' is an array, and 'lastprivate' takes numbers. Use 'private' for it.")
             operator = construct.reductions.get(name)
-            if operator and not with_reductions:
+            # Copies would wrap where Python's own arrays raise. Their updates are made atomic instead.
+            is_checked = source.array in self.captures.buffers and source.array.element.is_integer
+            if operator and (not with_reductions or (is_checked and operator in ("add", "mul"))):
                 continue
             shape = tuple(source.array.shape[span.axis - self._lead(source.array)] for span in source.spans)
             space = ir.Space.TEAM_COPIES if per_team else ir.Space.THREAD_COPIES

@@ -63,7 +63,10 @@ class Parallels(Statements):
             self.refuse(f"'{name}' is an array that threads share. Update it as {name}[...].")
         if not isinstance(value, Number):
             self.refuse(f"'{name}' passes between threads, so it must be a number. It is {describe(value)}.")
-        return self.as_type(value, value.type) if isinstance(value, ir.Value) else value
+        if isinstance(value, Complex):
+            return value
+        self.forbid_rounding(value, value.type)
+        return self.as_type(value, value.type)
 
     def scalar_reductions(self, region: Region) -> dict[str, str]:
         pairs = region.construct.reductions.items()

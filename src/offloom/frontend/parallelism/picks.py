@@ -161,23 +161,18 @@ def _is_flag(value: ir.Value) -> bool:
     )
 
 
-def _require_flags(chain: _Chain, name: str, location: Location, before: ir.Value | None = None) -> None:
-    def is_flag(value: ir.Value, block: ir.Block) -> ir.Value:
-        holds = _operation(
-            block, "or", *(_operation(block, "eq", value, ir.Const(value.type, k)) for k in (0, 1))
-        )
-        is_alike = before and before.type.strong == value.type.strong
-        return (
-            _operation(block, "or", holds, _operation(block, "eq", value, before))
-            if before and is_alike
-            else holds
-        )
+def _test_flag(value: ir.Value, block: ir.Block) -> ir.Value:
+    return _operation(block, "or", *(_operation(block, "eq", value, ir.Const(value.type, k)) for k in (0, 1)))
 
+
+def _require_flags(chain: _Chain, name: str, location: Location) -> ir.Site:
+    message = (
+        f"'{name}' gets a number that is not 0 or 1, so the result would depend on the order. Use bool(x)"
+    )
+    site = ir.Site(CompileError, message, location)
     if not all(_is_flag(pick.value) for pick in chain.picks):
-        message = (
-            f"'{name}' gets a number that is not 0 or 1, so the result would depend on the order. Use bool(x)"
-        )
-        chain.require(is_flag, ir.Site(CompileError, message, location))
+        chain.require(_test_flag, site)
+    return site
 
 
 def _nan_site(name: str, operator: str, location: Location) -> ir.Site:
@@ -195,13 +190,15 @@ def settle(kernel: ir.Kernel, copies: dict[ir.Array, str], location: Location) -
             if part.operator in ("max", "min") and part.phi.type.is_float:
                 _settle_extremum(loop, part, location)
             elif part.operator in ("all", "any") and isinstance(loop, ir.Loop):
-                if not all(_is_flag(pick.value) for pick in _Chain(loop.body, [part.phi], set()).picks):
+                values = (pick.value for pick in _Chain(loop.body, [part.phi], set()).picks)
+                if not all(map(_is_flag, (part.initial, *values))):
                     part.operator = None
             elif part.operator in ("all", "any") and isinstance(loop, ir.Parallel):
                 name = next(r.name for r in loop.reductions if part in r.parts)
-                _require_flags(
-                    _Chain(loop.body, [part.phi], set()), name, loop.location or location, part.phi
-                )
+                site = _require_flags(_Chain(loop.body, [part.phi], set()), name, loop.location or location)
+                if not _is_flag(part.initial):
+                    holds = _test_flag(part.initial, tests := ir.Block())
+                    loop.body[:0] = [*tests, ir.Check(holds, site)]
     for copy, operator in copies.items():
         _settle_array(kernel, copy, operator, location)
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from offloom import ir
 from offloom.directives.model import Kind, Level
 from offloom.errors import DirectiveError
+from offloom.frontend.building import buffers
 from offloom.frontend.building.builder import Unreachable, const
-from offloom.frontend.building.conversions import assigned, exactly
+from offloom.frontend.building.conversions import exactly
 from offloom.frontend.building.values import Environment, View, describe
 from offloom.frontend.parallelism.memory import Memory, whole
 from offloom.frontend.reading.liveness import Names
@@ -17,7 +18,7 @@ from offloom.frontend.regions.region import Region
 from offloom.ir.atomics import as_instruction
 from offloom.ir.divergence import Divergence
 from offloom.ir.overflow import exactness
-from offloom.ir.types import INT32, PY_INT, Scalar
+from offloom.ir.types import INT32, PY_INT, Scalar, python_scalar
 
 
 class Synchronisation(Memory):
@@ -164,10 +165,12 @@ class Synchronisation(Memory):
     def _changed(self, region: Region, old: ir.Atomic, seen: ir.Value) -> ir.Value:
         """Runs the statements, with `seen` in the location. Gives what they leave there."""
         assert region.atomic
+        kind = self.captures.buffers.get(old.array)
+        seen = self.cast(seen, python_scalar(seen.type)) if kind else seen
         self.frame.variables = self.in_place(region, region.atomic.statements, {LOCATION: seen})
         new = self.number(self.frame.variables[LOCATION])
         self.fit_cell(old.array, new)
-        return assigned(self, new, old.type)
+        return buffers.store_rule(kind)(self, new, old.type)
 
     def _in_one_instruction(self, region: Region, old: ir.Atomic) -> bool:
         block, new = ir.Block(), None
@@ -189,10 +192,10 @@ class Synchronisation(Memory):
             operator, operand = "add", self.op("neg", operand.type, operand)
         old.operator, old.args = operator, (self.cast(operand, old.type),) if operand else ()
         self.block += [old, *late]
-        if (
-            isinstance(new, ir.Exact) and operator != "xchg"
-        ):  # a Python integer, which the instruction may wrap
-            self.add(ir.Check(self.add(exactness(new)), new.site))
+        for op in (s for s in late if isinstance(s, ir.Exact) and s.type.weak and operator != "xchg"):
+            self.add(
+                ir.Check(self.add(exactness(op)), op.site)
+            )  # the instruction would wrap a Python integer
         return True
 
     def _by_retrying(self, region: Region, first: ir.Atomic) -> None:

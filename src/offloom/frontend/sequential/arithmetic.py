@@ -103,7 +103,7 @@ class Arithmetic(Flow, ABC):
             return self._power(type_, x, y)
         if type_.weak and type_.is_integer:
             if name == "div":
-                return python_integers.divide(self, x, y, self._long_division)
+                return python_integers.divide(self, x, y, None if self.fastmath else self._long_division)
             return python_integers.binary(self, name, x, y)
         if name == "div" and not type_.is_float:
             return self.compute("div", FLOAT64, x, y)
@@ -172,7 +172,8 @@ class Arithmetic(Flow, ABC):
             return self.op(name, result, converted(self, x, common), converted(self, y, common))
         if isinstance(x, Wide) or isinstance(y, Wide):  # beyond every integer that the other can be
             sides = (side.exact if isinstance(side, Wide) else 0 for side in (x, y))
-            return const(getattr(operator, name)(*sides), result)
+            holds, other = getattr(operator, name)(*sides), y if isinstance(x, Wide) else x
+            return self.op("eq" if holds else "ne", result, other, other)  # it must not have wrapped
         choices = (promote(x.type, y.type), INT64, UINT64)  # integers compare exactly, whatever their types
         if type_ := next((t for t in choices if not t.is_float and _fits(x, t) and _fits(y, t)), None):
             return self.op(name, result, self.cast(x, type_), self.cast(y, type_))

@@ -35,6 +35,7 @@ from offloom.frontend.limits import MAX_TUPLE, MAX_TUPLE_VALUES
 from offloom.frontend.reading.liveness import Liveness, Names
 from offloom.frontend.reading.source import Source
 from offloom.frontend.regions.region import Region
+from offloom.frontend.sequential import mixed
 from offloom.frontend.sequential.arithmetic import Arithmetic
 from offloom.ir.types import PY_BOOL, PY_INT
 
@@ -328,8 +329,14 @@ class Expressions(Arithmetic):
         self.refuse(f"cannot read '.{name}' of {describe(host)} in a region.{conversion_hint(host)}")
 
     def keys(self, node: ast.expr) -> list[Bound | indexing.Slice]:
+        def signed(value: Bound) -> Bound:
+            """An unsigned index may be -1 on another path."""
+            if isinstance(value, ir.Value) and value.type.kind == "u" and value in self.alternatives:
+                return mixed.for_each_type(self, lambda x: indexing.integer(self, x, "an index"), [value])
+            return value
+
         def bound(part: ast.expr | None) -> ir.Value | None:
-            value = self.expression(part) if part else NONE
+            value = signed(self.expression(part)) if part else NONE
             return (
                 None
                 if isinstance(value, Host) and value.value is None
@@ -339,7 +346,7 @@ class Expressions(Arithmetic):
         def key(part: ast.expr) -> Bound | indexing.Slice:
             if isinstance(part, ast.Slice):
                 return indexing.Slice(bound(part.lower), bound(part.upper), bound(part.step))
-            return self.expression(part)
+            return signed(self.expression(part))
 
         if isinstance(node, ast.Tuple):
             return [key(part) for part in node.elts]

@@ -10,10 +10,21 @@ import numpy as np
 from offloom import ir
 from offloom.frontend.building.builder import const
 from offloom.frontend.building.conversions import converted, exactly, to_python_integer
-from offloom.frontend.building.dtypes import scalar_type
+from offloom.frontend.building.dtypes import own_type, scalar_type
 from offloom.frontend.sequential import prelude
 from offloom.frontend.sequential.arithmetic import Arithmetic
-from offloom.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, PY_BOOL, PY_FLOAT, PY_INT, Scalar, promote
+from offloom.ir.types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    PY_BOOL,
+    PY_FLOAT,
+    PY_INT,
+    Scalar,
+    numpy_scalar,
+    promote,
+)
 
 T = TypeVar("T")
 Result = ir.Value | tuple[ir.Value, ...]
@@ -75,7 +86,7 @@ def lookup(table: Mapping[Any, T], function: object) -> T | None:
 
 def _common(b: Arithmetic, *args: ir.Value) -> Scalar:
     """The type in which a ufunc works."""
-    return functools.reduce(promote, (arg.type for arg in args)).strong
+    return numpy_scalar(functools.reduce(promote, (arg.type for arg in args)))
 
 
 def _math_float(b: Arithmetic, *args: ir.Value) -> Scalar:
@@ -97,7 +108,7 @@ def _integers(b: Arithmetic, *args: ir.Value) -> Scalar:
 
 
 def _strong(b: Arithmetic, value: ir.Value) -> ir.Value:
-    return converted(b, value, value.type.strong)
+    return converted(b, value, own_type(value))
 
 
 def _primitive(name: str, typing: Typing) -> Rule:
@@ -119,7 +130,7 @@ def _from_prelude(function: Callable[..., object], typing: Typing) -> Rule:
 def _operator(name: str) -> Callable[..., ir.Value]:
     def rule(b: Arithmetic, x: ir.Value, y: ir.Value) -> ir.Value:
         if x.type.weak and y.type.weak:
-            x, y = (converted(b, v, INT64 if v.type.is_integer else v.type.strong) for v in (x, y))
+            x, y = (converted(b, v, numpy_scalar(v.type)) for v in (x, y))
         return b.compare(name, x, y) if name in ir.COMPARISONS else b.binary(name, x, y)
 
     return rule

@@ -16,6 +16,7 @@ from offloom.frontend.building.conversions import converted
 from offloom.frontend.building.forms import Alternative
 from offloom.frontend.building.joins import RESULT, Flow
 from offloom.frontend.building.values import Bound, Complex, Number, complex_part, parts
+from offloom.ir.bounds import fits
 from offloom.ir.types import FLOAT32, FLOAT64, PY_BOOL, PY_FLOAT, Scalar, promote
 
 Function = Callable[..., Bound]
@@ -41,10 +42,28 @@ def operator(b: Flow, function: Function, name: str, *numbers: Number) -> Bound:
         result = _once(b, function, numbers)
     elif name in ir.COMPARISONS and joined == FLOAT32 and not _has_complex(numbers):
         result = _unless_exact(b, function, numbers)
+    elif joined == FLOAT32 and not _has_complex(numbers) and all(len(cases(b, x)) <= 2 for x in numbers):
+        return _unless_all_weak(b, function, numbers)
     else:
-        return _for_each_type(b, function, numbers)
+        return for_each_type(b, function, numbers)
     assert isinstance(result, ir.Value | Complex)
     return result if parts(result)[0].type.weak else _weak_with(b, result, numbers)
+
+
+def _unless_all_weak(b: Flow, function: Function, numbers: Sequence[Number]) -> Bound:
+    """Beside a `float32`, Python's number would be converted to one. So two cases cover every combination."""
+    whens, others = [], []
+    for number in numbers:
+        is_weak = parts(number)[0].type.weak
+        when, other = b.alternatives.get(number, [Alternative(const(is_weak, PY_BOOL), number)])[0]
+        if (is_weak and number in b.alternatives) or not parts(other)[0].type.weak:
+            return for_each_type(b, function, numbers)
+        whens.append(when)
+        others.append(other)
+    all_weak = functools.reduce(lambda x, y: b.select(x, y, const(False, PY_BOOL)), dict.fromkeys(whens))
+    return b.branch(
+        all_weak, lambda: {RESULT: _once(b, function, others)}, lambda: {RESULT: _once(b, function, numbers)}
+    )[RESULT]
 
 
 def call(b: Flow, callee: object, function: Function, args: Sequence[Bound]) -> Bound:
@@ -58,7 +77,7 @@ def call(b: Flow, callee: object, function: Function, args: Sequence[Bound]) -> 
             _as_double(b, arg) if isinstance(arg, ir.Value) and arg in b.alternatives else arg for arg in args
         ]
         return _once(b, function, args)
-    return _for_each_type(b, function, args)
+    return for_each_type(b, function, args)
 
 
 def _as_double(b: Flow, number: ir.Value) -> Bound:
@@ -71,17 +90,20 @@ def conversion(b: Flow, function: Function, number: Number, type_: Scalar | None
     joined = parts(number)[0].type
     if type_ and type_.is_float and (type_.strong == joined.strong or _is_kept(b, number)):
         return _once(b, function, [number])
-    if type_ and joined.is_int64 and type_.is_int64 and _is_kept(b, number):
-        return _once(b, function, [number])
+    if type_ and type_.is_integer and joined.is_int64 and _is_kept(b, number):
+        # Python's integers are checked where NumPy's would be cast, which is all one if they fit.
+        weak = (part for case in cases(b, number)[1:] for part in parts(case) if part.type.weak)
+        if all(fits(part, *type_.limits) for part in weak) and (not joined.weak or type_.is_int64):
+            return _once(b, function, [number])
     if type_ and type_.is_float and joined == FLOAT32 and isinstance(number, ir.Value):
         return _unless_exact(b, function, [number])
-    return _for_each_type(b, function, [number])
+    return for_each_type(b, function, [number])
 
 
 def _unless_exact(b: Flow, function: Function, numbers: Sequence[Number]) -> ir.Value:
     """For what depends only on the values, and so not on the types if `float32` holds every alternative."""
     with b.uncounted():
-        slow = _for_each_type(b, function, numbers)
+        slow = for_each_type(b, function, numbers)
     quick = _once(b, function, numbers)
     assert isinstance(slow, ir.Value) and isinstance(quick, ir.Value)
     with b.uncounted():
@@ -97,18 +119,22 @@ def take_shortcuts(b: Flow, body: ir.Block) -> None:
     for copy, quick, pending in b.shortcuts:
         seen, sources = set(pending), []
         for value in pending:
-            is_choice = isinstance(value, ir.Op) and value.name == "select"
-            is_copy = isinstance(value, ir.Op) and value.name == "cast" and value.type.is_float
-            earlier = (
-                value.args[is_choice:]
-                if isinstance(value, ir.Op) and (is_choice or is_copy)
-                else inputs.get(value)
-            )
+            earlier = _copied(value) or inputs.get(value)
             sources += [] if earlier else [value]
             pending += [each for each in earlier or () if each not in seen]
             seen.update(earlier or ())
         if all(_holds(FLOAT32, source) for source in sources):
             copy.args = (quick,)
+
+
+def _copied(value: ir.Value) -> Sequence[ir.Value]:
+    """The operands of which it is one."""
+    match value:
+        case ir.Op(name="select"):
+            return value.args[1:]
+        case ir.Op(name="cast") if value.type.is_float:
+            return value.args
+    return ()
 
 
 def _has_alternatives(b: Flow, numbers: Sequence[Bound]) -> bool:
@@ -152,7 +178,7 @@ def _once(b: Flow, function: Function, args: Sequence[Bound]) -> Bound:
     return b.unmixed(result) if isinstance(result, Number) else result  # it may be an operand
 
 
-def _for_each_type(b: Flow, function: Function, args: Sequence[Bound], start: int = 0) -> Bound:
+def for_each_type(b: Flow, function: Function, args: Sequence[Bound], start: int = 0) -> Bound:
     for k in range(start, len(args) if b.keeps_alternatives else 0):
         if isinstance(arg := args[k], Number) and arg in b.alternatives:
             return _cases_of(b, function, args, k, b.alternatives[arg])
@@ -163,11 +189,11 @@ def _cases_of(
     b: Flow, function: Function, args: Sequence[Bound], k: int, alternatives: Sequence[Alternative]
 ) -> Bound:
     if not alternatives:
-        return _for_each_type(b, function, args, k + 1)
+        return for_each_type(b, function, args, k + 1)
     (when, number), *rest = alternatives
     return b.branch(
         when,
-        lambda: {RESULT: _for_each_type(b, function, [*args[:k], number, *args[k + 1 :]], k + 1)},
+        lambda: {RESULT: for_each_type(b, function, [*args[:k], number, *args[k + 1 :]], k + 1)},
         lambda: {RESULT: _cases_of(b, function, args, k, rest)},
     )[RESULT]
 

@@ -4,13 +4,14 @@ Each is held in 64 bits, signed unless it comes from a value that may need the t
 mask, or a `uint64`. `ir/overflow.py` decides which operations are checked.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 
 from offloom import ir
-from offloom.frontend.building.builder import Builder, const, exact
-from offloom.frontend.building.conversions import TOO_LARGE, converted, exactly
+from offloom.frontend.building.builder import Builder, Wide, const, exact
+from offloom.frontend.building.conversions import NOT_UNSIGNED, TOO_LARGE, converted, exactly
 from offloom.frontend.building.joins import RESULT, Flow
 from offloom.frontend.building.values import Environment
 from offloom.ir.bounds import bounds, fits
@@ -18,6 +19,7 @@ from offloom.ir.folding import ON_INTEGERS
 from offloom.ir.types import PY_BOOL, PY_FLOAT, PY_INT, PY_UINT, UINT64
 
 _EXACT_IN_FLOAT = 1 << 53
+_BY_ZERO = ZeroDivisionError, "division by zero"
 
 
 def operand(b: Builder, x: ir.Value) -> ir.Value:
@@ -40,6 +42,8 @@ def binary(b: Builder, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
     """Any operator but `/` and `**`."""
     if name == "mod" and isinstance(y, ir.Const) and exact(y) in (1 << 63, 1 << 64):
         name, y = "and", b.literal(exact(y) - 1)
+    if name == "sub" and x.type == PY_UINT and isinstance(y, Wide) and y.exact == 1 << 64:
+        return unary(b, "not", binary(b, "sub", const(-1, PY_UINT), x))
     x, y = operand(b, x), operand(b, y)
     is_unsigned = PY_UINT in (x.type, y.type)
     if name in ("floordiv", "mod"):
@@ -49,23 +53,42 @@ def binary(b: Builder, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
     if name == "shl":
         return b.exact("shl", x.type, TOO_LARGE, x, y)
     if name in ("add", "sub", "mul"):
-        if name == "sub":  # a difference is more often negative than near 2**64
-            is_unsigned = isinstance(x, ir.Const) and x.type == PY_UINT
-        elif bounds(x)[1] < 0 or bounds(y)[1] < 0:
-            is_unsigned = False
-        return b.exact(name, PY_UINT if is_unsigned else PY_INT, TOO_LARGE, x, y)
+        is_unsigned = _may_need_top_bit(name, x, y)
+        return b.exact(
+            name, PY_UINT if is_unsigned else PY_INT, NOT_UNSIGNED if is_unsigned else TOO_LARGE, x, y
+        )
     if name == "floordiv" and not is_unsigned and bounds(y)[0] < 0 and bounds(y)[1] >= -1:
         return b.exact(name, PY_INT, TOO_LARGE, x, y)
     if name == "shr":
         result = b.op(name, x.type, x, y)
     elif is_unsigned and name == "and":  # the result is not negative, whatever the other operand is
-        result = b.op(name, PY_UINT, x, y)
+        result = b.op(name, PY_UINT, *(exactly(b, v, PY_UINT) if bounds(v)[0] >= 0 else v for v in (x, y)))
     else:
         type_ = PY_UINT if is_unsigned else PY_INT
         result = b.op(name, type_, exactly(b, x, type_), exactly(b, y, type_))
     # As after `(h & MASK) >> 11`, it may be an ordinary integer again.
     is_small = (name == "mod" and y.type == PY_INT) or (name == "floordiv" and bounds(y)[0] > 1)
     return b.cast(result, PY_INT) if is_small or fits(result, *PY_INT.limits) else result
+
+
+def _may_need_top_bit(name: str, x: ir.Value, y: ir.Value) -> bool:
+    """Whether a sum, a difference or a product is more likely to reach 2**63 than to be negative."""
+    (low, high), (other_low, other_high) = bounds(x), bounds(y)
+    if name == "sub":
+        return x.type == PY_UINT and (isinstance(x, ir.Const) or _is_part_of(y, x))
+    if name == "add":
+        return PY_UINT in (x.type, y.type) and min(high, other_high) >= 0
+    if min(low, other_low) >= 0:
+        return PY_UINT in (x.type, y.type) or 1 << 63 <= high * other_high < 1 << 64
+    return any(isinstance(side, ir.Const) and side.type == PY_UINT for side in (x, y))
+
+
+def _is_part_of(part: ir.Value, whole: ir.Value, depth: int = 4) -> bool:
+    """As `v >> 1 & MASK` and `v & -v` are of `v`. So it is no greater."""
+    if not (isinstance(part, ir.Op) and part is not whole and depth):
+        return part is whole
+    count = {"and": 2, "cast": 1, "shr": 1}.get(part.name, 0)
+    return any(_is_part_of(arg, whole, depth - 1) for arg in part.args[:count])
 
 
 def _is_exact_as_float(b: Builder, x: ir.Value) -> ir.Value:
@@ -82,8 +105,8 @@ def _provable(b: Builder, condition: ir.Value) -> ir.Value:
     return condition if isinstance(condition, ir.Const) else b.op("provable", PY_BOOL, condition)
 
 
-def divide(b: Flow, x: ir.Value, y: ir.Value, long_division: Callable[..., ir.Value]) -> ir.Value:
-    """`x / y`, which Python rounds once. `long_division` does that for two of NumPy's `uint64`."""
+def divide(b: Flow, x: ir.Value, y: ir.Value, long_division: Callable[..., ir.Value] | None) -> ir.Value:
+    """`x / y`, which Python rounds once. `long_division` does that for two of NumPy's `uint64`. None: it need not."""
     b.check(const(exact(y) != 0, PY_BOOL) if isinstance(y, ir.Const) else b.test("ne", y, 0), *_BY_ZERO)
 
     def in_floats() -> Environment:
@@ -93,10 +116,12 @@ def divide(b: Flow, x: ir.Value, y: ir.Value, long_division: Callable[..., ir.Va
         sides = operand(b, x), operand(b, y)
         signs = [b.test("lt", side, 0) for side in sides]
         sizes = (b.select(sign, b.op("neg", v.type, v), v) for v, sign in zip(sides, signs, strict=True))
-        size = long_division(*(b.cast(size, UINT64) for size in sizes))
+        assert long_division
+        size = _quotient(b, [b.cast(size, UINT64) for size in sizes], long_division)
         return {RESULT: b.select(b.op("xor", PY_BOOL, *signs), b.op("neg", PY_FLOAT, size), size)}
 
-    if isinstance(y, ir.Const) and abs(int(exact(y))).bit_count() == 1:  # only the conversion rounds
+    is_power_of_two = isinstance(y, ir.Const) and abs(int(exact(y))).bit_count() == 1
+    if is_power_of_two or not long_division:  # then only the conversion rounds
         are_exact: ir.Value = const(True, PY_BOOL)
     else:
         are_exact = b.select(_is_exact_as_float(b, x), _is_exact_as_float(b, y), const(False, PY_BOOL))
@@ -105,7 +130,31 @@ def divide(b: Flow, x: ir.Value, y: ir.Value, long_division: Callable[..., ir.Va
     return result
 
 
-_BY_ZERO = ZeroDivisionError, "division by zero"
+def _quotient(b: Flow, sides: list[ir.Value], long_division: Callable[..., ir.Value]) -> ir.Value:
+    """In pairs of doubles, which have over 100 bits. Only a quotient that is all but a tie needs more."""
+    add, sub, mul, div, fma = (
+        functools.partial(b.op, name, PY_FLOAT) for name in ("add", "sub", "mul", "div", "fma")
+    )
+
+    def pair(x: ir.Value) -> tuple[ir.Value, ir.Value]:
+        high, low = (
+            b.cast(b.op("and", UINT64, x, const(mask, UINT64)), PY_FLOAT) for mask in (~0x7FF, 0x7FF)
+        )
+        return (total := add(high, low)), sub(low, sub(total, high))
+
+    (n, n_rest), (d, d_rest) = map(pair, sides)
+    rough = div(n, d)
+    minus = b.op("neg", PY_FLOAT, rough)
+    rest, error = (
+        div(fma(minus, d_rest, add(fma(minus, d, n), n_rest)), d),
+        mul(rough, const(2.0**-96, PY_FLOAT)),
+    )
+    below, above = add(rough, sub(rest, error)), add(rough, add(rest, error))
+    result = b.branch(
+        b.test("eq", below, above), lambda: {RESULT: below}, lambda: {RESULT: long_division(*sides)}
+    )[RESULT]
+    assert isinstance(result, ir.Value)
+    return result
 
 
 def compare_with_float(b: Builder, name: str, x: ir.Value, y: ir.Value) -> ir.Value:

@@ -1,6 +1,7 @@
 """Translates statements."""
 
 import ast
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from offloom import ir
 from offloom.errors import DirectiveError
 from offloom.frontend.building import indexing
 from offloom.frontend.building.builder import Unreachable, const
-from offloom.frontend.building.forms import every_type_in_loop
+from offloom.frontend.building.forms import Policy, accumulator, every_type
 from offloom.frontend.building.joins import RESULT
 from offloom.frontend.building.values import NONE, Bound, Environment, Host, View
 from offloom.frontend.limits import MAX_PASSES
@@ -214,6 +215,10 @@ class Statements(Expressions):
         named = before.keys() if frame.regions else assigned | liveness.read([node])
         seen = {name: before[name] for name in sorted(before.keys() & named)}
 
+        @functools.cache
+        def policy(name: str) -> Policy:
+            return accumulator if _only_accumulates(node, name) else every_type
+
         def finish(scope: ir.Scope) -> Environment:
             self.statements(node.orelse)
             self.leave(scope, self.live(frame.liveness.after[node]))
@@ -243,7 +248,7 @@ class Statements(Expressions):
             range_ = bounds and replace(bounds, counter=ir.Phi(PY_INT), index=ir.Phi(PY_INT))
             entry = self.live(changing)
             carried, body, results = self.iterate(
-                frame.key(node), seen, entry, one_pass(scope, range_), every_type_in_loop
+                frame.key(node), seen, entry, one_pass(scope, range_), policy
             )
             self.loop_built(node, self.add(ir.Loop(range_, carried, body)), results)
             if range_ is None:
@@ -252,6 +257,28 @@ class Statements(Expressions):
             return finish(scope)
 
         frame.variables = self.scope(whole)
+
+
+def _only_accumulates(loop: ast.stmt, name: str) -> bool:
+    """Whether it changes the variable only as `t += x`, `t = t - x + y` and `t *= x` do."""
+
+    def is_total(node: ast.expr, kinds: tuple[type[ast.AST], ...]) -> bool:
+        if not isinstance(node, ast.BinOp) or not isinstance(node.op, kinds):
+            return isinstance(node, ast.Name) and node.id == name
+        return is_total(node.left, kinds) or (
+            not isinstance(node.op, ast.Sub) and is_total(node.right, kinds)
+        )
+
+    stores = 0
+    for node in ast.walk(loop):
+        match node:
+            case ast.Name(id=each, ctx=ast.Store()) if each == name:
+                stores += 1
+            case ast.AugAssign(ast.Name(id=each), ast.Add() | ast.Sub() | ast.Mult()) if each == name:
+                stores -= 1
+            case ast.Assign([ast.Name(id=each)], value) if each == name:
+                stores -= is_total(value, (ast.Add, ast.Sub)) or is_total(value, (ast.Mult,))
+    return not stores
 
 
 def _is_same_slice(target: ast.Subscript, read: ast.expr) -> bool:

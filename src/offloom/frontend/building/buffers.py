@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 
 from offloom import ir
 from offloom.frontend.building import conversions
@@ -10,9 +11,16 @@ from offloom.ir.bounds import fits
 from offloom.ir.types import PY_BOOL, Scalar
 
 
-def stored(b: Builder, value: ir.Value, type_: Scalar, kind: type) -> ir.Value:
+def store_rule(kind: type | None) -> conversions.Rule:
+    """For a buffer of that kind, or else for NumPy's arrays."""
+    return functools.partial(_stored, kind=kind) if kind else conversions.assigned
+
+
+def _stored(b: Builder, value: ir.Value, type_: Scalar, kind: type) -> ir.Value:
     """As `buffer[i] = value` converts, for a buffer of that kind."""
-    if not type_.is_integer or value.type.is_float or issubclass(kind, array.array):
+    if type_.is_integer and value.type.is_float:
+        b.fail(TypeError, f"a {kind.__name__} of integers cannot take a float. Convert it with int()")
+    if not type_.is_integer or issubclass(kind, array.array):
         return (conversions.to_integer if type_.is_integer else conversions.converted)(b, value, type_)
     if issubclass(kind, ctypes.Array):  # it keeps the low bits
         return b.cast(value, type_)
