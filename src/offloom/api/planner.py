@@ -103,6 +103,7 @@ class Planner:
             reduces=abi.result_words(kernel) > 0,
             is_nested=not kernel.parallel.ranges,
             has_team_loop=bool(kernel.parallel.ranges) or any(s.teams for s in nested),
+            has_inner_loop=kernel.has(ir.Loop),
             counts_threads=kernel.asks_threads and any(s.threads and not s.ranges for s in nested),
             shared_nbytes=abi.shared_nbytes(kernel),
         )

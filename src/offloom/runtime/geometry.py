@@ -15,6 +15,9 @@ _THREADS_A_UNIT = 2048  # about what a GPU's compute unit holds
 _SHARED_NBYTES = {"ptx": 48 << 10, "native": 48 << 10, "amdgpu": 64 << 10}
 _HOST_SHARED_NBYTES = 2 << 20
 _WAVES = 8  # teams for each that fits at once, so that the hardware can even out uneven iterations
+# A GPU's flat loop gets more, so that the teams that run together touch neighbouring memory. With an inner loop, a
+# thread still needs a few iterations to pay for what is hoisted out of it.
+_FLAT_WAVES, _FLAT_WAVES_WITH_LOOPS = 128, 32
 _SMALL_WORK = 30_000  # simple instructions; less is done before a second thread could help
 _CHUNKS_PER_WORKER = 32
 
@@ -58,6 +61,7 @@ class Work(NamedTuple):
     reduces: bool = False
     is_nested: bool = False  # its teams run code of their own between the parallel parts
     has_team_loop: bool = True
+    has_inner_loop: bool = False
     thread_trips: int = 0  # at most, in the loops that only threads share; 0 if they share the teams' loop
     counts_threads: bool = False  # a `parallel` that is not a loop may rely on the team's size
     thread_nbytes: int = 0  # of private copies of arrays
@@ -147,7 +151,7 @@ def team_count(backend: Backend, function: Function, request: Request, work: Wor
     else:
         spread = work.has_team_loop and (not work.reduces or backend.info.code == "native")
         resident = backend.resident_teams(function, threads)
-        teams = resident * (_WAVES if spread else 1)
+        teams = resident * (_waves(backend, work) if spread else 1)
         if (
             spread
             and work.batch > 1
@@ -163,6 +167,12 @@ def team_count(backend: Backend, function: Function, request: Request, work: Wor
     if work.scratch_nbytes:
         teams = min(teams, _room_for_scratch(backend, work) // threads)
     return max(1, min(teams, MAX_TEAMS))
+
+
+def _waves(backend: Backend, work: Work) -> int:
+    if work.is_nested or backend.info.code == "native":
+        return _WAVES
+    return _FLAT_WAVES_WITH_LOOPS if work.has_inner_loop else _FLAT_WAVES
 
 
 def _teams_asked(request: Request, work: Work) -> int | None:
