@@ -280,6 +280,8 @@ def test_what_is_compared_with_a_larger_constant_is_still_checked(anywhere, tmp_
         "x - 2**64 if x >= 2**63 else x",
         "(x & 0xFFFFFFFF) * 0xD2511F53 >> 32",
         "(x & n) * (i % 2 * 2 - 1)",
+        "int(a[i] % 23) + (i - 99)",
+        "(x * 3 if i % 2 else x * 5) & (1 << 50 + i % 13) - 1",
         "np.maximum(x & n, 1) - 500",
         "np.where(i % 2, x & n, -1)",
         "np.negative(x & n)",

@@ -82,6 +82,7 @@ UPDATES = [
     ("a[i % 4 : i % 4 + 2] += (1, i)", "i8"),
     ("p = k[i]\na[p : p + 3] = a[p : p + 3] + k[:3]", "i8"),
     ("a[k[i] : k[i] + 3] += a[17:]", "i8"),
+    ("a[k[i] : k[i] + 3] += 2 * a[17 - k[i] : 20 - k[i]]", "i8"),
     ("a[np.uint64(i) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(60)] += 1", "i8"),
     *(("h = np.int64(i)\n" + "h ^= 5\n" * depth + "a[h % 5] += 1", "i8") for depth in range(43, 47)),
 ]

@@ -88,13 +88,22 @@ def _likeness_to_a_mask(value: ir.Value) -> tuple[bool, ...]:
     is_natural = bounds(value)[0] >= 0
     is_product = isinstance(value, ir.Exact) and value.name in ("add", "mul")
     return (
-        is_natural and isinstance(value, ir.Const),
+        is_natural and _cannot_have_wrapped(value),
         isinstance(value, ir.Param),
         is_natural and value.type.kind == "i",
         not is_product and not isinstance(value, ir.Const),
         _is_invariant(value),
         is_natural,
     )
+
+
+def _cannot_have_wrapped(value: ir.Value, depth: int = _LONGEST_MASK) -> bool:
+    if not (isinstance(value, ir.Op) and value.type.weak and depth):
+        return isinstance(value, ir.Const) or not value.type.weak
+    whole = [_cannot_have_wrapped(arg, depth - 1) for arg in value.args]
+    if value.name == "and":
+        return any(is_whole and bounds(arg)[0] >= 0 for is_whole, arg in zip(whole, value.args, strict=True))
+    return value.name == "shr" or (value.name in ("cast", "or", "xor") and all(whole))
 
 
 def _under(mask: _Mask) -> Demand:

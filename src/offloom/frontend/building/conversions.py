@@ -70,7 +70,8 @@ def to_integer(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:
 
 def to_python_integer(b: Builder, value: ir.Value) -> ir.Value:
     """`int(value)`."""
-    return to_integer(b, value, PY_UINT if value.type.strong == UINT64 else PY_INT)
+    is_large = value.type.strong == UINT64 and not fits(value, *PY_INT.limits)
+    return to_integer(b, value, PY_UINT if is_large else PY_INT)
 
 
 def converted(b: Builder, value: ir.Value, type_: Scalar) -> ir.Value:

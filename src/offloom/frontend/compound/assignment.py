@@ -123,6 +123,7 @@ class Assignment(Elementwise):
             operand = self.expression(node.value)
             self.locate(node)
             is_view = isinstance(old, View) and old.spans and not isinstance(node.op, ast.MatMult)
+            axes = len(self.elements(operand).shape) if is_view else 0
             new = (self._operate_in_view if is_view else self.operate)(node.op, old, operand)
             if is_array(old) and is_in_place:
                 source, target = self.elements(new), self.elements(old)
@@ -131,7 +132,7 @@ class Assignment(Elementwise):
                     self.refuse(
                         f"NumPy does not update an array of {wanted} in place with {result}. Use '='."
                     )
-                if len((self.elements(operand) if is_view else source).shape) > len(target.shape):
+                if max(axes, len(source.shape)) > len(target.shape):
                     self.fail(ValueError, "the result has more axes than the array that it updates in place")
             return new
 

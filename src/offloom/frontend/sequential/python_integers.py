@@ -62,7 +62,7 @@ def binary(b: Builder, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
     if name == "shr":
         result = b.op(name, x.type, x, y)
     elif is_unsigned and name == "and":  # the result is not negative, whatever the other operand is
-        result = b.op(name, PY_UINT, *(exactly(b, v, PY_UINT) if bounds(v)[0] >= 0 else v for v in (x, y)))
+        result = b.op(name, PY_UINT, x, y)
     else:
         type_ = PY_UINT if is_unsigned else PY_INT
         result = b.op(name, type_, exactly(b, x, type_), exactly(b, y, type_))
